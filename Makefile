@@ -1,0 +1,53 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+GENERATED := millpond_core/proto
+
+.PHONY: train test lint proto check-proto learning bench
+
+train: .venv/.base
+	$(BIN)/millpond train cartpole --until-return 475
+
+test: .venv/.dev
+	$(BIN)/pytest -q -n 2
+
+lint: .venv/.dev check-proto
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+
+learning: .venv/.dev
+	$(BIN)/python benchmarks/learning.py
+
+bench: .venv/.dev
+	$(BIN)/python benchmarks/training_speed.py
+
+# The include path is mapped so that the generated modules import each other from inside core.
+protoc = .venv-proto/bin/python -m grpc_tools.protoc -I$(GENERATED)=proto/millpond/v1 \
+	--python_out=$(1) --pyi_out=$(1) --grpc_python_out=$(1) proto/millpond/v1/*.proto
+
+proto: .venv-proto/.done
+	$(call protoc,core)
+
+check-proto: .venv-proto/.done
+	@fresh=$$(mktemp -d) && trap 'rm -rf $$fresh' EXIT && $(call protoc,$$fresh) && \
+	diff -r -x __init__.py -x __pycache__ $$fresh/$(GENERATED) core/$(GENERATED) || \
+	{ echo "The generated code is stale: run 'make proto'."; exit 1; }
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/.base: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) --editable .
+	@touch $@
+
+.venv/.dev: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) --editable '.[dev,envpool]'
+	@touch $@ .venv/.base
+
+# The generator needs an older protobuf than the one we run with, so it lives apart.
+.venv-proto/.done: proto/requirements.txt
+	$(PYTHON) -m venv .venv-proto
+	.venv-proto/bin/python -m pip install --quiet --requirement $<
+	@touch $@

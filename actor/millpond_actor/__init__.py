@@ -1,0 +1,1 @@
+"""Actors: environment vectors and the acting loop."""

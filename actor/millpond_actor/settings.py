@@ -1,0 +1,62 @@
+"""The actor's sections of a config, and the form in which a learner hands them on."""
+
+import json
+from dataclasses import dataclass
+from typing import Any, Literal, Self
+
+from pydantic import Field, field_validator
+
+from millpond_core.errors import ConfigError
+from millpond_core.policies.settings import POLICIES, PolicySettings
+from millpond_core.settings import DEVICE_PATTERN, Settings
+
+FORMAT_VERSION = 1
+
+
+class EnvSettings(Settings):
+    id: str
+    backend: Literal["gymnasium", "envpool"] = "gymnasium"
+    lanes: int = Field(64, ge=1)
+    kwargs: dict[str, Any] = Field(default_factory=dict)
+
+    @field_validator("id")
+    @classmethod
+    def _names_no_module(cls, id: str) -> str:
+        # Gymnasium would import what stands before the colon, and ids arrive over the network.
+        if ":" in id:
+            raise ValueError("an id may not name a module; give the module to --plugin instead")
+        return id
+
+
+class ActorSettings(Settings):
+    chunk_length: int = Field(32, ge=1)
+    device: str = Field("cpu", pattern=DEVICE_PATTERN)
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """All that an actor needs to know of a run."""
+
+    env: EnvSettings
+    actor: ActorSettings
+    policy: PolicySettings
+    tables: list[str]
+    seed: int
+
+    def to_json(self) -> bytes:
+        sections = {name: getattr(self, name).to_section() for name in ("env", "actor", "policy")}
+        rest = {"format": FORMAT_VERSION, "tables": self.tables, "seed": self.seed}
+        return json.dumps(sections | rest, sort_keys=True).encode()
+
+    @classmethod
+    def from_json(cls, text: bytes) -> Self:
+        data = json.loads(text)
+        if data.get("format") != FORMAT_VERSION:
+            raise ConfigError("the run's settings come from another version of Millpond")
+        return cls(
+            EnvSettings.parse(data["env"], "env"),
+            ActorSettings.parse(data["actor"], "actor"),
+            POLICIES.parse(data["policy"], "policy"),
+            data["tables"],
+            data["seed"],
+        )

@@ -1,0 +1,1 @@
+"""Environment vectors behind one small interface."""

@@ -1,0 +1,1 @@
+"""What the services share: field specs, the codec, the client and policies."""

@@ -1,0 +1,59 @@
+"""Where a server is, as HOST:PORT, and the token that opens it."""
+
+import ipaddress
+import socket
+from typing import NamedTuple, Self
+
+from millpond_core.errors import ConfigError
+
+DEFAULT_PORT = 7420
+DEFAULT_ADDRESS = f"127.0.0.1:{DEFAULT_PORT}"
+
+
+class Address(NamedTuple):
+    host: str
+    port: int
+
+    @classmethod
+    def parse(cls, text: str, default_port: int | None = DEFAULT_PORT) -> Self:
+        host, colon, port = text.rpartition(":")
+        if not colon or text.endswith("]"):
+            host, port = text, str(default_port)
+        bare_ipv6 = ":" in host and not host.startswith("[")
+        if not host or bare_ipv6 or not port.isdecimal() or int(port) > 65535:
+            raise ConfigError(f'"{text}" is not HOST:PORT, such as {DEFAULT_ADDRESS} or [::1]:7420')
+        return cls(host.strip("[]"), int(port))
+
+    @property
+    def is_loopback(self) -> bool:
+        try:
+            return ipaddress.ip_address(self.host).is_loopback
+        except ValueError:
+            return self.host == "localhost"
+
+    def check_listening(self, token: str | None, insecure: bool) -> None:
+        if not (self.is_loopback or token or insecure):
+            raise ConfigError(
+                f"other machines could reach {self}: set a token (--token, or MILLPOND_TOKEN), "
+                "or allow anyone with --insecure"
+            )
+
+    def check_free(self) -> Self:
+        """This address, with a free port in place of 0. gRPC would not say why it cannot bind."""
+        try:
+            family, *_, where = socket.getaddrinfo(*self, type=socket.SOCK_STREAM)[0]
+            with socket.socket(family) as probe:
+                probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+                probe.bind(where)
+                return self._replace(port=probe.getsockname()[1])
+        except OSError as error:
+            raise ConfigError(f"cannot listen on {self}: {error.strerror}") from None
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+
+def check_token(token: str) -> str:
+    if not all("!" <= character <= "~" for character in token):
+        raise ConfigError("the token may hold only printable ASCII characters, and no spaces")
+    return token

@@ -1,0 +1,68 @@
+"""The dtypes that can travel, and the bridge between NumPy arrays and torch tensors."""
+
+from typing import Any, TypeAlias
+
+import numpy as np
+import numpy.typing as npt
+import torch
+
+from millpond_core.errors import ConfigError
+
+Array: TypeAlias = npt.NDArray[Any]
+
+# NumPy has no bfloat16; a one-member record carries its bits.
+BFLOAT16 = np.dtype([("bfloat16", "<u2")])
+DTYPES: dict[str, np.dtype[Any]] = {"bfloat16": BFLOAT16} | {
+    name: np.dtype(name)
+    for name in (
+        *("bool", "uint8", "uint16", "uint32", "uint64", "int8", "int16", "int32", "int64"),
+        *("float16", "float32", "float64", "complex64", "complex128"),
+    )
+}
+DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+
+
+def to_numpy(value: Any) -> Array:
+    """A view of `value` where one is possible, else a copy on the host."""
+    if isinstance(value, torch.Tensor):
+        if value.dtype == torch.bfloat16:
+            return value.detach().view(torch.uint16).numpy(force=True).view(BFLOAT16)
+        return value.numpy(force=True)
+    array = np.asarray(value)
+    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+
+
+def to_tensor(array: Array) -> torch.Tensor:
+    """A tensor that shares the array's memory."""
+    if array.dtype == BFLOAT16:
+        return torch.from_numpy(array.view(np.uint16)).view(torch.bfloat16)
+    return torch.from_numpy(array)
+
+
+def word_size(row_bytes: int) -> int:
+    return next(size for size in (8, 4, 2, 1) if row_bytes % size == 0)
+
+
+def as_words(rows: Array) -> Array:
+    """[N, ...] as [N, W] integers, to compare and move rows bit for bit whatever their dtype."""
+    flat = np.ascontiguousarray(rows).reshape(len(rows), rows.size // max(len(rows), 1))
+    if flat.size == 0:
+        return np.empty(flat.shape, np.int64)
+    return flat.view(f"i{word_size(flat.shape[1] * flat.itemsize)}")
+
+
+def resolve_device(device: str | torch.device) -> torch.device:
+    """The device that a setting names; "auto" is CUDA where there is one."""
+    if device == "auto":
+        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    try:
+        resolved = torch.device(device)
+    except (RuntimeError, TypeError):
+        resolved = None
+    if resolved is None or resolved.type not in ("cpu", "cuda"):
+        raise ConfigError(f'device "{device}" is not "auto", "cpu", "cuda" or "cuda:N"')
+    if resolved.type == "cuda" and (resolved.index or 0) >= torch.cuda.device_count():
+        raise ConfigError(
+            f'device "{device}" is not here: torch sees {torch.cuda.device_count()} CUDA devices'
+        )
+    return resolved

@@ -1,0 +1,63 @@
+"""What a table serves."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, fields
+from typing import Any
+
+import torch
+
+from millpond_core.tree import Path, Tree, map_tree, nest
+
+
+@dataclass(frozen=True)
+class PathInfo:
+    """What a path table adds to a batch. Each is [size], or [length, size / length]."""
+
+    advantage: torch.Tensor
+    returns: torch.Tensor
+    mask: torch.Tensor
+    """False on censored steps and on padding."""
+    version: torch.Tensor
+    """Of the policy that acted; -1 where the writer gave none."""
+    first: torch.Tensor | None = None
+    """Sequences only: true on each step that starts an episode."""
+    state: Tree | None = None
+    """Sequences only: the recurrent state from before each one's first observation."""
+
+
+class Batch(Mapping[str, Any]):
+    """The user's fields as tensors, nested as they were written, and the table's under `info`."""
+
+    def __init__(self, columns: Mapping[str, Tree], info: PathInfo) -> None:
+        self._columns = columns
+        self.info = info
+
+    def __getitem__(self, name: str) -> Any:
+        return self._columns[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._columns)
+
+    def __len__(self) -> int:
+        return len(self._columns)
+
+    def __repr__(self) -> str:
+        return f"Batch({map_tree(lambda leaf: list(leaf.shape), self._columns)})"
+
+
+@dataclass(frozen=True)
+class FlatBatch:
+    """A batch as it leaves a table and as it travels: three groups of tensors by path."""
+
+    columns: dict[Path, torch.Tensor]
+    state: dict[Path, torch.Tensor]
+    info: dict[Path, torch.Tensor]
+
+    def nested(self, device: torch.device) -> Batch:
+        columns, state, info = (
+            nest({path: tensor.to(device) for path, tensor in group.items()})
+            for group in (self.columns, self.state, self.info)
+        )
+        # A newer server may add more than this client knows of.
+        known = {each.name: info[each.name] for each in fields(PathInfo) if each.name in info}
+        return Batch(columns, PathInfo(**known, state=state if self.state else None))

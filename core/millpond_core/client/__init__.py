@@ -1,0 +1,1 @@
+"""The synchronous client. Only `connection` can be imported without torch."""

@@ -1,0 +1,180 @@
+"""The client: writers, samplers and policies over one connection."""
+
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from numbers import Integral
+from types import TracebackType
+from typing import Any, Self
+
+import torch
+
+from millpond_core.address import DEFAULT_ADDRESS
+from millpond_core.arrays import resolve_device
+from millpond_core.client.connection import Connection
+from millpond_core.client.sampler import Sampler
+from millpond_core.client.stream import Stream
+from millpond_core.client.writer import PolicyVersion, Writer
+from millpond_core.errors import ConfigError, MillpondError
+from millpond_core.pieces import Joiner, check_size, split
+from millpond_core.proto import replay_pb2 as pb
+from millpond_core.settings import MAIN
+from millpond_core.weights import dump_weights, load_weights
+
+
+class Client:
+    """A connection to a replay server, which it waits `connect_timeout` seconds for.
+
+    Threads may share a client, each with its own writers and samplers. Processes may not: start
+    them by "spawn", because a child forked beside a live connection hangs.
+    """
+
+    def __init__(
+        self,
+        address: str = DEFAULT_ADDRESS,
+        *,
+        token: str | None = None,
+        connect_timeout: float = 30.0,
+    ) -> None:
+        self._connection = Connection(address, token, connect_timeout)
+        self._streams: list[Writer | Sampler] = []
+        self._publishers: dict[str, _Publisher] = {}
+        self._lock = threading.Lock()
+        self._closed = False
+
+    def writer(
+        self,
+        tables: str | Sequence[str],
+        *,
+        lanes: int | None = None,
+        chunk_length: int = 32,
+        policy: str = MAIN,
+        timeout: float | None = None,
+    ) -> Writer:
+        """Opens a writer. `lanes` sizes its credit; it is otherwise learnt from the first chunk.
+
+        `timeout` bounds each wait for room or credit.
+        """
+        _check_counts(lanes=lanes, chunk_length=chunk_length)
+        writer = Writer(
+            self._open_connection(),
+            _names(tables),
+            policy=policy,
+            lanes=lanes,
+            chunk_length=chunk_length,
+            timeout=timeout,
+        )
+        self._keep(writer)
+        return writer
+
+    def sample(
+        self,
+        table: str,
+        size: int | None = None,
+        *,
+        length: int | None = None,
+        fields: str | Sequence[str] | None = None,
+        device: str | torch.device = "cpu",
+        timeout: float | None = None,
+    ) -> Sampler:
+        """Opens a stream of batches of exactly `size` steps, or with None, of all there are.
+
+        With `length` they are padded time-major sequences. `timeout` bounds each `next`.
+        """
+        _check_counts(size=size, length=length)
+        names = None if fields is None else _names(fields)
+        if names == []:
+            raise ConfigError("fields must name at least one field; None means all")
+        opening = pb.SampleRequest.Open(table=table, size=size, length=length, fields=names)
+        sampler = Sampler(self._open_connection(), opening, resolve_device(device), timeout)
+        self._keep(sampler)
+        return sampler
+
+    def publish(self, weights: Mapping[str, torch.Tensor], *, name: str = MAIN) -> int:
+        """Makes a state dict the newest version of a policy, and returns that version."""
+        payload = dump_weights(weights)
+        check_size(len(payload))
+        with self._lock:
+            if name not in self._publishers or self._publishers[name].stream.ended:
+                self._publishers[name] = _Publisher(self._open_connection())
+            return self._publishers[name].publish(name, payload)
+
+    def watch(self, name: str = MAIN) -> Iterator[PolicyVersion]:
+        """The newest version of a policy, then each newer one, until the run finishes."""
+        connection = self._open_connection()
+        request = pb.WatchPolicyRequest(name=name)
+        call = connection.stub.WatchPolicy(request, metadata=connection.metadata)
+        joiner: Joiner[pb.WatchPolicyResponse] = Joiner()
+        try:
+            with connection.translating():
+                for head, payload in filter(None, map(joiner.feed, call)):
+                    yield PolicyVersion(head.version, load_weights(payload.tobytes()))
+        finally:
+            call.cancel()
+
+    def finish(self) -> None:
+        """Marks the run finished: `next_policy` gives None, and samplers end when they run dry."""
+        self._open_connection().update_run(pb.Run(finished=True))
+
+    def status(self) -> dict[str, Any]:
+        """The same data as `millpond status --json`."""
+        return self._open_connection().status()
+
+    def close(self) -> None:
+        """Closes every writer and sampler that is still open, then the connection."""
+        self.__exit__(None, None, None)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        self._closed = True
+        stack = ExitStack()
+        stack.callback(self._connection.close)
+        for publisher in self._publishers.values():
+            stack.callback(publisher.stream.close, 5.0)
+        for stream in self._streams:
+            stack.push(stream)
+        stack.__exit__(kind, error, traceback)
+
+    def _open_connection(self) -> Connection:
+        if self._closed:
+            raise MillpondError("this client is closed")
+        return self._connection
+
+    def _keep(self, stream: Writer | Sampler) -> None:
+        with self._lock:
+            self._streams = [*(each for each in self._streams if not each._closed), stream]
+
+
+class _Publisher:
+    """A Publish call, held open because that keeps other publishers off the name."""
+
+    def __init__(self, connection: Connection) -> None:
+        self._sent = self._answered = self._version = 0
+        self.stream = Stream(connection, connection.stub.Publish, self._receive)
+
+    def publish(self, name: str, payload: bytes) -> int:
+        self._sent += 1
+        self.stream.send_all(split(pb.PublishRequest(name=name), payload))
+        self.stream.wait(lambda: self._answered == self._sent)
+        return self._version
+
+    def _receive(self, message: pb.PublishResponse) -> None:
+        self._answered += 1
+        self._version = message.version
+
+
+def _names(names: str | Sequence[str]) -> list[str]:
+    return [names] if isinstance(names, str) else list(dict.fromkeys(names))
+
+
+def _check_counts(**counts: int | None) -> None:
+    for name, count in counts.items():
+        if count is not None and not (isinstance(count, Integral) and 0 < count < 2**32):
+            raise ConfigError(f"{name} must be a whole number from 1 up, not {count!r}")

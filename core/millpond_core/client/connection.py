@@ -1,0 +1,104 @@
+"""A channel to the server, and the calls on it that carry no tensors."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import grpc
+
+from millpond_core.address import Address, check_token
+from millpond_core.errors import MillpondError, ServerUnavailableError
+from millpond_core.proto import replay_pb2 as pb
+from millpond_core.proto.replay_pb2_grpc import ReplayStub
+from millpond_core.status import status_to_dict
+
+_OPTIONS = {
+    "grpc.enable_http_proxy": 0,  # http_proxy would redirect even 127.0.0.1
+    "grpc.use_local_subchannel_pool": 1,
+    "grpc.initial_reconnect_backoff_ms": 100,
+    "grpc.max_reconnect_backoff_ms": 250,
+    # A silent server is noticed in seconds only with all three.
+    "grpc.keepalive_time_ms": 5_000,
+    "grpc.http2.max_pings_without_data": 0,
+    "grpc.http2.ping_timeout_ms": 10_000,
+}
+_CALL_SECONDS = 30.0
+
+
+class Connection:
+    def __init__(self, address: str, token: str | None, connect_timeout: float) -> None:
+        self.address = str(Address.parse(address))
+        self.metadata = (("authorization", f"Bearer {check_token(token)}"),) if token else ()
+        self._channel = grpc.insecure_channel(self.address, list(_OPTIONS.items()))
+        self.stub = ReplayStub(self._channel)
+        try:
+            self._wait_for_server(connect_timeout)
+        except BaseException:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        self._channel.close()
+
+    def status(self) -> dict[str, Any]:
+        return status_to_dict(self._call(self.stub.GetStatus, pb.GetStatusRequest()))
+
+    def update_run(self, change: pb.Run) -> None:
+        self._call(self.stub.UpdateRun, change)
+
+    def reserve_seeds(self, count: int) -> int:
+        return int(self._call(self.stub.ReserveSeeds, pb.ReserveSeedsRequest(count=count)).first)
+
+    def wait_for_run(self, wanted: Callable[[pb.Run], object]) -> pb.Run | None:
+        """The run once `wanted` holds of it, or None if it is finished."""
+        call = self.stub.WatchRun(pb.WatchRunRequest(), metadata=self.metadata)
+        try:
+            with self.translating():
+                run: pb.Run = next(run for run in call if run.finished or wanted(run))
+        finally:
+            call.cancel()
+        return None if run.finished else run
+
+    def translate(self, error: grpc.RpcError) -> MillpondError:
+        if error.code() in (
+            grpc.StatusCode.UNAVAILABLE,
+            grpc.StatusCode.CANCELLED,
+            grpc.StatusCode.DEADLINE_EXCEEDED,
+        ):
+            return ServerUnavailableError(
+                f"lost the replay server at {self.address}: {error.details()}"
+            )
+        return MillpondError(error.details())
+
+    @contextmanager
+    def translating(self) -> Iterator[None]:
+        try:
+            yield
+        except grpc.RpcError as error:
+            raise self.translate(error) from None
+
+    def _call(self, method: Any, request: object) -> Any:
+        with self.translating():
+            return method(request, metadata=self.metadata, timeout=_CALL_SECONDS)
+
+    def _wait_for_server(self, seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        while True:
+            try:
+                self.stub.GetStatus(
+                    pb.GetStatusRequest(),
+                    metadata=self.metadata,
+                    timeout=max(deadline - time.monotonic(), 1.0),
+                )
+                return
+            except grpc.RpcError as error:
+                failure = self.translate(error)
+                if not isinstance(failure, ServerUnavailableError):
+                    raise failure from None
+                if time.monotonic() >= deadline:
+                    raise ServerUnavailableError(
+                        f"no replay server answered at {self.address} "
+                        f"within {seconds:g} s: {error.details()}"
+                    ) from None
+            time.sleep(0.05)

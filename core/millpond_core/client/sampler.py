@@ -1,0 +1,94 @@
+"""The reading end of a stream of batches."""
+
+import time
+from collections import deque
+from typing import Self
+
+import torch
+
+from millpond_core import codec
+from millpond_core.batch import Batch
+from millpond_core.client.connection import Connection
+from millpond_core.client.stream import Stream
+from millpond_core.errors import MillpondError
+from millpond_core.pieces import Joiner
+from millpond_core.proto import replay_pb2 as pb
+
+
+class Sampler:
+    """An iterator of batches that ends with the run. Made by `Client.sample`; for one thread.
+
+    Batches arrive ahead of need, but stay the table's until `next` has asked the server for one.
+    That is what lets the table take back a batch that went stale, or that nobody used.
+    """
+
+    def __init__(
+        self,
+        connection: Connection,
+        opening: pb.SampleRequest.Open,
+        device: torch.device,
+        timeout: float | None,
+    ) -> None:
+        self._device, self._timeout = device, timeout
+        self._held: deque[tuple[int, Batch]] = deque()
+        self._answer: Batch | pb.SampleResponse | None = None
+        self._opened = self._taking = self._closed = False
+        self._joiner: Joiner[pb.SampleResponse] = Joiner()
+        self._stream = Stream(connection, connection.stub.Sample, self._receive)
+        self._stream.send(pb.SampleRequest(open=opening))
+        self._stream.wait(lambda: self._opened)
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Batch:
+        if self._closed:
+            raise MillpondError("this sampler is closed")
+        started = time.monotonic()
+        while True:
+            if not self._taking:  # else an interrupted call left its question open
+                self._ask(time.monotonic() - started)
+            if not self._stream.wait(lambda: self._answer is not None):
+                raise StopIteration
+            answer, self._answer, self._taking = self._answer, None, False
+            if isinstance(answer, Batch):
+                return answer
+            if answer is not None and answer.HasField("starved"):
+                raise TimeoutError(f"no batch within {self._timeout:g} s: {answer.starved.reason}")
+
+    def close(self) -> None:
+        """Returns once the batches that were prefetched are back in the table."""
+        self._closed = True
+        self._stream.close(timeout=5.0)
+        self._held.clear()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _ask(self, waited: float) -> None:
+        with self._stream.lock:
+            take = pb.SampleRequest.Take(batch_id=self._held[0][0] if self._held else 0)
+        if self._timeout is not None:
+            take.timeout_seconds = max(self._timeout - waited, 0.0)
+        self._taking = True
+        self._stream.send(pb.SampleRequest(take=take))
+
+    def _receive(self, piece: pb.SampleResponse) -> None:
+        if (whole := self._joiner.feed(piece)) is None:
+            return
+        message, payload = whole
+        match message.WhichOneof("kind"):
+            case "opened":
+                self._opened = True
+            case "batch":
+                batch = codec.decode_batch(message.batch.envelope, payload).nested(self._device)
+                self._held.append((message.batch.id, batch))
+            case "recall":
+                self._held.clear()
+            case "taken":
+                self._answer = self._held.popleft()[1]
+            case "again" | "starved":
+                self._answer = message

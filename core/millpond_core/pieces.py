@@ -1,0 +1,72 @@
+"""Payloads of any size, as messages small enough for gRPC to move at full speed."""
+
+from collections.abc import Iterator
+from typing import Generic, TypeVar
+
+import numpy as np
+import numpy.typing as npt
+
+from millpond_core.errors import MillpondError
+from millpond_core.proto import replay_pb2 as pb
+
+PIECE_BYTES = 1 << 20
+MAX_PAYLOAD_BYTES = 2 << 30
+
+Carrier = TypeVar(
+    "Carrier",
+    pb.WriteRequest,
+    pb.WriteResponse,
+    pb.SampleResponse,
+    pb.PublishRequest,
+    pb.WatchPolicyResponse,
+)
+
+
+def check_size(size: int) -> None:
+    if size > MAX_PAYLOAD_BYTES:
+        raise MillpondError(f"a chunk, batch or policy may have 2 GiB, but this has {size:,} bytes")
+
+
+def split(head: Carrier, payload: bytes) -> Iterator[Carrier]:
+    """`head` with the first piece of `payload`, then a message for each further piece."""
+    head.piece.payload_size = len(payload)
+    head.piece.data = payload[:PIECE_BYTES]
+    yield head
+    for start in range(PIECE_BYTES, len(payload), PIECE_BYTES):
+        message = type(head)()
+        message.piece.data = payload[start : start + PIECE_BYTES]
+        yield message
+
+
+class Joiner(Generic[Carrier]):
+    """Undoes `split`. Messages with no piece pass straight through, with an empty payload."""
+
+    def __init__(self) -> None:
+        self._head: Carrier | None = None
+        self._payload = _NOTHING
+        self._filled = 0
+
+    def feed(self, message: Carrier) -> tuple[Carrier, npt.NDArray[np.uint8]] | None:
+        """A head and its payload, once that is whole."""
+        if not message.HasField("piece"):
+            return message, _NOTHING
+        if self._head is None:
+            check_size(message.piece.payload_size)
+            self._head, self._filled = message, 0
+            self._payload = np.empty(message.piece.payload_size, np.uint8)
+        elif message.piece.payload_size:
+            raise MillpondError("a payload began before the last one was whole")
+        data = message.piece.data
+        end = self._filled + len(data)
+        if end > len(self._payload):
+            raise MillpondError(f"a payload is longer than its stated {len(self._payload)} bytes")
+        self._payload[self._filled : end] = np.frombuffer(data, np.uint8)
+        self._filled = end
+        if end < len(self._payload):
+            return None
+        whole = self._head, self._payload
+        self._head, self._payload = None, _NOTHING
+        return whole
+
+
+_NOTHING = np.empty(0, np.uint8)

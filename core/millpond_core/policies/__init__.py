@@ -1,0 +1,1 @@
+"""Policies. Only `settings` can be imported without torch."""

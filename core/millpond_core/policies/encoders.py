@@ -1,0 +1,112 @@
+"""Observations, nested or not, as one vector of features."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from torch import Tensor, nn
+
+from millpond_core.errors import ConfigError
+from millpond_core.policies.normalize import RunningMoments
+from millpond_core.policies.settings import ActorCriticSettings
+from millpond_core.tree import Tree, flatten
+
+
+def initialized(layer: nn.Linear | nn.Conv2d, gain: float = math.sqrt(2)) -> nn.Module:
+    assert layer.bias is not None
+    nn.init.orthogonal_(layer.weight, gain)
+    nn.init.zeros_(layer.bias)
+    return layer
+
+
+class Encoder(nn.Module):
+    """[N, ...] observations to [N, width]."""
+
+    def __init__(self, space: spaces.Space[Any], settings: ActorCriticSettings) -> None:
+        super().__init__()
+        leaves = dict(sorted(flatten(space).items()))
+        self._paths = list(leaves)
+        parts = [_part(leaf, settings) for leaf in leaves.values()]
+        if settings.encoder == "cnn" and not any(isinstance(part, _Image) for part in parts):
+            raise ConfigError(f'policy.encoder = "cnn" needs a Box of 2 or 3 axes, not {space}')
+        self.parts = nn.ModuleList(parts)
+        self.width = sum(part.width for part in parts)
+
+    def forward(self, obs: Tree) -> Tensor:
+        leaves = flatten(obs)
+        features = [part(leaves[path]) for path, part in zip(self._paths, self.parts, strict=True)]
+        return features[0] if len(features) == 1 else torch.cat(features, dim=1)
+
+    def observe(self, obs: Tree) -> None:
+        leaves = flatten(obs)
+        for path, part in zip(self._paths, self.parts, strict=True):
+            if isinstance(part, _Numbers) and part.moments is not None:
+                part.moments.update(leaves[path].reshape(-1, part.width))
+
+
+def _part(space: spaces.Space[Any], settings: ActorCriticSettings) -> "_Numbers | _OneHot | _Image":
+    if isinstance(space, spaces.Discrete):
+        return _OneHot(np.array([space.n]), np.array([space.start]))
+    if isinstance(space, spaces.MultiDiscrete):
+        return _OneHot(space.nvec.ravel(), space.start.ravel())
+    shape = space.shape or ()
+    if isinstance(space, spaces.Box):
+        looks_like_image = len(shape) == 3 and space.dtype == np.uint8
+        asked = settings.encoder == "cnn" and len(shape) in (2, 3)
+        if asked or (settings.encoder == "auto" and looks_like_image):
+            return _Image(space, settings.cnn_features)
+    return _Numbers(math.prod(shape), settings.normalize_obs and isinstance(space, spaces.Box))
+
+
+class _Numbers(nn.Module):
+    def __init__(self, width: int, normalize: bool) -> None:
+        super().__init__()
+        self.width = width
+        self.moments = RunningMoments((width,)) if normalize else None
+
+    def forward(self, leaf: Tensor) -> Tensor:
+        flat = leaf.reshape(-1, self.width).float()
+        return flat if self.moments is None else self.moments.standardize(flat)
+
+
+class _OneHot(nn.Module):
+    offsets: Tensor
+
+    def __init__(self, sizes: Any, starts: Any) -> None:
+        super().__init__()
+        self.width = int(sizes.sum())
+        offsets = torch.tensor(np.cumsum(sizes) - sizes - starts, dtype=torch.int64)
+        self.register_buffer("offsets", offsets, persistent=False)
+
+    def forward(self, leaf: Tensor) -> Tensor:
+        index = leaf.reshape(len(leaf), -1).long() + self.offsets
+        return torch.zeros(len(leaf), self.width, device=leaf.device).scatter_(1, index, 1.0)
+
+
+class _Image(nn.Module):
+    """The network of Mnih et al. (2015), or 3x3 convolutions for an image too small for it."""
+
+    def __init__(self, space: spaces.Box, width: int) -> None:
+        super().__init__()
+        self.width = width
+        self._shape = space.shape if len(space.shape) == 3 else (1, *space.shape)
+        self._channels_last = len(space.shape) == 3 and self._shape[2] < self._shape[0]
+        self._scale = 1 / 255 if space.dtype == np.uint8 else 1.0
+        sides = list(self._shape)
+        channels = sides.pop(2 if self._channels_last else 0)
+        plan = [(32, 8, 4, 0), (64, 4, 2, 0), (64, 3, 1, 0)]
+        if min(sides) < 36:
+            plan = [(16, 3, 1, 1), (32, 3, 2, 1)]
+        layers: list[nn.Module] = []
+        for out, kernel, stride, padding in plan:
+            layers += [initialized(nn.Conv2d(channels, out, kernel, stride, padding)), nn.ReLU()]
+            channels, sides = out, [(side + 2 * padding - kernel) // stride + 1 for side in sides]
+        last = initialized(nn.Linear(channels * math.prod(sides), width))
+        self.layers = nn.Sequential(*layers, nn.Flatten(), last, nn.ReLU())
+
+    def forward(self, leaf: Tensor) -> Tensor:
+        image = leaf.reshape(-1, *self._shape).float() * self._scale
+        features: Tensor = self.layers(image.permute(0, 3, 1, 2) if self._channels_last else image)
+        return features

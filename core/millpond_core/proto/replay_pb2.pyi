@@ -1,0 +1,345 @@
+from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from collections.abc import Iterable as _Iterable, Mapping as _Mapping
+from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class Piece(_message.Message):
+    __slots__ = ("payload_size", "data")
+    PAYLOAD_SIZE_FIELD_NUMBER: _ClassVar[int]
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    payload_size: int
+    data: bytes
+    def __init__(self, payload_size: _Optional[int] = ..., data: _Optional[bytes] = ...) -> None: ...
+
+class Field(_message.Message):
+    __slots__ = ("path", "dtype", "shape", "offset", "encoding", "listed")
+    class Encoding(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        ENCODING_DENSE: _ClassVar[Field.Encoding]
+        ENCODING_NEXT: _ClassVar[Field.Encoding]
+    ENCODING_DENSE: Field.Encoding
+    ENCODING_NEXT: Field.Encoding
+    PATH_FIELD_NUMBER: _ClassVar[int]
+    DTYPE_FIELD_NUMBER: _ClassVar[int]
+    SHAPE_FIELD_NUMBER: _ClassVar[int]
+    OFFSET_FIELD_NUMBER: _ClassVar[int]
+    ENCODING_FIELD_NUMBER: _ClassVar[int]
+    LISTED_FIELD_NUMBER: _ClassVar[int]
+    path: _containers.RepeatedScalarFieldContainer[str]
+    dtype: str
+    shape: _containers.RepeatedScalarFieldContainer[int]
+    offset: int
+    encoding: Field.Encoding
+    listed: int
+    def __init__(self, path: _Optional[_Iterable[str]] = ..., dtype: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ..., offset: _Optional[int] = ..., encoding: _Optional[_Union[Field.Encoding, str]] = ..., listed: _Optional[int] = ...) -> None: ...
+
+class Envelope(_message.Message):
+    __slots__ = ("fields", "state", "info")
+    FIELDS_FIELD_NUMBER: _ClassVar[int]
+    STATE_FIELD_NUMBER: _ClassVar[int]
+    INFO_FIELD_NUMBER: _ClassVar[int]
+    fields: _containers.RepeatedCompositeFieldContainer[Field]
+    state: _containers.RepeatedCompositeFieldContainer[Field]
+    info: _containers.RepeatedCompositeFieldContainer[Field]
+    def __init__(self, fields: _Optional[_Iterable[_Union[Field, _Mapping]]] = ..., state: _Optional[_Iterable[_Union[Field, _Mapping]]] = ..., info: _Optional[_Iterable[_Union[Field, _Mapping]]] = ...) -> None: ...
+
+class WriteRequest(_message.Message):
+    __slots__ = ("open", "chunk", "want_credit", "piece")
+    class Open(_message.Message):
+        __slots__ = ("writer_id", "tables", "policy")
+        WRITER_ID_FIELD_NUMBER: _ClassVar[int]
+        TABLES_FIELD_NUMBER: _ClassVar[int]
+        POLICY_FIELD_NUMBER: _ClassVar[int]
+        writer_id: str
+        tables: _containers.RepeatedScalarFieldContainer[str]
+        policy: str
+        def __init__(self, writer_id: _Optional[str] = ..., tables: _Optional[_Iterable[str]] = ..., policy: _Optional[str] = ...) -> None: ...
+    class Chunk(_message.Message):
+        __slots__ = ("sequence", "version", "envelope")
+        SEQUENCE_FIELD_NUMBER: _ClassVar[int]
+        VERSION_FIELD_NUMBER: _ClassVar[int]
+        ENVELOPE_FIELD_NUMBER: _ClassVar[int]
+        sequence: int
+        version: int
+        envelope: Envelope
+        def __init__(self, sequence: _Optional[int] = ..., version: _Optional[int] = ..., envelope: _Optional[_Union[Envelope, _Mapping]] = ...) -> None: ...
+    class WantCredit(_message.Message):
+        __slots__ = ("lanes", "length", "after_sequence")
+        LANES_FIELD_NUMBER: _ClassVar[int]
+        LENGTH_FIELD_NUMBER: _ClassVar[int]
+        AFTER_SEQUENCE_FIELD_NUMBER: _ClassVar[int]
+        lanes: int
+        length: int
+        after_sequence: int
+        def __init__(self, lanes: _Optional[int] = ..., length: _Optional[int] = ..., after_sequence: _Optional[int] = ...) -> None: ...
+    OPEN_FIELD_NUMBER: _ClassVar[int]
+    CHUNK_FIELD_NUMBER: _ClassVar[int]
+    WANT_CREDIT_FIELD_NUMBER: _ClassVar[int]
+    PIECE_FIELD_NUMBER: _ClassVar[int]
+    open: WriteRequest.Open
+    chunk: WriteRequest.Chunk
+    want_credit: WriteRequest.WantCredit
+    piece: Piece
+    def __init__(self, open: _Optional[_Union[WriteRequest.Open, _Mapping]] = ..., chunk: _Optional[_Union[WriteRequest.Chunk, _Mapping]] = ..., want_credit: _Optional[_Union[WriteRequest.WantCredit, _Mapping]] = ..., piece: _Optional[_Union[Piece, _Mapping]] = ...) -> None: ...
+
+class WriteResponse(_message.Message):
+    __slots__ = ("opened", "ack", "refusal", "credit", "finished", "piece")
+    class Opened(_message.Message):
+        __slots__ = ("last_sequence", "specs")
+        class SpecsEntry(_message.Message):
+            __slots__ = ("key", "value")
+            KEY_FIELD_NUMBER: _ClassVar[int]
+            VALUE_FIELD_NUMBER: _ClassVar[int]
+            key: str
+            value: Envelope
+            def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[Envelope, _Mapping]] = ...) -> None: ...
+        LAST_SEQUENCE_FIELD_NUMBER: _ClassVar[int]
+        SPECS_FIELD_NUMBER: _ClassVar[int]
+        last_sequence: int
+        specs: _containers.MessageMap[str, Envelope]
+        def __init__(self, last_sequence: _Optional[int] = ..., specs: _Optional[_Mapping[str, Envelope]] = ...) -> None: ...
+    class Ack(_message.Message):
+        __slots__ = ("sequence",)
+        SEQUENCE_FIELD_NUMBER: _ClassVar[int]
+        sequence: int
+        def __init__(self, sequence: _Optional[int] = ...) -> None: ...
+    class Refusal(_message.Message):
+        __slots__ = ("sequence", "reason", "run_finished")
+        SEQUENCE_FIELD_NUMBER: _ClassVar[int]
+        REASON_FIELD_NUMBER: _ClassVar[int]
+        RUN_FINISHED_FIELD_NUMBER: _ClassVar[int]
+        sequence: int
+        reason: str
+        run_finished: bool
+        def __init__(self, sequence: _Optional[int] = ..., reason: _Optional[str] = ..., run_finished: bool = ...) -> None: ...
+    class Credit(_message.Message):
+        __slots__ = ("length", "version")
+        LENGTH_FIELD_NUMBER: _ClassVar[int]
+        VERSION_FIELD_NUMBER: _ClassVar[int]
+        length: int
+        version: int
+        def __init__(self, length: _Optional[int] = ..., version: _Optional[int] = ...) -> None: ...
+    class Finished(_message.Message):
+        __slots__ = ()
+        def __init__(self) -> None: ...
+    OPENED_FIELD_NUMBER: _ClassVar[int]
+    ACK_FIELD_NUMBER: _ClassVar[int]
+    REFUSAL_FIELD_NUMBER: _ClassVar[int]
+    CREDIT_FIELD_NUMBER: _ClassVar[int]
+    FINISHED_FIELD_NUMBER: _ClassVar[int]
+    PIECE_FIELD_NUMBER: _ClassVar[int]
+    opened: WriteResponse.Opened
+    ack: WriteResponse.Ack
+    refusal: WriteResponse.Refusal
+    credit: WriteResponse.Credit
+    finished: WriteResponse.Finished
+    piece: Piece
+    def __init__(self, opened: _Optional[_Union[WriteResponse.Opened, _Mapping]] = ..., ack: _Optional[_Union[WriteResponse.Ack, _Mapping]] = ..., refusal: _Optional[_Union[WriteResponse.Refusal, _Mapping]] = ..., credit: _Optional[_Union[WriteResponse.Credit, _Mapping]] = ..., finished: _Optional[_Union[WriteResponse.Finished, _Mapping]] = ..., piece: _Optional[_Union[Piece, _Mapping]] = ...) -> None: ...
+
+class SampleRequest(_message.Message):
+    __slots__ = ("open", "take")
+    class Open(_message.Message):
+        __slots__ = ("table", "size", "length", "fields")
+        TABLE_FIELD_NUMBER: _ClassVar[int]
+        SIZE_FIELD_NUMBER: _ClassVar[int]
+        LENGTH_FIELD_NUMBER: _ClassVar[int]
+        FIELDS_FIELD_NUMBER: _ClassVar[int]
+        table: str
+        size: int
+        length: int
+        fields: _containers.RepeatedScalarFieldContainer[str]
+        def __init__(self, table: _Optional[str] = ..., size: _Optional[int] = ..., length: _Optional[int] = ..., fields: _Optional[_Iterable[str]] = ...) -> None: ...
+    class Take(_message.Message):
+        __slots__ = ("batch_id", "timeout_seconds")
+        BATCH_ID_FIELD_NUMBER: _ClassVar[int]
+        TIMEOUT_SECONDS_FIELD_NUMBER: _ClassVar[int]
+        batch_id: int
+        timeout_seconds: float
+        def __init__(self, batch_id: _Optional[int] = ..., timeout_seconds: _Optional[float] = ...) -> None: ...
+    OPEN_FIELD_NUMBER: _ClassVar[int]
+    TAKE_FIELD_NUMBER: _ClassVar[int]
+    open: SampleRequest.Open
+    take: SampleRequest.Take
+    def __init__(self, open: _Optional[_Union[SampleRequest.Open, _Mapping]] = ..., take: _Optional[_Union[SampleRequest.Take, _Mapping]] = ...) -> None: ...
+
+class SampleResponse(_message.Message):
+    __slots__ = ("opened", "batch", "recall", "taken", "again", "starved", "piece")
+    class Opened(_message.Message):
+        __slots__ = ()
+        def __init__(self) -> None: ...
+    class Batch(_message.Message):
+        __slots__ = ("id", "envelope")
+        ID_FIELD_NUMBER: _ClassVar[int]
+        ENVELOPE_FIELD_NUMBER: _ClassVar[int]
+        id: int
+        envelope: Envelope
+        def __init__(self, id: _Optional[int] = ..., envelope: _Optional[_Union[Envelope, _Mapping]] = ...) -> None: ...
+    class Recall(_message.Message):
+        __slots__ = ()
+        def __init__(self) -> None: ...
+    class Taken(_message.Message):
+        __slots__ = ()
+        def __init__(self) -> None: ...
+    class Again(_message.Message):
+        __slots__ = ()
+        def __init__(self) -> None: ...
+    class Starved(_message.Message):
+        __slots__ = ("reason",)
+        REASON_FIELD_NUMBER: _ClassVar[int]
+        reason: str
+        def __init__(self, reason: _Optional[str] = ...) -> None: ...
+    OPENED_FIELD_NUMBER: _ClassVar[int]
+    BATCH_FIELD_NUMBER: _ClassVar[int]
+    RECALL_FIELD_NUMBER: _ClassVar[int]
+    TAKEN_FIELD_NUMBER: _ClassVar[int]
+    AGAIN_FIELD_NUMBER: _ClassVar[int]
+    STARVED_FIELD_NUMBER: _ClassVar[int]
+    PIECE_FIELD_NUMBER: _ClassVar[int]
+    opened: SampleResponse.Opened
+    batch: SampleResponse.Batch
+    recall: SampleResponse.Recall
+    taken: SampleResponse.Taken
+    again: SampleResponse.Again
+    starved: SampleResponse.Starved
+    piece: Piece
+    def __init__(self, opened: _Optional[_Union[SampleResponse.Opened, _Mapping]] = ..., batch: _Optional[_Union[SampleResponse.Batch, _Mapping]] = ..., recall: _Optional[_Union[SampleResponse.Recall, _Mapping]] = ..., taken: _Optional[_Union[SampleResponse.Taken, _Mapping]] = ..., again: _Optional[_Union[SampleResponse.Again, _Mapping]] = ..., starved: _Optional[_Union[SampleResponse.Starved, _Mapping]] = ..., piece: _Optional[_Union[Piece, _Mapping]] = ...) -> None: ...
+
+class PublishRequest(_message.Message):
+    __slots__ = ("name", "piece")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    PIECE_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    piece: Piece
+    def __init__(self, name: _Optional[str] = ..., piece: _Optional[_Union[Piece, _Mapping]] = ...) -> None: ...
+
+class PublishResponse(_message.Message):
+    __slots__ = ("version",)
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    version: int
+    def __init__(self, version: _Optional[int] = ...) -> None: ...
+
+class WatchPolicyRequest(_message.Message):
+    __slots__ = ("name",)
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    def __init__(self, name: _Optional[str] = ...) -> None: ...
+
+class WatchPolicyResponse(_message.Message):
+    __slots__ = ("version", "piece")
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    PIECE_FIELD_NUMBER: _ClassVar[int]
+    version: int
+    piece: Piece
+    def __init__(self, version: _Optional[int] = ..., piece: _Optional[_Union[Piece, _Mapping]] = ...) -> None: ...
+
+class Run(_message.Message):
+    __slots__ = ("settings", "spaces", "finished")
+    SETTINGS_FIELD_NUMBER: _ClassVar[int]
+    SPACES_FIELD_NUMBER: _ClassVar[int]
+    FINISHED_FIELD_NUMBER: _ClassVar[int]
+    settings: bytes
+    spaces: bytes
+    finished: bool
+    def __init__(self, settings: _Optional[bytes] = ..., spaces: _Optional[bytes] = ..., finished: bool = ...) -> None: ...
+
+class WatchRunRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class ReserveSeedsRequest(_message.Message):
+    __slots__ = ("count",)
+    COUNT_FIELD_NUMBER: _ClassVar[int]
+    count: int
+    def __init__(self, count: _Optional[int] = ...) -> None: ...
+
+class ReserveSeedsResponse(_message.Message):
+    __slots__ = ("first",)
+    FIRST_FIELD_NUMBER: _ClassVar[int]
+    first: int
+    def __init__(self, first: _Optional[int] = ...) -> None: ...
+
+class GetStatusRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class Status(_message.Message):
+    __slots__ = ("tables", "policy_versions", "actors", "waiting_actors", "episodes", "mean_return", "finished")
+    class Table(_message.Message):
+        __slots__ = ("kind", "device", "capacity", "spec_fingerprint", "inserted_steps", "open_steps", "ready_steps", "prefetched_steps", "sampled_steps", "dropped_steps", "credited_steps", "expired_leases", "refused_chunks", "fill_ratio", "policy_lag", "samplers", "writer_blocked_seconds", "sampler_blocked_seconds")
+        class DroppedStepsEntry(_message.Message):
+            __slots__ = ("key", "value")
+            KEY_FIELD_NUMBER: _ClassVar[int]
+            VALUE_FIELD_NUMBER: _ClassVar[int]
+            key: str
+            value: int
+            def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
+        KIND_FIELD_NUMBER: _ClassVar[int]
+        DEVICE_FIELD_NUMBER: _ClassVar[int]
+        CAPACITY_FIELD_NUMBER: _ClassVar[int]
+        SPEC_FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
+        INSERTED_STEPS_FIELD_NUMBER: _ClassVar[int]
+        OPEN_STEPS_FIELD_NUMBER: _ClassVar[int]
+        READY_STEPS_FIELD_NUMBER: _ClassVar[int]
+        PREFETCHED_STEPS_FIELD_NUMBER: _ClassVar[int]
+        SAMPLED_STEPS_FIELD_NUMBER: _ClassVar[int]
+        DROPPED_STEPS_FIELD_NUMBER: _ClassVar[int]
+        CREDITED_STEPS_FIELD_NUMBER: _ClassVar[int]
+        EXPIRED_LEASES_FIELD_NUMBER: _ClassVar[int]
+        REFUSED_CHUNKS_FIELD_NUMBER: _ClassVar[int]
+        FILL_RATIO_FIELD_NUMBER: _ClassVar[int]
+        POLICY_LAG_FIELD_NUMBER: _ClassVar[int]
+        SAMPLERS_FIELD_NUMBER: _ClassVar[int]
+        WRITER_BLOCKED_SECONDS_FIELD_NUMBER: _ClassVar[int]
+        SAMPLER_BLOCKED_SECONDS_FIELD_NUMBER: _ClassVar[int]
+        kind: str
+        device: str
+        capacity: int
+        spec_fingerprint: str
+        inserted_steps: int
+        open_steps: int
+        ready_steps: int
+        prefetched_steps: int
+        sampled_steps: int
+        dropped_steps: _containers.ScalarMap[str, int]
+        credited_steps: int
+        expired_leases: int
+        refused_chunks: int
+        fill_ratio: float
+        policy_lag: float
+        samplers: int
+        writer_blocked_seconds: float
+        sampler_blocked_seconds: float
+        def __init__(self, kind: _Optional[str] = ..., device: _Optional[str] = ..., capacity: _Optional[int] = ..., spec_fingerprint: _Optional[str] = ..., inserted_steps: _Optional[int] = ..., open_steps: _Optional[int] = ..., ready_steps: _Optional[int] = ..., prefetched_steps: _Optional[int] = ..., sampled_steps: _Optional[int] = ..., dropped_steps: _Optional[_Mapping[str, int]] = ..., credited_steps: _Optional[int] = ..., expired_leases: _Optional[int] = ..., refused_chunks: _Optional[int] = ..., fill_ratio: _Optional[float] = ..., policy_lag: _Optional[float] = ..., samplers: _Optional[int] = ..., writer_blocked_seconds: _Optional[float] = ..., sampler_blocked_seconds: _Optional[float] = ...) -> None: ...
+    class TablesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: Status.Table
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[Status.Table, _Mapping]] = ...) -> None: ...
+    class PolicyVersionsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
+    TABLES_FIELD_NUMBER: _ClassVar[int]
+    POLICY_VERSIONS_FIELD_NUMBER: _ClassVar[int]
+    ACTORS_FIELD_NUMBER: _ClassVar[int]
+    WAITING_ACTORS_FIELD_NUMBER: _ClassVar[int]
+    EPISODES_FIELD_NUMBER: _ClassVar[int]
+    MEAN_RETURN_FIELD_NUMBER: _ClassVar[int]
+    FINISHED_FIELD_NUMBER: _ClassVar[int]
+    tables: _containers.MessageMap[str, Status.Table]
+    policy_versions: _containers.ScalarMap[str, int]
+    actors: int
+    waiting_actors: int
+    episodes: int
+    mean_return: float
+    finished: bool
+    def __init__(self, tables: _Optional[_Mapping[str, Status.Table]] = ..., policy_versions: _Optional[_Mapping[str, int]] = ..., actors: _Optional[int] = ..., waiting_actors: _Optional[int] = ..., episodes: _Optional[int] = ..., mean_return: _Optional[float] = ..., finished: bool = ...) -> None: ...

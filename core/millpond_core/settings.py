@@ -1,0 +1,57 @@
+"""The base of every settings model, and validation errors in the user's terms."""
+
+from collections.abc import Mapping
+from types import NoneType
+from typing import Any, Literal, Self, get_args, get_origin
+
+from pydantic import BaseModel, ConfigDict, ValidationError, ValidationInfo, field_validator
+
+from millpond_core.errors import ConfigError, suggest
+
+MAIN = "main"
+"""The name of the learner whose policy actors follow, and so of that policy."""
+
+DEVICE_PATTERN = r"^(auto|cpu|cuda(:\d+)?)$"
+
+
+class Settings(BaseModel):
+    """One section of a config."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+    @classmethod
+    def parse(cls, values: Any, section: str) -> Self:
+        """Raises a `ConfigError` that names the first key at fault, as `section.key`."""
+        if not isinstance(values, Mapping):
+            raise ConfigError(f"{section} must be a section of keys, not {values!r}")
+        for key in values:
+            if key not in cls.model_fields:
+                known = suggest(key, cls.model_fields)
+                raise ConfigError(f'unknown config key "{section}.{key}"{known}')
+        try:
+            return cls.model_validate(values)
+        except ValidationError as error:
+            fault = error.errors()[0]
+            key = ".".join([section, *map(str, fault["loc"])])
+            if fault["type"] == "missing":
+                raise ConfigError(f'config key "{key}" is required') from None
+            given = f" = {fault['input']!r}" if fault["loc"] else ""
+            reason = fault["msg"].removeprefix("Value error, ").removeprefix("Input ")
+            raise ConfigError(f"{key}{given}: {reason}") from None
+
+    def to_section(self) -> dict[str, Any]:
+        """Plain values that `parse` reads back as these settings."""
+        values = self.model_dump(mode="json")
+        return {key: "none" if value is None else value for key, value in values.items()}
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _as_people_write_it(cls, value: Any, info: ValidationInfo) -> Any:
+        annotation = cls.model_fields[info.field_name or ""].annotation
+        if isinstance(value, bool) and annotation in (int, float, int | None, float | None):
+            raise ValueError("should be a number")
+        if isinstance(value, str) and value.lower() == "none" and NoneType in get_args(annotation):
+            return None  # TOML has no null
+        if isinstance(value, str) and get_origin(annotation) is Literal:
+            return value.lower()
+        return value

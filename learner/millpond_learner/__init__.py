@@ -1,0 +1,1 @@
+"""Learners: losses, algorithms and the learning loop."""

@@ -1,0 +1,30 @@
+"""Cutting and joining batches of single steps."""
+
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
+
+import torch
+
+from millpond_core.batch import Batch
+from millpond_core.tree import map_tree
+
+
+def _map(function: Callable[..., torch.Tensor], *batches: Batch) -> Batch:
+    infos = [{k: v for k, v in vars(each.info).items() if v is not None} for each in batches]
+    info = dataclasses.replace(batches[0].info, **map_tree(function, *infos))
+    return Batch(map_tree(function, *batches), info)
+
+
+def joined(batches: Sequence[Batch]) -> Batch:
+    return _map(lambda *parts: torch.cat(parts), *batches)
+
+
+def with_advantage(batch: Batch, advantage: torch.Tensor) -> Batch:
+    return Batch(dict(batch), dataclasses.replace(batch.info, advantage=advantage))
+
+
+def minibatches(batch: Batch, size: int) -> Iterator[Batch]:
+    """Every step once, shuffled. The last one may be short."""
+    mask = batch.info.mask
+    for index in torch.randperm(len(mask)).to(mask.device).split(size):
+        yield _map(lambda leaf, index=index: leaf[index], batch)

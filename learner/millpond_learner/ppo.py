@@ -1,0 +1,71 @@
+"""Proximal policy optimisation (Schulman et al. 2017)."""
+
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from millpond_core.batch import Batch
+from millpond_core.errors import MillpondError
+from millpond_core.policies.base import Policy
+from millpond_learner import losses
+from millpond_learner.algorithm import Algorithm
+from millpond_learner.batches import minibatches, with_advantage
+from millpond_learner.optimizer import Optimizer
+from millpond_learner.settings import PPOSettings
+
+
+class PPO(Algorithm):
+    Settings = PPOSettings
+    settings: PPOSettings
+
+    def __init__(self, policy: Policy, settings: PPOSettings) -> None:
+        super().__init__(policy, settings)
+        self._optimizer = Optimizer(policy, settings)
+
+    def sample_options(self) -> dict[str, Any]:
+        fields = [*self.policy.reads, "log_prob", "value"]
+        return {"size": self.settings.batch_size, "fields": fields}
+
+    def update(self, batches: Iterator[Batch], progress: float) -> dict[str, float]:
+        settings = self.settings
+        batch = next(batches)
+        if settings.normalize_advantage:
+            batch = with_advantage(
+                batch, losses.standardized(batch.info.advantage, batch.info.mask)
+            )
+        rate = self._optimizer.schedule(progress)
+        epochs = (minibatches(batch, settings.minibatch_size) for _ in range(settings.epochs))
+        history: list[torch.Tensor] = []
+        for minibatch in itertools.chain.from_iterable(epochs):
+            loss, figures = self._loss(minibatch)
+            # Lag alone can put a batch past the limit, so the first step is always taken.
+            if history and settings.target_kl is not None and figures[-1] > settings.target_kl:
+                break
+            self._optimizer.step(loss)
+            history.append(figures)
+        means = torch.stack(history).mean(dim=0).tolist()
+        named = dict(zip(("policy_loss", "value_loss", "entropy", "kl"), means, strict=True))
+        return named | {"learning_rate": rate, "gradient_steps": len(history)}
+
+    def _loss(self, batch: Batch) -> tuple[torch.Tensor, torch.Tensor]:
+        settings, info, mask = self.settings, batch.info, batch.info.mask
+        log_prob, entropies, value = self.policy.evaluate(batch)
+        if value is None:
+            raise MillpondError("PPO needs a critic, but the policy's evaluate() gave no value")
+        log_ratio = log_prob - batch["log_prob"]
+        policy_loss = losses.clipped_surrogate(log_ratio, info.advantage, mask, settings.clip)
+        if settings.value_clip is None:
+            value_loss = losses.value_loss(value, info.returns, mask)
+        else:
+            value_loss = losses.clipped_value_loss(
+                value, batch["value"], info.returns, mask, settings.value_clip
+            )
+        loss = policy_loss + settings.value_coef * value_loss
+        entropy = losses.masked_mean(entropies, mask)
+        if settings.entropy_coef:
+            loss = loss - settings.entropy_coef * entropy
+        with torch.no_grad():
+            kl = losses.approximate_kl(log_ratio, mask)
+            return loss, torch.stack([policy_loss, value_loss, entropy, kl])

@@ -1,0 +1,77 @@
+"""What a learner tells of its progress: metrics.jsonl, summary.json, Prometheus and the log."""
+
+import json
+import logging
+import math
+import time
+from pathlib import Path
+from typing import Any
+
+from prometheus_client import CollectorRegistry, Counter, Gauge
+
+from millpond_core.files import write_atomically
+from millpond_core.run_folder import FORMAT_VERSION, METRICS, SUMMARY, describe
+from millpond_learner.intake import Intake
+
+log = logging.getLogger("millpond")
+LOG_SECONDS = 5.0
+
+
+class Report:
+    def __init__(self, folder: Path, table: str, registry: CollectorRegistry) -> None:
+        self.latest: dict[str, Any] = {}
+        self._folder, self._table = folder, table
+        self._started = self._logged = time.monotonic()
+
+        def counter(name: str, meaning: str) -> Counter:
+            return Counter(f"millpond_learner_{name}", meaning, registry=registry)
+
+        def gauge(name: str, meaning: str, *labels: str) -> Gauge:
+            return Gauge(f"millpond_learner_{name}", meaning, labels, registry=registry)
+
+        self._counters = {
+            "updates": counter("updates", "Updates made."),
+            "env_steps": counter("steps", "Steps trained on."),
+            "blocked_seconds": counter("blocked_seconds", "Time spent waiting for batches."),
+        }
+        self._version = gauge("policy_version", "The version last published.")
+        self._figures = gauge("figure", "The algorithm's figures for its last update.", "name")
+
+    def add(self, intake: Intake, status: dict[str, Any], version: int, figures: Any) -> None:
+        table = status["tables"][self._table]
+        figures = {name: float(value) for name, value in figures.items()}
+        line = {
+            "format": FORMAT_VERSION,
+            "env_steps": intake.steps,
+            "wall_seconds": time.monotonic() - self._started,
+            "steps_per_second": intake.steps_per_second,
+            "mean_return": status["mean_return"],
+            "episodes": status["episodes"],
+            "updates": self.latest.get("updates", 0) + 1,
+            "policy_version": version,
+            "actors": status["actors"],
+            "fill_ratio": table["fill_ratio"],
+            "policy_lag": table["policy_lag"],
+            "inserted_steps": table["inserted_steps"],
+            "dropped_steps": table["dropped_steps"],
+            "blocked_seconds": intake.blocked_seconds,
+            "figures": {name: v if math.isfinite(v) else None for name, v in figures.items()},
+        }
+        for key, counter in self._counters.items():
+            counter.inc(line[key] - self.latest.get(key, 0))
+        self._version.set(version)
+        for name, value in figures.items():
+            self._figures.labels(name).set(value)
+        self.latest = line
+        with (self._folder / METRICS).open("a") as file:
+            file.write(json.dumps(line) + "\n")
+        if time.monotonic() - self._logged >= LOG_SECONDS:
+            self._logged = time.monotonic()
+            log.info("%s", describe(line))
+
+    def summarize(self, stopped_by: str) -> None:
+        passing = ("figures", "fill_ratio", "policy_lag")
+        summary = {key: value for key, value in self.latest.items() if key not in passing}
+        text = json.dumps(summary | {"stopped_by": stopped_by}, indent=2) + "\n"
+        write_atomically(self._folder / SUMMARY, text.encode())
+        log.info("stopped by %s: %s", stopped_by, describe(self.latest))

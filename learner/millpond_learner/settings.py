@@ -1,0 +1,58 @@
+"""The learner's sections of a config, and the algorithms that they can name."""
+
+from typing import ClassVar
+
+from pydantic import Field
+
+from millpond_core.plugins import Registry
+from millpond_core.settings import DEVICE_PATTERN, Settings
+
+
+class RunSettings(Settings):
+    steps: int = Field(500_000, ge=1)
+    until_return: float | None = None
+    seed: int = Field(0, ge=0, lt=2**63)
+    actors: int = Field(1, ge=1)
+
+
+class LearnerSettings(Settings):
+    """What every learner has. An algorithm with settings of its own subclasses this."""
+
+    needs_critic: ClassVar[bool] = False
+    needs_whole_episodes: ClassVar[bool] = False
+
+    algorithm: str = "ppo"
+    table: str = "paths"
+    batch_size: int = Field(2048, ge=1)
+    device: str = Field("auto", pattern=DEVICE_PATTERN)
+    threads: int | None = Field(None, ge=1)
+
+
+class GradientSettings(LearnerSettings):
+    learning_rate: float = Field(1e-3, gt=0)
+    decay_learning_rate: bool = True
+    max_grad_norm: float | None = Field(0.5, gt=0)
+    normalize_advantage: bool = True
+    entropy_coef: float = Field(0.0, ge=0)
+    value_coef: float = Field(0.5, ge=0)
+
+
+class PPOSettings(GradientSettings):
+    needs_critic = True
+
+    epochs: int = Field(4, ge=1)
+    minibatch_size: int = Field(512, ge=1)
+    clip: float = Field(0.2, gt=0)
+    value_clip: float | None = Field(None, gt=0)
+    target_kl: float | None = Field(None, gt=0)
+
+
+class ReinforceSettings(GradientSettings):
+    needs_whole_episodes = True
+
+    value_steps: int = Field(4, ge=0)
+
+
+ALGORITHMS: Registry[LearnerSettings] = Registry("algorithm", key="algorithm", default="ppo")
+ALGORITHMS.register("ppo", "millpond_learner.ppo:PPO", PPOSettings)
+ALGORITHMS.register("reinforce", "millpond_learner.reinforce:Reinforce", ReinforceSettings)

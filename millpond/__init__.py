@@ -1,0 +1,78 @@
+"""Millpond: a distributed actor-learner and replay service for PyTorch.
+
+The names in `__all__` are the public API. Each is imported when first used.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from millpond.registering import register_algorithm, register_env, register_policy
+    from millpond.training import train
+    from millpond_core.batch import Batch
+    from millpond_core.client.client import Client
+    from millpond_core.errors import (
+        ChunkError,
+        ConfigError,
+        MillpondError,
+        RunFinishedError,
+        ServerUnavailableError,
+    )
+    from millpond_core.policies.base import Evaluation, Policy
+    from millpond_core.policies.file import load_policy
+    from millpond_core.spec import Field
+    from millpond_learner.algorithm import Algorithm
+    from millpond_replay.server import Server
+    from millpond_replay.table import PathTable
+
+__all__ = [
+    "Algorithm",
+    "Batch",
+    "ChunkError",
+    "Client",
+    "ConfigError",
+    "Evaluation",
+    "Field",
+    "MillpondError",
+    "PathTable",
+    "Policy",
+    "RunFinishedError",
+    "Server",
+    "ServerUnavailableError",
+    "load_policy",
+    "register_algorithm",
+    "register_env",
+    "register_policy",
+    "train",
+]
+
+_HOMES = {
+    "Algorithm": "millpond_learner.algorithm",
+    "Batch": "millpond_core.batch",
+    "ChunkError": "millpond_core.errors",
+    "Client": "millpond_core.client.client",
+    "ConfigError": "millpond_core.errors",
+    "Evaluation": "millpond_core.policies.base",
+    "Field": "millpond_core.spec",
+    "MillpondError": "millpond_core.errors",
+    "PathTable": "millpond_replay.table",
+    "Policy": "millpond_core.policies.base",
+    "RunFinishedError": "millpond_core.errors",
+    "Server": "millpond_replay.server",
+    "ServerUnavailableError": "millpond_core.errors",
+    "load_policy": "millpond_core.policies.file",
+    "register_algorithm": "millpond.registering",
+    "register_env": "millpond.registering",
+    "register_policy": "millpond.registering",
+    "train": "millpond.training",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'millpond' has no attribute {name!r}")
+    return getattr(importlib.import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,205 @@
+"""The `millpond` command. Each command imports what it needs, so that --help is quick."""
+
+import json
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from millpond import flags, process, sources
+from millpond.flags import flag
+from millpond_core.address import DEFAULT_ADDRESS
+from millpond_core.errors import ConfigError, MillpondError, ServerUnavailableError, suggest
+
+app = typer.Typer(
+    help="Distributed reinforcement learning for PyTorch: actors, a replay server and learners.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+
+@app.command()
+def train(
+    context: typer.Context,
+    config: flags.Config,
+    env: flags.Env = None,
+    actors: flags.Actors = None,
+    steps: flags.Steps = None,
+    until_return: flags.UntilReturn = None,
+    seed: flags.Seed = None,
+    set_: flags.Set = None,
+    out: flags.Out = None,
+    plugin: flags.Plugin = None,
+    listen: flags.Listen = "127.0.0.1:0",
+    token: flags.Token = None,
+    insecure: flags.Insecure = False,
+    metrics: flags.Metrics = None,
+) -> None:
+    """Train on this machine, with all three services."""
+    from millpond import training
+
+    summary = training.train(
+        config,
+        overrides=flags.overrides(context),
+        out=out,
+        plugins=plugin or (),
+        listen=listen,
+        token=token,
+        insecure=insecure,
+        metrics=metrics,
+    )
+    mean, reached = summary["mean_return"], summary["stopped_by"] == "until_return"
+    print(
+        f"{'Reached the target' if reached else 'Used up the steps'} after "
+        f"{summary['env_steps']:,} steps and {summary['wall_seconds']:.1f} s"
+        + ("." if mean is None else f", with a mean return of {mean:.1f}.")
+    )
+    plugins = "".join(f" --plugin {each}" for each in plugin or ())
+    print(f"Try it: millpond evaluate {summary['out']}{plugins}")
+
+
+@app.command()
+def replay_server(
+    context: typer.Context,
+    config: flags.Config,
+    listen: flags.Listen = DEFAULT_ADDRESS,
+    token: flags.Token = None,
+    insecure: flags.Insecure = False,
+    metrics: flags.Metrics = None,
+    out: flags.Out = None,
+    env: flags.Env = None,
+    actors: flags.Actors = None,
+    steps: flags.Steps = None,
+    until_return: flags.UntilReturn = None,
+    seed: flags.Seed = None,
+    set_: flags.Set = None,
+    plugin: flags.Plugin = None,
+) -> None:
+    """Serve a config's tables until stopped."""
+    _prepare(plugin, threads=1)
+    from millpond import services
+
+    sections = sources.read(config, flags.overrides(context))
+    services.replay_server(sections, listen, token, insecure, metrics, out)
+
+
+@app.command()
+def learner(
+    context: typer.Context,
+    config: flags.Config,
+    server: flags.Server = DEFAULT_ADDRESS,
+    token: flags.Token = None,
+    name: Annotated[str, flag("name", "Which [learners.NAME] this is.")] = "main",
+    metrics: flags.Metrics = None,
+    out: flags.Out = None,
+    env: flags.Env = None,
+    actors: flags.Actors = None,
+    steps: flags.Steps = None,
+    until_return: flags.UntilReturn = None,
+    seed: flags.Seed = None,
+    set_: flags.Set = None,
+    plugin: flags.Plugin = None,
+) -> None:
+    """Train from a replay server's batches, and publish the weights."""
+    _prepare(plugin, threads=None)
+    from millpond import services
+    from millpond.config import Config
+
+    settings = Config.parse(sources.read(config, flags.overrides(context)))
+    services.learner(config, settings, name, server, token, metrics, out)
+
+
+@app.command()
+def actor(
+    server: flags.Server = DEFAULT_ADDRESS,
+    token: flags.Token = None,
+    lanes: Annotated[int | None, flag("lanes", "Environments, if not env.lanes.", min=1)] = None,
+    workers: Annotated[int, flag("workers", "Threads that step an EnvPool vector.", min=1)] = 1,
+    metrics: flags.Metrics = None,
+    plugin: flags.Plugin = None,
+) -> None:
+    """Join a run, and step its environment until it finishes."""
+    _prepare(plugin, threads=1)
+    from millpond import services
+
+    services.actor(server, token, lanes, workers, metrics)
+
+
+@app.command()
+def status(
+    server: flags.Server = DEFAULT_ADDRESS,
+    token: flags.Token = None,
+    as_json: flags.Json = False,
+    plugin: flags.Plugin = None,
+) -> None:
+    """Show a replay server's tables, actors and policies."""
+    _prepare(plugin, threads=1)
+    from contextlib import closing
+
+    from millpond.status_view import show_status
+    from millpond_core.client.connection import Connection
+
+    with closing(Connection(server, token, connect_timeout=3)) as connection:
+        found = connection.status()
+    if as_json:
+        print(json.dumps(found, indent=2))
+    else:
+        show_status(found)
+
+
+@app.command()
+def evaluate(
+    folder: Annotated[Path, typer.Argument(help="A run's folder.", metavar="DIR")],
+    episodes: Annotated[int, flag("episodes", "Episodes to play.", min=1)] = 20,
+    seed: Annotated[int, flag("seed", "Seeds the episodes.", min=0, max=2**63 - 1)] = 0,
+    stochastic: Annotated[bool, flag("stochastic", "Draw actions, as in training.")] = False,
+    as_json: flags.Json = False,
+    plugin: flags.Plugin = None,
+) -> None:
+    """Play episodes with a run's policy, taking its likeliest actions."""
+    _prepare(plugin, threads=1)
+    from millpond import services
+
+    result = services.evaluate(folder, episodes, seed, not stochastic)
+    text = (
+        "mean return {mean_return:.1f} (deviation {std_return:.1f}, from {min_return:.1f} to "
+        "{max_return:.1f}) over {episodes} episodes of {mean_length:.0f} steps on average"
+    )
+    print(json.dumps(result, indent=2) if as_json else text.format(**result))
+
+
+@app.command()
+def presets(
+    name: Annotated[str | None, typer.Argument(help="Print this one, to edit it.")] = None,
+    plugin: flags.Plugin = None,
+) -> None:
+    """List the presets, or print one."""
+    _prepare(plugin, threads=1)
+    known = sources.presets()
+    if name is None:
+        for each, text in known.items():
+            print(f"{each:<20}{text.splitlines()[0].removeprefix('# ')}")
+    elif name in known:
+        print(known[name], end="")
+    else:
+        raise ConfigError(f'unknown preset "{name}"{suggest(name, known)}')
+
+
+def _prepare(plugins: list[str] | None, threads: int | None) -> None:
+    process.prepare(threads)
+    from millpond_core.plugins import load_plugins
+
+    load_plugins(plugins or ())
+
+
+def main() -> None:
+    process.stop_on_signals()
+    try:
+        app(prog_name="millpond")
+    except MillpondError as error:
+        print(f"error: {error}", file=sys.stderr)
+        codes = {ConfigError: process.EXIT_CONFIG, ServerUnavailableError: process.EXIT_NO_SERVER}
+        sys.exit(codes.get(type(error), process.EXIT_FAILURE))

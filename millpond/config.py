@@ -1,0 +1,129 @@
+"""A whole config: each part's settings, and the checks that span parts."""
+
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, Self, TypeVar
+
+import tomli_w
+
+from millpond.sources import Sections
+from millpond_actor.settings import ActorSettings, Assignment, EnvSettings
+from millpond_core.errors import ConfigError, suggest
+from millpond_core.policies.settings import POLICIES, PolicySettings
+from millpond_core.run_folder import FORMAT_VERSION
+from millpond_core.settings import MAIN
+from millpond_learner.settings import ALGORITHMS, LearnerSettings, RunSettings
+from millpond_replay.settings import PathSettings
+
+T = TypeVar("T")
+_SECTIONS = ("run", "env", "actor", "policy", "tables", "learners")
+
+
+@dataclass(frozen=True)
+class Config:
+    run: RunSettings
+    env: EnvSettings
+    actor: ActorSettings
+    policy: PolicySettings
+    tables: dict[str, PathSettings]
+    learners: dict[str, LearnerSettings]
+
+    @classmethod
+    def parse(cls, sections: Sections) -> Self:
+        tables = parse_tables(sections)
+        learners = _named(sections, "learners", ALGORITHMS.parse)
+        _check_pairing(tables, learners)
+        policy = POLICIES.parse(sections.get("policy", {}), "policy")
+        if "reward_gamma" not in policy.model_fields_set:
+            policy = policy.model_copy(update={"reward_gamma": tables[learners[MAIN].table].gamma})
+        config = cls(
+            RunSettings.parse(sections.get("run", {}), "run"),
+            EnvSettings.parse(sections.get("env", {}), "env"),
+            ActorSettings.parse(sections.get("actor", {}), "actor"),
+            policy,
+            tables,
+            learners,
+        )
+        for name in learners:
+            config._check_learner(name)
+        return config
+
+    @property
+    def assignment(self) -> Assignment:
+        return Assignment(self.env, self.actor, self.policy, list(self.tables), self.run.seed)
+
+    def to_toml(self) -> str:
+        """With every default written out, so that it means the same to later versions."""
+        sections: dict[str, Any] = {"format": FORMAT_VERSION}
+        for name in _SECTIONS:
+            part = getattr(self, name)
+            sections[name] = (
+                {key: each.to_section() for key, each in part.items()}
+                if isinstance(part, dict)
+                else part.to_section()
+            )
+        try:
+            return tomli_w.dumps(sections)
+        except TypeError as error:
+            raise ConfigError(f"a config may hold only what TOML can: {error}") from None
+
+    def _check_learner(self, name: str) -> None:
+        learner = self.learners[name]
+        table, ours, its = self.tables[learner.table], f"learners.{name}", f"tables.{learner.table}"
+        for key, steps in (
+            (f"{ours}.batch_size", learner.batch_size),
+            ("env.lanes", self.env.lanes),
+        ):
+            if steps > table.capacity:
+                raise ConfigError(f"{key} = {steps} is above {its}.capacity = {table.capacity}")
+        if learner.needs_whole_episodes and not table.whole_episodes:
+            raise ConfigError(f"{learner.algorithm} needs {its}.whole_episodes = true")
+        if learner.needs_critic and not getattr(self.policy, "critic", True):
+            raise ConfigError(f"{learner.algorithm} needs policy.critic = true")
+        if table.max_lag is not None and table.policy != MAIN:
+            raise ConfigError(f'{its}.policy must be "{MAIN}", the policy that actors follow')
+
+
+def parse_tables(sections: Sections) -> dict[str, PathSettings]:
+    """All that a replay server reads."""
+    if (version := sections.get("format", FORMAT_VERSION)) != FORMAT_VERSION:
+        raise ConfigError(f"this config has format {version!r}, which needs a newer Millpond")
+    for name in sections:
+        if name not in (*_SECTIONS, "format"):
+            raise ConfigError(f'unknown config section "{name}"{suggest(name, _SECTIONS)}')
+    return _named(sections, "tables", PathSettings.parse)
+
+
+def _named(sections: Sections, group: str, parse: Callable[[Any, str], T]) -> dict[str, T]:
+    members = sections[group]
+    if not isinstance(members, Mapping) or not all(
+        isinstance(m, Mapping) for m in members.values()
+    ):
+        raise ConfigError(f"each of the {group} needs a named section, as in [{group}.NAME]")
+    for name in members:
+        if not re.fullmatch(r"[\w-]+", name):
+            raise ConfigError(
+                f'the name in "{group}.{name}" may hold only letters, digits, - and _'
+            )
+    return {name: parse(values, f"{group}.{name}") for name, values in members.items()}
+
+
+def _check_pairing(tables: Mapping[str, object], learners: Mapping[str, LearnerSettings]) -> None:
+    if MAIN not in learners:
+        raise ConfigError(f"a config needs [learners.{MAIN}], whose policy the actors follow")
+    for name, learner in learners.items():
+        if learner.table not in tables:
+            known = suggest(learner.table, tables)
+            raise ConfigError(f'learners.{name}.table: there is no table "{learner.table}"{known}')
+    for table in tables:
+        readers = [name for name, learner in learners.items() if learner.table == table]
+        if not readers:
+            raise ConfigError(
+                f'no learner reads table "{table}": it would fill and stop the actors'
+            )
+        if len(readers) > 1:
+            raise ConfigError(
+                f'learners {" and ".join(readers)} both read table "{table}", '
+                "which serves each step only once: give each a table of its own"
+            )

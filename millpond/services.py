@@ -1,0 +1,113 @@
+"""What the commands for single services do. Each imports torch only once its input is good."""
+
+import json
+import logging
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from prometheus_client import CollectorRegistry
+
+from millpond import sources
+from millpond.config import Config, parse_tables
+from millpond.folders import claim_folder, make_folder
+from millpond_core import run_folder
+from millpond_core.address import Address
+from millpond_core.errors import ConfigError, suggest
+from millpond_core.files import write_atomically
+from millpond_core.metrics import serve_metrics
+from millpond_core.settings import MAIN
+
+log = logging.getLogger("millpond")
+CONNECT_SECONDS = 120.0
+
+
+def replay_server(
+    sections: sources.Sections,
+    listen: str,
+    token: str | None,
+    insecure: bool,
+    metrics: str | None,
+    out: Path | None,
+) -> None:
+    settings = parse_tables(sections)
+    Address.parse(listen).check_listening(token, insecure)
+    if out:
+        make_folder(out)
+
+    from millpond_replay.server import Server
+    from millpond_replay.table import PathTable
+
+    tables = [PathTable(name, **s.model_dump(exclude={"kind"})) for name, s in settings.items()]
+    with Server(tables, listen, token=token, insecure=insecure, metrics=metrics) as server:
+        with suppress(KeyboardInterrupt):
+            held = ", ".join(f"{table.name} on {table.device}" for table in tables)
+            log.info("listening on %s with %s", server.address, held)
+            while True:
+                time.sleep(0.1)  # a signal that lands on another thread does not cut a wait short
+        if out:
+            status = {"format": run_folder.FORMAT_VERSION, **server.status()}
+            write_atomically(out / run_folder.SERVER_STATUS, json.dumps(status, indent=2).encode())
+
+
+def learner(
+    source: str,
+    config: Config,
+    name: str,
+    server: str,
+    token: str | None,
+    metrics: str | None,
+    out: Path | None,
+) -> None:
+    if name not in config.learners:
+        raise ConfigError(f'the config has no learner "{name}"{suggest(name, config.learners)}')
+    Address.parse(server)
+    folder = claim_folder(out if out is None or name == MAIN else out / name, source)
+    write_atomically(folder / run_folder.CONFIG, config.to_toml().encode())
+    log.info("writing to %s", folder)
+    settings = config.learners[name]
+
+    import torch
+
+    from millpond_core.client.client import Client
+    from millpond_learner.loop import Job, run_learner
+
+    if settings.threads:
+        torch.set_num_threads(settings.threads)
+    job = Job(name, settings, config.policy, config.run, config.assignment.to_json(), folder)
+    registry = CollectorRegistry()
+    with (
+        serve_metrics(registry, metrics),
+        Client(server, token=token, connect_timeout=CONNECT_SECONDS) as client,
+    ):
+        run_learner(client, job, registry)
+
+
+def actor(
+    server: str, token: str | None, lanes: int | None, workers: int, metrics: str | None
+) -> None:
+    Address.parse(server)
+
+    from millpond_actor.loop import run_actor
+    from millpond_core.client.client import Client
+
+    registry = CollectorRegistry()
+    with (
+        serve_metrics(registry, metrics),
+        Client(server, token=token, connect_timeout=CONNECT_SECONDS) as client,
+    ):
+        run_actor(client, lanes, workers, registry)
+
+
+def evaluate(folder: Path, episodes: int, seed: int, deterministic: bool) -> dict[str, Any]:
+    for name in (run_folder.CONFIG, run_folder.POLICY):
+        if not (folder / name).is_file():
+            raise ConfigError(f"{folder} is not the folder of a trained run: it has no {name}")
+
+    from millpond_actor import evaluate
+    from millpond_actor.settings import EnvSettings
+    from millpond_core.policies.file import load_policy
+
+    env = EnvSettings.parse(sources.read(folder / run_folder.CONFIG).get("env", {}), "env")
+    return evaluate.evaluate(load_policy(folder), env, episodes, seed, deterministic)

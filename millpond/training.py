@@ -1,0 +1,113 @@
+"""A whole run on this machine: the three services as processes, over loopback gRPC."""
+
+import json
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import nullcontext
+from itertools import count, repeat
+from pathlib import Path
+from typing import Any
+
+from millpond import process, sources
+from millpond.config import Config
+from millpond.folders import claim_folder, make_folder
+from millpond.progress import ProgressView
+from millpond.supervisor import Supervisor
+from millpond_actor.environments import check_exists
+from millpond_core import run_folder
+from millpond_core.address import Address, check_token
+from millpond_core.files import write_atomically
+from millpond_core.plugins import load_plugins
+from millpond_core.settings import MAIN
+
+_POLL_SECONDS = 0.1
+_MOST_LEARNER_THREADS = 8
+
+
+def train(
+    config: sources.Source,
+    *,
+    env: str | None = None,
+    actors: int | None = None,
+    steps: int | None = None,
+    until_return: float | None = None,
+    seed: int | None = None,
+    out: str | Path | None = None,
+    overrides: Mapping[str, Any] | None = None,
+    plugins: Sequence[str | Path] = (),
+    listen: str = "127.0.0.1:0",
+    token: str | None = None,
+    insecure: bool = False,
+    metrics: str | None = None,
+    progress: bool = True,
+) -> dict[str, Any]:
+    """Does what `millpond train` does, and returns summary.json with the run's folder as `out`.
+
+    `config` is a preset's name, a TOML file, or a mapping of sections. `overrides` maps dotted
+    keys to values. A service that fails raises a `MillpondError` with the end of its log.
+    """
+    started = time.monotonic()
+    plugins = [plugins] if isinstance(plugins, str | Path) else plugins
+    load_plugins(plugins)
+    given = {
+        "env": env,
+        "actors": actors,
+        "steps": steps,
+        "until_return": until_return,
+        "seed": seed,
+    }
+    shortcuts = {sources.SHORTCUTS[key]: value for key, value in given.items() if value is not None}
+    settings = Config.parse(sources.read(config, {**(overrides or {}), **shortcuts}))
+    check_exists(settings.env)
+    resolved = settings.to_toml().encode()
+    address = _free_address(listen, token, insecure)
+    scrapes = _metrics_flags(metrics)
+    folder = claim_folder(out, config)
+    write_atomically(folder / run_folder.CONFIG, resolved)
+
+    shared = [f"--plugin={plugin}" for plugin in plugins]
+    configured = [str((folder / run_folder.CONFIG).resolve()), f"--out={folder}"]
+    spare_cores = (process.cores() - settings.run.actors - 1) // len(settings.learners)
+    threads = min(max(spare_cores, 1), _MOST_LEARNER_THREADS)
+    if progress:
+        print(f"Training on {settings.env.id} in {folder}, with a server at {address}", flush=True)
+    view = ProgressView(folder / run_folder.METRICS, settings.run.steps) if progress else None
+    with view or nullcontext(), Supervisor(make_folder(folder / "logs"), token) as services:
+        serving = [f"--listen={address}", *["--insecure"] * insecure, *next(scrapes)]
+        services.start("replay-server", ["replay-server", *configured, *serving])
+        shared.append(f"--server={address}")
+        learners = [
+            services.start(
+                "learner" if name == MAIN else f"learner-{name}",
+                ["learner", *configured, f"--name={name}", *shared, *next(scrapes)],
+                threads,
+            )
+            for name in settings.learners
+        ]
+        for number in range(settings.run.actors):
+            services.start(f"actor-{number}", ["actor", *shared, *next(scrapes)])
+        while not all(learner.process.poll() == 0 for learner in learners):
+            services.check()
+            if view:
+                view.refresh()
+            time.sleep(_POLL_SECONDS)
+
+    summary = json.loads((folder / run_folder.SUMMARY).read_bytes())
+    summary["wall_seconds"] = time.monotonic() - started
+    write_atomically(folder / run_folder.SUMMARY, json.dumps(summary, indent=2).encode() + b"\n")
+    return {**summary, "out": str(folder)}
+
+
+def _free_address(listen: str, token: str | None, insecure: bool) -> Address:
+    """The port is chosen here, so that all services can start at once."""
+    address = Address.parse(listen)
+    address.check_listening(token and check_token(token), insecure)
+    return address.check_free()
+
+
+def _metrics_flags(metrics: str | None) -> Iterator[list[str]]:
+    """Each service takes the next port."""
+    if metrics is None:
+        return repeat([])
+    host, port = Address.parse(metrics, default_port=None)
+    return ([f"--metrics={Address(host, each)}"] for each in count(port, 1 if port else 0))

@@ -1,0 +1,1 @@
+"""The replay server: tables, flow control and the gRPC service."""

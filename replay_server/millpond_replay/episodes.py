@@ -1,0 +1,44 @@
+"""The returns of the episodes that pass through the server."""
+
+from collections import deque
+
+import numpy as np
+
+from millpond_core.arrays import Array
+from millpond_core.chunk import Chunk
+from millpond_replay.kernel import kernel
+
+RECENT = 100
+
+
+class Episodes:
+    def __init__(self) -> None:
+        self.count = 0
+        self.mean_return: float | None = None
+        self._recent: deque[float] = deque(maxlen=RECENT)
+        _finish(np.zeros(1), np.zeros((1, 1)), np.zeros((1, 1), bool))  # compiles it
+
+    def add(self, chunk: Chunk, running: Array) -> None:
+        """`running` is each lane's return so far. `raw_reward`, if there is one, beats `reward`."""
+        raw = chunk.columns.get(("raw_reward",))
+        if raw is None or raw.ndim != 2 or raw.dtype.kind not in "iuf":
+            raw = chunk["reward"]
+        reward = np.ascontiguousarray(np.where(chunk.real, raw, 0), np.float64)
+        returns = _finish(running, reward, np.ascontiguousarray(chunk.ended))
+        if len(returns):
+            self._recent.extend(returns[-RECENT:].tolist())
+            self.mean_return = sum(self._recent) / len(self._recent)
+            self.count += len(returns)
+
+
+@kernel
+def _finish(running: Array, reward: Array, ended: Array) -> Array:
+    returns = np.empty(reward.size)
+    count = 0
+    for t in range(reward.shape[0]):
+        for b in range(reward.shape[1]):
+            running[b] += reward[t, b]
+            if ended[t, b]:
+                returns[count], running[b] = running[b], 0.0
+                count += 1
+    return returns[:count]

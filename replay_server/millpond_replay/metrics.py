@@ -1,0 +1,66 @@
+"""The server's status as Prometheus metrics, made at each scrape."""
+
+from collections.abc import Iterator
+
+from prometheus_client.core import CounterMetricFamily as Counter
+from prometheus_client.core import GaugeMetricFamily as Gauge
+from prometheus_client.metrics_core import Metric
+from prometheus_client.registry import Collector
+
+from millpond_replay.broker import Broker
+from millpond_replay.status import read_status
+
+# Each is millpond_table_NAME, from the field NAME of a table's status.
+_BY_TABLE: dict[str, tuple[type[Gauge | Counter], str]] = {
+    "fill_ratio": (Gauge, "Steps held over capacity."),
+    "open_steps": (Gauge, "Steps in paths that have not closed."),
+    "ready_steps": (Gauge, "Steps that could be served."),
+    "prefetched_steps": (Gauge, "Steps sent to samplers and not yet taken."),
+    "credited_steps": (Gauge, "Steps that writers hold credit for."),
+    "policy_lag": (Gauge, "Mean age of the last batch taken, in policy versions."),
+    "samplers": (Gauge, "Open sample streams."),
+    "inserted_steps": (Counter, "Steps stored."),
+    "sampled_steps": (Counter, "Steps that samplers have taken."),
+    "expired_leases": (Counter, "Credits reclaimed from writers that did not use them in time."),
+    "refused_chunks": (Counter, "Chunks that the server refused."),
+    "writer_blocked_seconds": (Counter, "Time spent waiting for credit or room, over all writers."),
+    "sampler_blocked_seconds": (Counter, "Time spent waiting for a batch, over all samplers."),
+}
+
+
+class StatusCollector(Collector):
+    def __init__(self, broker: Broker) -> None:
+        self._broker = broker
+
+    def collect(self) -> Iterator[Metric]:
+        status = read_status(self._broker)
+        for name, (kind, meaning) in _BY_TABLE.items():
+            family = kind(f"millpond_table_{name}", meaning, labels=["table"])
+            for table, figures in status.tables.items():
+                family.add_metric([table], getattr(figures, name))
+            yield family
+
+        dropped = Counter(
+            "millpond_table_dropped_steps", "Steps never served.", labels=["table", "reason"]
+        )
+        for table, figures in status.tables.items():
+            for reason, steps in figures.dropped_steps.items():
+                dropped.add_metric([table, reason], steps)
+        yield dropped
+
+        versions = Gauge("millpond_policy_version", "The newest version.", labels=["policy"])
+        for name, version in status.policy_versions.items():
+            versions.add_metric([name], version)
+        yield versions
+
+        yield Gauge("millpond_connected_actors", "Open write streams.", status.actors)
+        yield Gauge(
+            "millpond_waiting_actors",
+            "Writers that wait for credit or room.",
+            status.waiting_actors,
+        )
+        yield Counter("millpond_episodes", "Episodes that have ended.", status.episodes)
+        if status.HasField("mean_return"):
+            yield Gauge(
+                "millpond_episode_return", "Mean of the last 100 episodes.", status.mean_return
+            )

@@ -1,0 +1,1 @@
+"""The path table: on-policy steps with their advantages, each served once."""

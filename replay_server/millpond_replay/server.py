@@ -1,0 +1,137 @@
+"""A replay server, on background threads of whichever process makes it."""
+
+import asyncio
+import functools
+import threading
+from collections.abc import Coroutine, Iterable
+from contextlib import ExitStack
+from typing import Any, Self, TypeVar
+
+import grpc
+import uvloop
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+from prometheus_client import CollectorRegistry
+
+from millpond_core.address import DEFAULT_ADDRESS, Address
+from millpond_core.errors import ConfigError
+from millpond_core.metrics import serve_metrics
+from millpond_core.proto import replay_pb2 as pb
+from millpond_core.proto.replay_pb2_grpc import add_ReplayServicer_to_server
+from millpond_core.status import status_to_dict
+from millpond_replay.auth import RequireToken
+from millpond_replay.broker import Broker
+from millpond_replay.metrics import StatusCollector
+from millpond_replay.service import Service
+from millpond_replay.status import read_status
+from millpond_replay.table import PathTable
+from millpond_replay.worker import Worker
+
+T = TypeVar("T")
+
+_SERVICE = pb.DESCRIPTOR.services_by_name["Replay"].full_name
+_OPTIONS = {
+    "grpc.so_reuseport": 0,  # or a second server would silently share the port
+    "grpc.keepalive_time_ms": 30_000,
+    "grpc.http2.max_pings_without_data": 0,
+    "grpc.http2.ping_timeout_ms": 90_000,
+    "grpc.http2.min_ping_interval_without_data_ms": 1_000,  # lets clients ping
+}
+
+
+class Server:
+    """Serves `tables` from the moment it is made until it is closed.
+
+    Port 0 picks a free port; `address` and `metrics_address` say which. An address that is not
+    loopback needs a `token`, or `insecure=True`.
+    """
+
+    def __init__(
+        self,
+        tables: Iterable[PathTable],
+        address: str = DEFAULT_ADDRESS,
+        *,
+        token: str | None = None,
+        insecure: bool = False,
+        metrics: str | None = None,
+    ) -> None:
+        listen = Address.parse(address)
+        listen.check_listening(token, insecure)
+        tables = list(tables)
+        _check_tables(tables)
+        self._broker = Broker([table._store for table in tables])
+        with ExitStack() as stack:
+            for table in tables:
+                table._served = True
+                stack.callback(setattr, table, "_served", False)
+            worker = Worker(self._broker.pump)
+            stack.callback(worker.close)
+            server, checks, port = _run(self._start(worker, listen, token))
+            stack.callback(lambda: _run(_stop(server, checks)))
+            registry = CollectorRegistry()
+            registry.register(StatusCollector(self._broker))
+            self.metrics_address = stack.enter_context(serve_metrics(registry, metrics))
+            self.address = str(Address(listen.host, port))
+            self._stack = stack.pop_all()
+
+    def status(self) -> dict[str, Any]:
+        """The same data as `Client.status`."""
+        return status_to_dict(read_status(self._broker))
+
+    def close(self) -> None:
+        """Ends every call. The tables keep what they hold, and can be used in-process again."""
+        self._stack.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    async def _start(
+        self, worker: Worker, listen: Address, token: str | None
+    ) -> tuple[grpc.aio.Server, Any, int]:
+        listen.check_free()
+        interceptors = [RequireToken(token)] if token else []
+        server = grpc.aio.server(options=list(_OPTIONS.items()), interceptors=interceptors)
+        add_ReplayServicer_to_server(Service(self._broker, worker), server)
+        checks = health.aio.HealthServicer()  # type: ignore[attr-defined]
+        health_pb2_grpc.add_HealthServicer_to_server(checks, server)
+        names = [_SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME]
+        reflection.enable_server_reflection(names, server)
+        try:
+            port = server.add_insecure_port(str(listen))
+        except RuntimeError:
+            raise ConfigError(f"cannot listen on {listen}") from None
+        await checks.set(_SERVICE, health_pb2.HealthCheckResponse.SERVING)
+        await server.start()
+        return server, checks, port
+
+
+async def _stop(server: grpc.aio.Server, checks: Any) -> None:
+    await checks.enter_graceful_shutdown()
+    await server.stop(grace=None)
+    await asyncio.sleep(0)  # lets the cancelled calls hand their sessions back to the worker
+
+
+def _check_tables(tables: list[PathTable]) -> None:
+    names = [table.name for table in tables]
+    if not names:
+        raise ConfigError("a server needs at least one table")
+    for table in tables:
+        if names.count(table.name) > 1:
+            raise ConfigError(f'two tables are named "{table.name}"')
+        if table._served:
+            raise ConfigError(f'table "{table.name}" belongs to another running server')
+
+
+@functools.cache
+def _loop() -> asyncio.AbstractEventLoop:
+    """All servers of a process share a loop, because grpc.aio has one poller for the process."""
+    loop = uvloop.new_event_loop()
+    threading.Thread(target=loop.run_forever, name="millpond-grpc", daemon=True).start()
+    return loop
+
+
+def _run(coroutine: Coroutine[Any, Any, T]) -> T:
+    return asyncio.run_coroutine_threadsafe(coroutine, _loop()).result()

@@ -1,0 +1,100 @@
+"""The writers and samplers that the broker knows, and the far ends that it answers."""
+
+import logging
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol
+
+from millpond_core.arrays import Array
+from millpond_core.batch import FlatBatch
+from millpond_core.chunk import Chunk
+from millpond_core.errors import ChunkError, MillpondError
+from millpond_core.spec import Spec
+from millpond_replay.paths.store import Request, Reservation
+
+log = logging.getLogger("millpond")
+
+
+class WriterPeer(Protocol):
+    def opened(self, last_sequence: int, specs: dict[str, Spec]) -> None: ...
+    def answer(self, sequence: int, refusal: ChunkError | None) -> None: ...
+    def credit(self, length: int, version: int, weights: bytes | None) -> None: ...
+    def finished(self) -> None: ...
+    def end(self, error: Exception | None) -> None: ...
+
+
+class SamplerPeer(Protocol):
+    def opened(self) -> None: ...
+    def batch(self, batch_id: int, batch: FlatBatch) -> None: ...
+    def recall(self) -> None: ...
+    def taken(self) -> None: ...
+    def again(self) -> None: ...
+    def starved(self, reason: str) -> None: ...
+    def end(self, error: Exception | None) -> None: ...
+
+
+class Want(NamedTuple):
+    lanes: int
+    length: int
+    after_sequence: int
+
+
+@dataclass(eq=False)
+class Lease:
+    """Credit that a writer holds. It covers the chunks numbered above `after`, up to `until`."""
+
+    lanes: int
+    length: int
+    version: int
+    granted_at: float
+    seconds: float
+    after: int
+    until: float = float("inf")
+
+
+@dataclass(eq=False)
+class WriterSession:
+    peer: WriterPeer
+    id: str = ""
+    tables: list[str] = field(default_factory=list)
+    policy: str = ""
+    answered: int = 0  # the last sequence number with an ack or a refusal
+    pending: deque[tuple[int, Chunk | ChunkError]] = field(default_factory=deque)
+    want: Want | None = None
+    leases: list[Lease] = field(default_factory=list)
+    lease_seconds: float = 0.0  # what this writer has shown that it needs
+    version_sent: int = 0
+    running_returns: Array | None = None
+    leaving: bool = False
+    gone: bool = False
+
+
+class Take(NamedTuple):
+    batch_id: int
+    deadline: float
+
+
+@dataclass(eq=False)
+class SamplerSession:
+    peer: SamplerPeer
+    table: str = ""
+    request: Request = field(default_factory=lambda: Request(None))
+    held: deque[tuple[int, Reservation]] = field(default_factory=deque)
+    batches_sent: int = 0
+    take: Take | None = None
+    hungry: bool = False  # it has asked since it last got a batch, even if it then timed out
+    claim: float = 0.0  # until when its batches are not recalled for another sampler
+    gone: bool = False
+
+
+@contextmanager
+def on_failure(end: Callable[[Exception], None]) -> Iterator[None]:
+    """A fault in the work for one session ends that session, and the server goes on."""
+    try:
+        yield
+    except Exception as error:
+        if not isinstance(error, MillpondError):
+            log.exception("a stream failed")
+        end(error)
