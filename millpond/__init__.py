@@ -20,8 +20,10 @@ if TYPE_CHECKING:
     )
     from millpond_core.policies.base import Evaluation, Policy
     from millpond_core.policies.file import load_policy
+    from millpond_core.policies.settings import PolicySettings
     from millpond_core.spec import Field
     from millpond_learner.algorithm import Algorithm
+    from millpond_learner.settings import LearnerSettings
     from millpond_replay.server import Server
     from millpond_replay.table import PathTable
 
@@ -33,9 +35,11 @@ __all__ = [
     "ConfigError",
     "Evaluation",
     "Field",
+    "LearnerSettings",
     "MillpondError",
     "PathTable",
     "Policy",
+    "PolicySettings",
     "RunFinishedError",
     "Server",
     "ServerUnavailableError",
@@ -54,9 +58,11 @@ _HOMES = {
     "ConfigError": "millpond_core.errors",
     "Evaluation": "millpond_core.policies.base",
     "Field": "millpond_core.spec",
+    "LearnerSettings": "millpond_learner.settings",
     "MillpondError": "millpond_core.errors",
     "PathTable": "millpond_replay.table",
     "Policy": "millpond_core.policies.base",
+    "PolicySettings": "millpond_core.policies.settings",
     "RunFinishedError": "millpond_core.errors",
     "Server": "millpond_replay.server",
     "ServerUnavailableError": "millpond_core.errors",

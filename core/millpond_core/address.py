@@ -41,7 +41,7 @@ class Address(NamedTuple):
     def check_free(self) -> Self:
         """This address, with a free port in place of 0. gRPC would not say why it cannot bind."""
         try:
-            family, *_, where = socket.getaddrinfo(*self, type=socket.SOCK_STREAM)[0]
+            family, *_, where = socket.getaddrinfo(self.host, self.port)[0]
             with socket.socket(family) as probe:
                 probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
                 probe.bind(where)

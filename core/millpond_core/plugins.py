@@ -44,6 +44,8 @@ class Registry(Generic[S]):
         if not isinstance(values, Mapping):
             raise ConfigError(f"{section} must be a section of keys, not {values!r}")
         name = str(values.get(self._key, self._default))
+        if name not in self._entries and name.lower() in self._entries:
+            name = name.lower()
         return self._entry(name).settings.parse({**values, self._key: name}, section)
 
     def load(self, name: str) -> Any:

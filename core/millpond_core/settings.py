@@ -52,6 +52,7 @@ class Settings(BaseModel):
             raise ValueError("should be a number")
         if isinstance(value, str) and value.lower() == "none" and NoneType in get_args(annotation):
             return None  # TOML has no null
-        if isinstance(value, str) and get_origin(annotation) is Literal:
+        is_choice = get_origin(annotation) is Literal or info.field_name == "device"
+        if isinstance(value, str) and is_choice:
             return value.lower()
         return value

@@ -44,7 +44,7 @@ def _describe(space: spaces.Space[Any]) -> dict[str, Any]:
     if isinstance(space, spaces.MultiDiscrete):
         return {"type": "multi-discrete", "n": space.nvec.tolist(), "start": space.start.tolist()}
     if isinstance(space, spaces.MultiBinary):
-        return {"type": "multi-binary", "shape": space.shape}
+        return {"type": "multi-binary", "n": np.asarray(space.n).tolist()}
     raise ConfigError(
         "observations must be Box, Discrete, MultiDiscrete, MultiBinary or a Dict of those, "
         f"not {space}; gymnasium.wrappers.FlattenObservation turns most others into a Box"
@@ -64,5 +64,5 @@ def _build(described: dict[str, Any]) -> spaces.Space[Any]:
         case "multi-discrete":
             return spaces.MultiDiscrete(described["n"], start=described["start"])
         case "multi-binary":
-            return spaces.MultiBinary(described["shape"])
+            return spaces.MultiBinary(described["n"])
     raise ConfigError(f'unknown space type "{described["type"]}": it needs a newer Millpond')

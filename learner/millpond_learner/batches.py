@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 
 import torch
 
@@ -27,4 +28,4 @@ def minibatches(batch: Batch, size: int) -> Iterator[Batch]:
     """Every step once, shuffled. The last one may be short."""
     mask = batch.info.mask
     for index in torch.randperm(len(mask)).to(mask.device).split(size):
-        yield _map(lambda leaf, index=index: leaf[index], batch)
+        yield _map(partial(torch.index_select, dim=0, index=index), batch)

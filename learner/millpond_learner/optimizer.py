@@ -1,29 +1,63 @@
 """Adam, with gradient clipping and a learning rate that can fall linearly to zero."""
 
 import torch
+from torch import Tensor
+from torch.optim.adam import adam
 
 from millpond_learner.settings import GradientSettings
 
 
 class Optimizer:
+    """Calls torch's fused kernel directly.
+
+    For a small network the `torch.optim.Adam` class and `clip_grad_norm_` spend a sixth of each
+    step in Python, and the class takes over a second to import the compiler.
+    """
+
     def __init__(self, module: torch.nn.Module, settings: GradientSettings) -> None:
-        self._settings = settings
-        self._parameters = [each for each in module.parameters() if each.requires_grad]
-        self._adam = torch.optim.Adam(
-            self._parameters, settings.learning_rate, eps=1e-5, fused=True
-        )
+        self._settings, self._rate = settings, settings.learning_rate
+        self._parameters: list[Tensor] = [p for p in module.parameters() if p.requires_grad]
+        self._moments = [
+            (torch.zeros_like(p), torch.zeros_like(p), torch.zeros((), device=p.device))
+            for p in self._parameters
+        ]
 
     def schedule(self, progress: float) -> float:
         """Sets the learning rate for this point of the run, and returns it."""
-        rate = self._settings.learning_rate
         if self._settings.decay_learning_rate:
-            rate *= 1 - progress
-        self._adam.param_groups[0]["lr"] = rate
-        return rate
+            self._rate = self._settings.learning_rate * (1 - progress)
+        return self._rate
 
-    def step(self, loss: torch.Tensor) -> None:
-        self._adam.zero_grad()
-        loss.backward()
-        if (limit := self._settings.max_grad_norm) is not None:
-            torch.nn.utils.clip_grad_norm_(self._parameters, limit, foreach=True)
-        self._adam.step()
+    def step(self, loss: Tensor) -> None:
+        """Parameters that the loss does not depend on stay as they are."""
+        found = torch.autograd.grad(loss, self._parameters, allow_unused=True)
+        used = [
+            (parameter, _laid_out_like(parameter, gradient), *moments)
+            for parameter, gradient, moments in zip(
+                self._parameters, found, self._moments, strict=True
+            )
+            if gradient is not None
+        ]
+        parameters, gradients, firsts, seconds, counts = map(list, zip(*used, strict=True))
+        with torch.no_grad():
+            excess = None
+            if (limit := self._settings.max_grad_norm) is not None:
+                norm = torch.cat([gradient.reshape(-1) for gradient in gradients]).norm()
+                excess = (norm.float() / limit).clamp(min=1)
+            adam(
+                *(parameters, gradients, firsts, seconds, [], counts),
+                fused=True,
+                grad_scale=excess,  # the kernel divides the gradients by it
+                lr=self._rate,
+                beta1=0.9,
+                beta2=0.999,
+                eps=1e-5,
+                weight_decay=0.0,
+                amsgrad=False,
+                maximize=False,
+            )
+
+
+def _laid_out_like(parameter: Tensor, gradient: Tensor) -> Tensor:
+    """The kernel walks both in memory order, and overwrites the gradient, which may be shared."""
+    return torch.empty_like(parameter).copy_(gradient)

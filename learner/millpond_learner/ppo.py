@@ -32,9 +32,8 @@ class PPO(Algorithm):
         settings = self.settings
         batch = next(batches)
         if settings.normalize_advantage:
-            batch = with_advantage(
-                batch, losses.standardized(batch.info.advantage, batch.info.mask)
-            )
+            share = losses.shares(batch.info.mask)
+            batch = with_advantage(batch, losses.standardized(batch.info.advantage, share))
         rate = self._optimizer.schedule(progress)
         epochs = (minibatches(batch, settings.minibatch_size) for _ in range(settings.epochs))
         history: list[torch.Tensor] = []
@@ -50,22 +49,22 @@ class PPO(Algorithm):
         return named | {"learning_rate": rate, "gradient_steps": len(history)}
 
     def _loss(self, batch: Batch) -> tuple[torch.Tensor, torch.Tensor]:
-        settings, info, mask = self.settings, batch.info, batch.info.mask
+        settings, info, share = self.settings, batch.info, losses.shares(batch.info.mask)
         log_prob, entropies, value = self.policy.evaluate(batch)
         if value is None:
             raise MillpondError("PPO needs a critic, but the policy's evaluate() gave no value")
         log_ratio = log_prob - batch["log_prob"]
-        policy_loss = losses.clipped_surrogate(log_ratio, info.advantage, mask, settings.clip)
+        policy_loss = losses.clipped_surrogate(log_ratio, info.advantage, share, settings.clip)
         if settings.value_clip is None:
-            value_loss = losses.value_loss(value, info.returns, mask)
+            value_loss = losses.value_loss(value, info.returns, share)
         else:
             value_loss = losses.clipped_value_loss(
-                value, batch["value"], info.returns, mask, settings.value_clip
+                value, batch["value"], info.returns, share, settings.value_clip
             )
         loss = policy_loss + settings.value_coef * value_loss
-        entropy = losses.masked_mean(entropies, mask)
+        entropy = losses.mean(entropies, share)
         if settings.entropy_coef:
             loss = loss - settings.entropy_coef * entropy
         with torch.no_grad():
-            kl = losses.approximate_kl(log_ratio, mask)
+            kl = losses.approximate_kl(log_ratio, share)
             return loss, torch.stack([policy_loss, value_loss, entropy, kl])

@@ -30,22 +30,23 @@ class Reinforce(Algorithm):
         while sum(len(part.info.mask) for part in parts) < settings.batch_size:
             parts.append(next(batches))
         batch = joined(parts)
-        weight, returns, mask = batch.info.advantage, batch.info.returns, batch.info.mask
+        weight, returns = batch.info.advantage, batch.info.returns
+        share = losses.shares(batch.info.mask)
         figures = {"learning_rate": self._optimizer.schedule(progress)}
 
         log_prob, entropies, value = self.policy.evaluate(batch)
         if settings.normalize_advantage:
             # Subtracting the mean would be a baseline of its own.
-            weight = (losses.unit_scaled if value is None else losses.standardized)(weight, mask)
-        policy_loss = losses.policy_gradient(log_prob, weight, mask)
-        entropy = losses.masked_mean(entropies, mask)
+            weight = (losses.unit_scaled if value is None else losses.standardized)(weight, share)
+        policy_loss = losses.policy_gradient(log_prob, weight, share)
+        entropy = losses.mean(entropies, share)
         self._optimizer.step(policy_loss - settings.entropy_coef * entropy)
         figures |= {"policy_loss": policy_loss.item(), "entropy": entropy.item()}
 
         for _ in range(0 if value is None else settings.value_steps):
             value = self.policy.evaluate(batch).value
             assert value is not None
-            value_loss = losses.value_loss(value, returns, mask)
+            value_loss = losses.value_loss(value, returns, share)
             self._optimizer.step(settings.value_coef * value_loss)
             figures["value_loss"] = value_loss.item()
         return figures

@@ -44,8 +44,9 @@ class Leases:
             seconds = min(feed.store.settings.lease_seconds for feed in feeds)
             seconds = max(seconds, writer.lease_seconds)
             lease = Lease(want.lanes, length, version, now, seconds, want.after_sequence)
-            for holder in (writer, *feeds):
-                holder.leases.append(lease)
+            writer.leases.append(lease)
+            for feed in feeds:
+                feed.leases.append(lease)
             self.line.remove(writer)
             writer.want = None
             writer.peer.credit(length, version, None if version == writer.version_sent else weights)

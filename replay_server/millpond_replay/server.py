@@ -95,7 +95,7 @@ class Server:
         interceptors = [RequireToken(token)] if token else []
         server = grpc.aio.server(options=list(_OPTIONS.items()), interceptors=interceptors)
         add_ReplayServicer_to_server(Service(self._broker, worker), server)
-        checks = health.aio.HealthServicer()  # type: ignore[attr-defined]
+        checks = health.aio.HealthServicer()
         health_pb2_grpc.add_HealthServicer_to_server(checks, server)
         names = [_SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME]
         reflection.enable_server_reflection(names, server)
