@@ -1,0 +1,41 @@
+from contextlib import ExitStack
+
+import pytest
+import torch
+
+from millpond import Client, PathTable, Server
+from support import start_command
+
+torch.set_num_threads(1)
+
+
+@pytest.fixture
+def serve():
+    """Starts a real server with one table, "paths", or with the tables given. Gives a client."""
+    with ExitStack() as stack:
+
+        def start(*tables, **settings):
+            tables = tables or [PathTable("paths", **{"device": "cpu"} | settings)]
+            server = stack.enter_context(Server(tables, "127.0.0.1:0", metrics="127.0.0.1:0"))
+            client = Client(server.address)
+            # As if by an exception, so that a writer left waiting does not hold the test up.
+            stack.callback(client.__exit__, Exception, None, None)
+            client.server = server
+            return client
+
+        yield start
+
+
+@pytest.fixture
+def launch():
+    """Starts `millpond` commands, and kills those that are left."""
+    processes = []
+
+    def start(*arguments, **options):
+        processes.append(start_command(*arguments, **options))
+        return processes[-1]
+
+    yield start
+    for process in processes:
+        process.kill()
+        process.wait()

@@ -1,0 +1,125 @@
+import numpy as np
+import pytest
+import torch
+
+from millpond import ChunkError, Field, MillpondError
+from millpond_core import codec, pieces
+from millpond_core.arrays import DTYPES, to_numpy, to_tensor
+from millpond_core.chunk import Chunk
+from millpond_core.proto import replay_pb2 as pb
+from millpond_core.spec import Spec
+from support import chunk, lane
+
+
+def test_every_dtype_comes_back_bit_for_bit_and_nested(serve):
+    rng = np.random.default_rng(0)
+    given = {
+        name: rng.integers(0, 2 if name == "bool" else 256, (5, 1, 3 * dtype.itemsize), np.uint8)
+        for name, dtype in DTYPES.items()
+    }
+    tensors = {name: to_tensor(bits.view(DTYPES[name])) for name, bits in given.items()}
+    client = serve()
+    with client.writer("paths") as writer:
+        writer.write(chunk(5, deep={"a.b": tensors, "empty": np.zeros((5, 1, 0, 2))}))
+    batch = next(client.sample("paths", 5))
+    for name, bits in given.items():
+        assert batch["deep"]["a.b"][name].dtype == getattr(torch, name)
+        assert to_numpy(batch["deep"]["a.b"][name]).tobytes() == bits.tobytes()
+    assert batch["deep"]["empty"].shape == (5, 0, 2)
+
+
+def test_strided_read_only_big_endian_and_tracked_inputs_are_read_as_they_look(serve):
+    client = serve()
+    with client.writer("paths") as writer:
+        odd = {
+            "strided": np.arange(6).reshape(3, 2).T[..., None][:, :1],
+            "broadcast": np.broadcast_to(np.float32(7), (2, 1, 2)),
+            "big": lane(1, 256).astype(">i4"),
+            "tracked": torch.ones(2, 1, requires_grad=True) * 3,
+        }
+        writer.write(chunk(2, **odd))
+    batch = next(client.sample("paths", 2))
+    assert [batch[name].tolist() for name in odd] == [[[0], [1]], [[7, 7]] * 2, [1, 256], [3, 3]]
+
+
+def test_next_obs_travels_only_where_it_differs():
+    obs = np.random.default_rng(0).random((32, 4, 100))
+    next_obs = np.roll(obs, -1, axis=0)
+    next_obs[10, 2] = -1
+    envelope, payload = codec.encode_chunk(Chunk.of(chunk(32, 4, obs=obs, next_obs=next_obs)))
+    assert len(payload) < 1.1 * obs.nbytes
+    decoded = codec.decode_chunk(envelope, np.frombuffer(payload, np.uint8), None)
+    assert decoded.sparse["next_obs",].steps.tolist() == [42, 124, 125, 126, 127]
+
+
+def test_next_obs_is_compared_by_its_bits(serve):
+    client = serve()
+    with client.writer("paths") as writer:
+        writer.write(chunk(3, x=lane(1.0, 0.0, np.nan), next_x=lane(-0.0, np.nan, 5.0)))
+    next_x = next(client.sample("paths", 3))["next_x"].numpy()
+    assert next_x.tobytes() == np.array([-0.0, np.nan, 5.0]).tobytes()
+
+
+def test_a_next_field_unlike_its_base_is_an_ordinary_field(serve):
+    client = serve()
+    fields = {"x": lane(1, 2), "next_x": lane(2, 3), "next_next_x": lane(3, 4), "y": lane(1, 2)}
+    with client.writer("paths") as writer:
+        writer.write(chunk(2, **fields, next_y=lane(2.5, 3.5)))
+    batch = next(client.sample("paths", 2))
+    assert batch["next_next_x"].tolist() == [3, 4]
+    assert batch["next_y"].tolist() == [2.5, 3.5]
+
+
+def test_the_fingerprint_ignores_key_order_and_nothing_else():
+    a, b = Field("float32", [3]), Field(np.int64)
+    fingerprint = Spec.declare({"a": a, "b": b}, None).fingerprint
+    assert Spec.declare({"b": b, "a": a}, None).fingerprint == fingerprint
+    assert Spec.declare({"a": b, "b": a}, None).fingerprint != fingerprint
+    assert Spec.declare({"a": a, "b": b}, a).fingerprint != fingerprint
+
+
+def test_a_damaged_envelope_is_decoded_or_refused_cleanly():
+    rng = np.random.default_rng(1)
+    obs = rng.random((4, 2, 3))
+    good = Chunk.of(chunk(4, 2, obs=obs, next_obs=obs + 1), state=np.zeros((2, 5)))
+    envelope, payload = codec.encode_chunk(good)
+    refused = 0
+    for _ in range(2000):
+        damaged = pb.Envelope.FromString(envelope.SerializeToString())
+        field = [*damaged.fields, *damaged.state][rng.integers(len(damaged.fields) + 1)]
+        number = int(rng.choice([0, 1, 2, 3, 64, 128, 2**31, 2**62]))
+        match rng.integers(6):
+            case 0:
+                field.offset = number
+            case 1:
+                field.shape[rng.integers(len(field.shape))] = number
+            case 2:
+                field.dtype = rng.choice([*DTYPES, "object"])
+            case 3:
+                field.encoding = rng.integers(3)
+            case 4:
+                field.listed = number
+            case 5:
+                field.path[:] = rng.choice(["obs", "reward", "skip", "ticks"], rng.integers(3))
+        try:
+            codec.decode_chunk(damaged, np.frombuffer(payload, np.uint8), None)
+        except ChunkError:
+            refused += 1
+    assert 500 < refused < 2000
+
+
+def test_pieces_join_around_other_messages():
+    payload = np.random.default_rng(0).bytes(2 * pieces.PIECE_BYTES + 5)
+    first, second, third = pieces.split(pb.WriteRequest(chunk={"sequence": 7}), payload)
+    between, joiner = pb.WriteRequest(want_credit={}), pieces.Joiner()
+    assert joiner.feed(first) is None
+    assert joiner.feed(between)[0] is between
+    assert joiner.feed(second) is None
+    head, joined = joiner.feed(third)
+    assert (head.chunk.sequence, joined.tobytes()) == (7, payload)
+
+
+@pytest.mark.parametrize(("size", "reason"), [(2, "longer than its stated"), (2**40, "2 GiB")])
+def test_a_payload_that_lies_about_its_size_is_refused(size, reason):
+    with pytest.raises(MillpondError, match=reason):
+        pieces.Joiner().feed(pb.WriteRequest(piece={"payload_size": size, "data": b"abc"}))

@@ -1,0 +1,74 @@
+"""What many tests need."""
+
+import os
+import subprocess
+import sys
+import time
+import urllib.request
+from pathlib import Path
+
+import numpy as np
+import torch
+from prometheus_client.parser import text_string_to_metric_families
+
+ROOT = Path(__file__).parent.parent
+PLUGIN = str(ROOT / "tests/plugins/odd_things.py")
+WEIGHTS = {"w": torch.zeros(1)}
+
+
+def chunk(length, lanes=1, start=0, values=True, **fields):
+    """Steps with reward 1 and no ends, whose `id` counts from `start` in time-major order."""
+    shape = (length, lanes)
+    columns = {
+        "id": np.arange(start, start + length * lanes).reshape(shape),
+        "reward": np.ones(shape, np.float32),
+        "terminated": np.zeros(shape, bool),
+        "truncated": np.zeros(shape, bool),
+    }
+    if values:
+        columns |= {name: np.zeros(shape, np.float32) for name in ("value", "next_value")}
+    return columns | fields
+
+
+def lane(*values):
+    """One lane's steps as [T, 1]."""
+    return np.array(values)[:, None]
+
+
+def eventually(condition, seconds=90):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.01)
+    return result
+
+
+def table_status(client, name="paths"):
+    return client.status()["tables"][name]
+
+
+def scrape(address):
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    with opener.open(f"http://{address}/metrics", timeout=30) as page:
+        families = text_string_to_metric_families(page.read().decode())
+    return {(s.name, *s.labels.values()): s.value for f in families for s in f.samples}
+
+
+def start_command(*arguments, variables=None, **options):
+    clean = {key: value for key, value in os.environ.items() if not key.startswith("MILLPOND_")}
+    return subprocess.Popen(
+        [sys.executable, "-m", "millpond", *map(str, arguments)],
+        env=clean | (variables or {}),
+        text=True,
+        **{"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT} | options,
+    )
+
+
+def run_command(*arguments, **options):
+    """The exit code and the output."""
+    with start_command(*arguments, **options) as process:
+        try:
+            output = process.communicate(timeout=150)[0]
+        finally:
+            process.kill()
+    return process.returncode, output
