@@ -64,7 +64,9 @@ def peer(steps: int, seed: int, threads: int) -> float:
         seed=seed,
         device="cpu",
     ).learn(steps)
-    return float((len(batch_times) - 1) * learner["batch_size"] / (batch_times[-1] - batch_times[0]))
+    return float(
+        (len(batch_times) - 1) * learner["batch_size"] / (batch_times[-1] - batch_times[0])
+    )
 
 
 def main() -> None:

@@ -1,0 +1,93 @@
+"""Trains the presets on several seeds and checks what the docs say of them. Exits 1 on a miss."""
+
+import argparse
+import json
+import statistics
+import sys
+import tempfile
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import millpond
+
+
+@dataclass(frozen=True)
+class Goal:
+    """Every seed must reach `target` within the preset's steps."""
+
+    preset: str
+    target: float
+    seeds: int
+    overrides: dict[str, Any] = field(default_factory=dict)
+    at_the_end: bool = False  # instead: train to the end, and judge the mean over seeds
+
+
+GOALS = {
+    "cartpole": Goal("cartpole", 475, 5),
+    "cartpole-4-actors": Goal("cartpole", 475, 5, {"run.actors": 4}),
+    "reinforce": Goal("cartpole-reinforce", 400, 3),
+    "reinforce-no-baseline": Goal("cartpole-reinforce", 400, 3, {"policy.critic": False}),
+    "pendulum": Goal("pendulum", -200, 3),
+    "hopper": Goal("hopper", 2100, 5, at_the_end=True),
+}
+MOST_STALE = 0.02
+
+
+def reaches(name: str, goal: Goal) -> bool:
+    returns = []
+    for seed in range(1, goal.seeds + 1):
+        with tempfile.TemporaryDirectory() as out:
+            run = millpond.train(
+                goal.preset,
+                seed=seed,
+                until_return=None if goal.at_the_end else goal.target,
+                overrides=goal.overrides,
+                out=out,
+                progress=False,
+            )
+        returns.append(run["mean_return"])
+        print(
+            f"{name} seed {seed}: return {run['mean_return']:.0f} after {run['env_steps']:,} steps "
+            f"and {run['wall_seconds']:.0f} s; dropped {run['dropped_steps']['stale']} as stale",
+            flush=True,
+        )
+    return bool((statistics.mean(returns) if goal.at_the_end else min(returns)) >= goal.target)
+
+
+def drops_little(actors: int, max_lag: int) -> bool:
+    """Steady state is the second half of a full run."""
+    with tempfile.TemporaryDirectory() as out:
+        overrides = {"tables.paths.max_lag": max_lag}
+        millpond.train("cartpole", actors=actors, overrides=overrides, out=out, progress=False)
+        lines = [json.loads(line) for line in Path(out, "metrics.jsonl").read_text().splitlines()]
+    middle, last = lines[len(lines) // 2], lines[-1]
+    stale = last["dropped_steps"]["stale"] - middle["dropped_steps"]["stale"]
+    share = stale / (last["inserted_steps"] - middle["inserted_steps"])
+    print(
+        f"staleness with {middle['actors']} actors at max_lag {max_lag}: {share:.2%}, "
+        f"at {last['steps_per_second']:,.0f} steps/s",
+        flush=True,
+    )
+    return bool(share < MOST_STALE and middle["actors"] == actors)
+
+
+def main() -> None:
+    everything = [*GOALS, "staleness"]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", help=f"any of {', '.join(everything)}; default: all")
+    names = parser.parse_args().names or everything
+    if unknown := set(names) - set(everything):
+        parser.error(f"unknown: {', '.join(unknown)}")
+    missed = []
+    for name in names:
+        if name == "staleness":
+            met = [drops_little(actors, max_lag) for actors in (1, 8) for max_lag in (0, 1)]
+        else:
+            met = [reaches(name, GOALS[name])]
+        missed += [] if all(met) else [name]
+    sys.exit(f"missed: {', '.join(missed)}" if missed else 0)
+
+
+if __name__ == "__main__":
+    main()
