@@ -103,7 +103,7 @@ def learner(
     set_: flags.Set = None,
     plugin: flags.Plugin = None,
 ) -> None:
-    """Train from a replay server's batches, and publish the weights."""
+    """Train from a server's batches, and publish the weights."""
     _prepare(plugin, threads=None)
     from millpond import services
     from millpond.config import Config
@@ -159,7 +159,7 @@ def evaluate(
     as_json: flags.Json = False,
     plugin: flags.Plugin = None,
 ) -> None:
-    """Play episodes with a run's policy, taking its likeliest actions."""
+    """Play episodes with a run's policy."""
     _prepare(plugin, threads=1)
     from millpond import services
 

@@ -25,8 +25,9 @@ class ProgressView:
         self._bar: Progress | None = None
         if sys.stdout.isatty():
             text = TextColumn("{task.description}", table_column=Column(no_wrap=True))
+            console = Console(width=Console().width - 3)  # or an echoed ^C would wrap the line
             self._bar = Progress(
-                text, BarColumn(None), TimeElapsedColumn(), console=Console(), auto_refresh=False
+                text, BarColumn(None), TimeElapsedColumn(), console=console, auto_refresh=False
             )
             self._task = self._bar.add_task("starting the services", total=total_steps)
 

@@ -3,11 +3,12 @@
 import json
 import logging
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from prometheus_client import CollectorRegistry
+from prometheus_client import CollectorRegistry, disable_created_metrics
 
 from millpond import sources
 from millpond.config import Config, parse_tables
@@ -18,6 +19,9 @@ from millpond_core.errors import ConfigError, suggest
 from millpond_core.files import write_atomically
 from millpond_core.metrics import serve_metrics
 from millpond_core.settings import MAIN
+
+if TYPE_CHECKING:
+    from millpond_core.client.client import Client
 
 log = logging.getLogger("millpond")
 CONNECT_SECONDS = 120.0
@@ -70,17 +74,12 @@ def learner(
 
     import torch
 
-    from millpond_core.client.client import Client
     from millpond_learner.loop import Job, run_learner
 
     if settings.threads:
         torch.set_num_threads(settings.threads)
     job = Job(name, settings, config.policy, config.run, config.assignment.to_json(), folder)
-    registry = CollectorRegistry()
-    with (
-        serve_metrics(registry, metrics),
-        Client(server, token=token, connect_timeout=CONNECT_SECONDS) as client,
-    ):
+    with _joined(server, token, metrics) as (client, registry):
         run_learner(client, job, registry)
 
 
@@ -90,14 +89,24 @@ def actor(
     Address.parse(server)
 
     from millpond_actor.loop import run_actor
+
+    with _joined(server, token, metrics) as (client, registry):
+        run_actor(client, lanes, workers, registry)
+
+
+@contextmanager
+def _joined(
+    server: str, token: str | None, metrics: str | None
+) -> Iterator[tuple["Client", CollectorRegistry]]:
     from millpond_core.client.client import Client
 
+    disable_created_metrics()  # type: ignore[no-untyped-call]
     registry = CollectorRegistry()
     with (
         serve_metrics(registry, metrics),
         Client(server, token=token, connect_timeout=CONNECT_SECONDS) as client,
     ):
-        run_actor(client, lanes, workers, registry)
+        yield client, registry
 
 
 def evaluate(folder: Path, episodes: int, seed: int, deterministic: bool) -> dict[str, Any]:

@@ -70,7 +70,8 @@ def train(
     spare_cores = (process.cores() - settings.run.actors - 1) // len(settings.learners)
     threads = min(max(spare_cores, 1), _MOST_LEARNER_THREADS)
     if progress:
-        print(f"Training on {settings.env.id} in {folder}, with a server at {address}", flush=True)
+        print(f"Training on {settings.env.id}, with a replay server at {address}")
+        print(f"The policy and logs go to {folder}; Ctrl-C stops and saves.", flush=True)
     view = ProgressView(folder / run_folder.METRICS, settings.run.steps) if progress else None
     with view or nullcontext(), Supervisor(make_folder(folder / "logs"), token) as services:
         serving = [f"--listen={address}", *["--insecure"] * insecure, *next(scrapes)]

@@ -7,7 +7,7 @@ import torch
 
 from millpond_actor.vectors.base import Step, Vector, copied
 from millpond_core.arrays import to_numpy, to_tensor
-from millpond_core.policies.base import Policy
+from millpond_core.policies.base import Policy, has_state
 from millpond_core.tree import Tree, map_tree
 
 
@@ -49,10 +49,6 @@ class Driver:
     def _initial_state(self) -> Tree:
         state = self.policy.initial_state(self.vector.lanes)
         return map_tree(lambda leaf: leaf.to(self._device), state) if has_state(state) else state
-
-
-def has_state(state: Tree) -> bool:
-    return isinstance(state, torch.Tensor) or bool(state)
 
 
 def _where(lanes: Any) -> Any:

@@ -49,7 +49,10 @@ def make_vector(env: EnvSettings, lanes: int, seed: int, workers: int = 1) -> Ve
             "--workers sets EnvPool's threads; to give a Gymnasium environment more cores, "
             "start more actors"
         )
-    return GymnasiumVector(_gymnasium_vector(env, lanes), seed)
+    try:
+        return GymnasiumVector(_gymnasium_vector(env, lanes), seed)
+    except gymnasium.error.DependencyNotInstalled as error:
+        raise ConfigError(f'cannot make environment "{env.id}": {error}') from None
 
 
 def _gymnasium_vector(env: EnvSettings, lanes: int) -> VectorEnv[Any, Any, Any]:

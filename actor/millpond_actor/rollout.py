@@ -3,9 +3,10 @@
 import numpy as np
 import torch
 
-from millpond_actor.driver import Driver, has_state
+from millpond_actor.driver import Driver
 from millpond_core.arrays import Array, to_numpy, to_tensor
 from millpond_core.errors import MillpondError
+from millpond_core.policies.base import has_state
 from millpond_core.tree import Path, Tree, flatten, map_tree, nest
 
 _OURS = frozenset(

@@ -4,7 +4,8 @@ from collections.abc import Iterator
 from typing import Any, ClassVar
 
 from millpond_core.batch import Batch
-from millpond_core.policies.base import Policy
+from millpond_core.errors import ConfigError
+from millpond_core.policies.base import Policy, has_state
 from millpond_learner.settings import LearnerSettings
 
 
@@ -23,6 +24,13 @@ class Algorithm:
 
     def __init__(self, policy: Policy, settings: Any) -> None:
         self.policy, self.settings = policy, settings
+
+    def _refuse_recurrent_policy(self) -> None:
+        if has_state(self.policy.initial_state(1)):
+            raise ConfigError(
+                f"{self.settings.algorithm} trains on single steps, so it cannot train "
+                f'policy "{self.policy.settings.kind}", which has recurrent state'
+            )
 
     def sample_options(self) -> dict[str, Any]:
         """The `size`, `length` and `fields` of `Client.sample`."""

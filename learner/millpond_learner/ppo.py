@@ -22,6 +22,7 @@ class PPO(Algorithm):
 
     def __init__(self, policy: Policy, settings: PPOSettings) -> None:
         super().__init__(policy, settings)
+        self._refuse_recurrent_policy()
         self._optimizer = Optimizer(policy, settings)
 
     def sample_options(self) -> dict[str, Any]:

@@ -18,6 +18,7 @@ class Reinforce(Algorithm):
 
     def __init__(self, policy: Policy, settings: ReinforceSettings) -> None:
         super().__init__(policy, settings)
+        self._refuse_recurrent_policy()
         self._optimizer = Optimizer(policy, settings)
 
     def sample_options(self) -> dict[str, Any]:

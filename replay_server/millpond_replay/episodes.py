@@ -21,7 +21,8 @@ class Episodes:
     def add(self, chunk: Chunk, running: Array) -> None:
         """`running` is each lane's return so far. `raw_reward`, if there is one, beats `reward`."""
         raw = chunk.columns.get(("raw_reward",))
-        if raw is None or raw.ndim != 2 or raw.dtype.kind not in "iuf":
+        usable = raw is not None and raw.ndim == 2 and raw.dtype.kind in "iuf"
+        if raw is None or not (usable and np.isfinite(raw[chunk.real]).all()):
             raw = chunk["reward"]
         reward = np.ascontiguousarray(np.where(chunk.real, raw, 0), np.float64)
         returns = _finish(running, reward, np.ascontiguousarray(chunk.ended))

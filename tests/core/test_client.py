@@ -58,6 +58,31 @@ def test_a_bad_step_is_refused_and_the_steps_before_it_are_kept(serve):
     assert next(client.sample("paths", 4))["id"].tolist() == [0, 2, 1, 3]
 
 
+def test_an_append_that_times_out_can_be_made_again_and_is_stored_once(serve):
+    client = serve(capacity=1)
+    writer = client.writer("paths", chunk_length=1, timeout=1)
+    for number in range(17):  # one in the table, and a full window behind it
+        writer.append(step(number, 1))
+    with pytest.raises(TimeoutError, match="no room"):
+        writer.append(step(17, 1))
+    batches = client.sample("paths", 1)
+    seen = [next(batches)["id"].item() for _ in range(17)]
+    for number in (17, 18):
+        writer.append(step(number, 1))
+    assert seen + [next(batches)["id"].item() for _ in range(2)] == list(range(19))
+
+
+def test_closing_raises_a_refusal_and_still_delivers_what_came_after_it(serve):
+    client = serve(capacity=4)
+    writer = client.writer("paths")
+    writer.write(chunk(1))
+    writer.write(chunk(5))
+    writer.append(step(1, 1))
+    with pytest.raises(MillpondError, match="capacity of 4"):
+        writer.close()
+    assert next(client.sample("paths"))["id"].tolist() == [0, 1]
+
+
 def test_closing_the_client_flushes_its_writers(serve):
     ours = serve()
     with Client(ours.server.address) as client:

@@ -4,7 +4,7 @@ import pytest
 import torch
 from gymnasium import spaces
 
-from millpond import Batch
+from millpond import Batch, ConfigError
 from millpond_core.batch import PathInfo
 from millpond_core.policies.base import make_policy
 from millpond_core.policies.settings import ActorCriticSettings
@@ -74,6 +74,14 @@ def test_ppo_stops_early_past_the_kl_limit(target_kl, steps):
     ppo = PPO(policy, PPOSettings(epochs=3, minibatch_size=30, target_kl=target_kl))
     assert ppo.update(iter([rewarding_action_1(policy)]), 0)["gradient_steps"] == steps
     assert chance_of_action_1(policy) > 0.5
+
+
+@pytest.mark.parametrize("kind", [PPO, Reinforce])
+def test_a_recurrent_policy_is_refused_and_not_trained_without_its_state(kind):
+    policy = fresh_policy()
+    policy.initial_state = lambda lanes: torch.zeros(lanes, 8)
+    with pytest.raises(ConfigError, match="recurrent state"):
+        kind(policy, kind.Settings())
 
 
 def test_the_entropy_bonus_holds_the_policy_near_uniform():

@@ -92,11 +92,14 @@ class Writer:
         self._check(row)
         if self._appended.rows:
             self._appended.spec.check(row.spec, self._tables[0])
-        if row.version != self._appended.version or self._appended_enough():
+        if row.version != self._appended.version:
             self._send_appended()
+        completes = len(self._appended.rows) + 1 >= (self.credit or self._chunk_length)
+        if completes:
+            self._wait_for_window()  # before the step is kept, so that a timeout can be retried
         self._appended.add(row)
         self._lanes = row.lanes
-        if self._appended_enough():
+        if completes:
             self._send_appended()
 
     def next_policy(self) -> PolicyVersion | None:
@@ -138,22 +141,19 @@ class Writer:
     def _close(self, flush: bool) -> None:
         if self._closed:
             return
-        patience: float | None = 1.0
+        self._closed, answered = True, False
         try:
-            if flush:
-                self.flush()
-                patience = None
-            elif self._appended.rows:
+            if self._appended.rows:
                 self._enqueue(self._appended.chunk())
+            if flush:
+                # A refusal is raised only once the chunks behind it have their answers too.
+                answered = self._stream.wait(lambda: not self._unanswered, self._timeout)
+                self._conclude(answered, "room")
         finally:
-            self._closed = True
-            self._stream.close(patience)
+            self._stream.close(None if answered else 1.0)
 
     def _version(self, version: int | None) -> int | None:
         return self._newest.version if version is None and self._newest else version
-
-    def _appended_enough(self) -> bool:
-        return len(self._appended.rows) >= (self.credit or self._chunk_length)
 
     def _send_appended(self) -> None:
         self._check_open()
@@ -203,7 +203,9 @@ class Writer:
         self._stream.send_all(split(pb.WriteRequest(chunk=head), payload))
 
     def _wait(self, done: Callable[[], object], what: str) -> None:
-        met = self._stream.wait(lambda: done() or self._refusals, self._timeout)
+        self._conclude(self._stream.wait(lambda: done() or self._refusals, self._timeout), what)
+
+    def _conclude(self, met: bool, what: str) -> None:
         self._raise_refusal()
         if not met:
             raise TimeoutError(f"no {what} within {self._timeout:g} s: {self._obstacle(what)}")

@@ -73,6 +73,10 @@ class Policy(nn.Module):
         """A chance to update running statistics, before a learner trains on `batch`."""
 
 
+def has_state(state: Tree) -> bool:
+    return isinstance(state, Tensor) or bool(state)
+
+
 def make_policy(settings: PolicySettings, spaces: Spaces) -> Policy:
     policy: Policy = POLICIES.load(settings.kind)(spaces.observation, spaces.action, settings)
     return policy
