@@ -28,7 +28,8 @@ GOALS = {
     "cartpole-4-actors": Goal("cartpole", 475, 5, {"run.actors": 4}),
     "reinforce": Goal("cartpole-reinforce", 400, 3),
     "reinforce-no-baseline": Goal("cartpole-reinforce", 400, 3, {"policy.critic": False}),
-    "pendulum": Goal("pendulum", -200, 5, at_the_end=True),
+    "pendulum": Goal("pendulum", -200, 5),
+    "pendulum-to-the-end": Goal("pendulum", -200, 5, at_the_end=True),
     "hopper": Goal("hopper", 2100, 5, at_the_end=True),
 }
 MOST_STALE = 0.02
