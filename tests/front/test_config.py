@@ -1,3 +1,4 @@
+import re
 import subprocess
 import sys
 import tomllib
@@ -7,7 +8,7 @@ import pytest
 import millpond
 from millpond import ConfigError, sources
 from millpond.config import Config, parse_tables
-from support import run_command
+from support import ROOT, run_command
 
 
 def parse(*assignments, source="cartpole"):
@@ -121,3 +122,14 @@ sys.exit("torch" in sys.modules or "gymnasium" not in sys.modules)
 
 def test_every_public_name_resolves():
     assert [getattr(millpond, name).__name__ for name in millpond.__all__] == millpond.__all__
+
+
+def test_the_manual_names_every_config_key_and_public_name():
+    manual = "".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
+    keys = set(millpond.__all__)
+    for preset in ("cartpole", "cartpole-reinforce"):
+        config = parse(source=preset)
+        parts = [config.run, config.env, config.actor, config.policy]
+        for part in (*parts, *config.tables.values(), *config.learners.values()):
+            keys.update(part.to_section())
+    assert [key for key in keys if not re.search(rf"[`.]{key}\b", manual)] == []
