@@ -10,7 +10,7 @@ from millpond_learner.settings import GradientSettings
 class Optimizer:
     """Calls torch's fused kernel directly.
 
-    For a small network the `torch.optim.Adam` class and `clip_grad_norm_` spend a sixth of each
+    For a small network the `torch.optim.Adam` class and `clip_grad_norm_` spend a tenth of each
     step in Python, and the class takes over a second to import the compiler.
     """
 
