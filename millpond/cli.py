@@ -35,7 +35,12 @@ def train(
     plugin: flags.Plugin = None,
     listen: flags.Listen = "127.0.0.1:0",
     token: flags.Token = None,
+    token_file: flags.TokenFile = None,
     insecure: flags.Insecure = False,
+    tls_cert: flags.TlsCert = None,
+    tls_key: flags.TlsKey = None,
+    tls_ca: flags.TlsCa = None,
+    tls_name: flags.TlsName = None,
     metrics: flags.Metrics = None,
 ) -> None:
     """Train on this machine, with all three services."""
@@ -47,8 +52,9 @@ def train(
         out=out,
         plugins=plugin or (),
         listen=listen,
-        token=token,
-        insecure=insecure,
+        **vars(flags.server_access(context)),
+        tls_ca=tls_ca,
+        tls_name=tls_name,
         metrics=metrics,
     )
     mean, reached = summary["mean_return"], summary["stopped_by"] == "until_return"
@@ -67,8 +73,14 @@ def replay_server(
     config: flags.Config,
     listen: flags.Listen = DEFAULT_ADDRESS,
     token: flags.Token = None,
+    token_file: flags.TokenFile = None,
     insecure: flags.Insecure = False,
+    tls_cert: flags.TlsCert = None,
+    tls_key: flags.TlsKey = None,
     metrics: flags.Metrics = None,
+    health: Annotated[
+        str | None, flag("health", "Also answer health checks, without TLS.", metavar="HOST:PORT")
+    ] = None,
     out: flags.Out = None,
     env: flags.Env = None,
     actors: flags.Actors = None,
@@ -83,7 +95,7 @@ def replay_server(
     from millpond import services
 
     sections = sources.read(config, flags.overrides(context))
-    services.replay_server(sections, listen, token, insecure, metrics, out)
+    services.replay_server(sections, listen, flags.server_access(context), metrics, health, out)
 
 
 @app.command()
@@ -92,6 +104,9 @@ def learner(
     config: flags.Config,
     server: flags.Server = DEFAULT_ADDRESS,
     token: flags.Token = None,
+    token_file: flags.TokenFile = None,
+    tls_ca: flags.TlsCa = None,
+    tls_name: flags.TlsName = None,
     name: Annotated[str, flag("name", "Which [learners.NAME] this is.")] = "main",
     metrics: flags.Metrics = None,
     out: flags.Out = None,
@@ -109,13 +124,17 @@ def learner(
     from millpond.config import Config
 
     settings = Config.parse(sources.read(config, flags.overrides(context)))
-    services.learner(config, settings, name, server, token, metrics, out)
+    services.learner(config, settings, name, server, flags.client_access(context), metrics, out)
 
 
 @app.command()
 def actor(
+    context: typer.Context,
     server: flags.Server = DEFAULT_ADDRESS,
     token: flags.Token = None,
+    token_file: flags.TokenFile = None,
+    tls_ca: flags.TlsCa = None,
+    tls_name: flags.TlsName = None,
     lanes: Annotated[int | None, flag("lanes", "Environments, if not env.lanes.", min=1)] = None,
     workers: Annotated[int, flag("workers", "Threads that step an EnvPool vector.", min=1)] = 1,
     metrics: flags.Metrics = None,
@@ -125,13 +144,17 @@ def actor(
     _prepare(plugin, threads=1)
     from millpond import services
 
-    services.actor(server, token, lanes, workers, metrics)
+    services.actor(server, flags.client_access(context), lanes, workers, metrics)
 
 
 @app.command()
 def status(
+    context: typer.Context,
     server: flags.Server = DEFAULT_ADDRESS,
     token: flags.Token = None,
+    token_file: flags.TokenFile = None,
+    tls_ca: flags.TlsCa = None,
+    tls_name: flags.TlsName = None,
     as_json: flags.Json = False,
     plugin: flags.Plugin = None,
 ) -> None:
@@ -142,7 +165,7 @@ def status(
     from millpond.status_view import show_status
     from millpond_core.client.connection import Connection
 
-    with closing(Connection(server, token, connect_timeout=3)) as connection:
+    with closing(Connection(server, flags.client_access(context), connect_timeout=3)) as connection:
         found = connection.status()
     if as_json:
         print(json.dumps(found, indent=2))

@@ -6,6 +6,8 @@ from typing import Annotated, Any
 import typer
 
 from millpond import sources
+from millpond_core.access import ClientAccess, ServerAccess, read_token
+from millpond_core.errors import ConfigError
 
 
 def flag(name: str, help: str, **options: Any) -> Any:
@@ -39,6 +41,18 @@ Server = Annotated[str, flag("server", "The replay server.", metavar="HOST:PORT"
 Listen = Annotated[str, flag("listen", "Where the replay server listens.", metavar="HOST:PORT")]
 Metrics = Annotated[str | None, flag("metrics", "Serve Prometheus metrics.", metavar="HOST:PORT")]
 Token = Annotated[str | None, flag("token", "The replay server's secret.", metavar="TOKEN")]
+TokenFile = Annotated[Path | None, flag("token-file", "Read the token here.", metavar="FILE")]
+TlsCert = Annotated[
+    Path | None, flag("tls-cert", "Serve TLS with this certificate (PEM).", metavar="FILE")
+]
+TlsKey = Annotated[Path | None, flag("tls-key", "That certificate's key (PEM).", metavar="FILE")]
+TlsCa = Annotated[
+    Path | None, flag("tls-ca", "Connect by TLS, trusting these certificates.", metavar="FILE")
+]
+TlsName = Annotated[
+    str | None,
+    flag("tls-name", "The name in the server's certificate, if not its host.", metavar="NAME"),
+]
 Insecure = Annotated[bool, flag("insecure", "Listen beyond loopback with no token.")]
 Json = Annotated[bool, flag("json", "Print JSON.")]
 
@@ -50,11 +64,37 @@ def overrides(context: typer.Context) -> dict[str, Any]:
     for name in ("set_", *sources.SHORTCUTS):
         if not (value := context.params[name]):
             continue
-        source = context.get_parameter_source(name)
-        chosen = from_variables if source and source.name == "ENVIRONMENT" else from_flags
+        chosen = from_variables if _is_from_a_variable(context, name) else from_flags
         if name == "env":
             chosen["env.id"] = value
         else:
             assignments = value if name == "set_" else [f"{sources.SHORTCUTS[name]}={value}"]
             chosen |= sources.parse_assignments(assignments)
     return from_variables | from_flags
+
+
+def server_access(context: typer.Context) -> ServerAccess:
+    given = context.params
+    return ServerAccess(_token(context), given["insecure"], given["tls_cert"], given["tls_key"])
+
+
+def client_access(context: typer.Context) -> ClientAccess:
+    return ClientAccess(_token(context), context.params["tls_ca"], context.params["tls_name"])
+
+
+def _token(context: typer.Context) -> str | None:
+    token: str | None = context.params["token"]
+    if not (file := context.params["token_file"]):
+        return token
+    if token:
+        by_variable = [_is_from_a_variable(context, name) for name in ("token", "token_file")]
+        if by_variable[0] == by_variable[1]:
+            raise ConfigError("there is both a token and a token file: give only one")
+        if by_variable[1]:
+            return token
+    return read_token(Path(file))
+
+
+def _is_from_a_variable(context: typer.Context, name: str) -> bool:
+    source = context.get_parameter_source(name)
+    return source is not None and source.name == "ENVIRONMENT"

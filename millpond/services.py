@@ -14,6 +14,7 @@ from millpond import sources
 from millpond.config import Config, parse_tables
 from millpond.folders import claim_folder, make_folder
 from millpond_core import run_folder
+from millpond_core.access import ClientAccess, ServerAccess
 from millpond_core.address import Address
 from millpond_core.errors import ConfigError, suggest
 from millpond_core.files import write_atomically
@@ -30,13 +31,13 @@ CONNECT_SECONDS = 120.0
 def replay_server(
     sections: sources.Sections,
     listen: str,
-    token: str | None,
-    insecure: bool,
+    access: ServerAccess,
     metrics: str | None,
+    health: str | None,
     out: Path | None,
 ) -> None:
     settings = parse_tables(sections)
-    Address.parse(listen).check_listening(token, insecure)
+    access.check_listening(Address.parse(listen))
     if out:
         make_folder(out)
 
@@ -44,7 +45,7 @@ def replay_server(
     from millpond_replay.table import PathTable
 
     tables = [PathTable(name, **s.model_dump(exclude={"kind"})) for name, s in settings.items()]
-    with Server(tables, listen, token=token, insecure=insecure, metrics=metrics) as server:
+    with Server(tables, listen, **vars(access), metrics=metrics, health=health) as server:
         with suppress(KeyboardInterrupt):
             held = ", ".join(f"{table.name} on {table.device}" for table in tables)
             log.info("listening on %s with %s", server.address, held)
@@ -60,7 +61,7 @@ def learner(
     config: Config,
     name: str,
     server: str,
-    token: str | None,
+    access: ClientAccess,
     metrics: str | None,
     out: Path | None,
 ) -> None:
@@ -79,24 +80,24 @@ def learner(
     if settings.threads:
         torch.set_num_threads(settings.threads)
     job = Job(name, settings, config.policy, config.run, config.assignment.to_json(), folder)
-    with _joined(server, token, metrics) as (client, registry):
+    with _joined(server, access, metrics) as (client, registry):
         run_learner(client, job, registry)
 
 
 def actor(
-    server: str, token: str | None, lanes: int | None, workers: int, metrics: str | None
+    server: str, access: ClientAccess, lanes: int | None, workers: int, metrics: str | None
 ) -> None:
     Address.parse(server)
 
     from millpond_actor.loop import run_actor
 
-    with _joined(server, token, metrics) as (client, registry):
+    with _joined(server, access, metrics) as (client, registry):
         run_actor(client, lanes, workers, registry)
 
 
 @contextmanager
 def _joined(
-    server: str, token: str | None, metrics: str | None
+    server: str, access: ClientAccess, metrics: str | None
 ) -> Iterator[tuple["Client", CollectorRegistry]]:
     from millpond_core.client.client import Client
 
@@ -104,7 +105,7 @@ def _joined(
     registry = CollectorRegistry()
     with (
         serve_metrics(registry, metrics),
-        Client(server, token=token, connect_timeout=CONNECT_SECONDS) as client,
+        Client(server, **vars(access), connect_timeout=CONNECT_SECONDS) as client,
     ):
         yield client, registry
 

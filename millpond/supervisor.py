@@ -6,7 +6,7 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -37,13 +37,13 @@ class Child:
 
 
 class Supervisor:
-    def __init__(self, logs: Path, token: str | None) -> None:
+    def __init__(self, logs: Path, flags: Mapping[str, object]) -> None:
+        """Every child gets `flags` as variables, which keeps a token out of command lines."""
         self._logs, self._children = logs, list[Child]()
         # The parent has folded its own variables into the config already.
         self._variables = {k: v for k, v in os.environ.items() if not k.startswith("MILLPOND_")}
         self._variables |= {PATH_VARIABLE: json.dumps(sys.path), "PYTHONUNBUFFERED": "1"}
-        if token:
-            self._variables["MILLPOND_TOKEN"] = token
+        self._variables |= {f"MILLPOND_{k.upper()}": str(v) for k, v in flags.items() if v}
 
     def start(self, name: str, arguments: Sequence[str], threads: int = 1) -> Child:
         log = self._logs / f"{name}.log"

@@ -15,7 +15,8 @@ from millpond.progress import ProgressView
 from millpond.supervisor import Supervisor
 from millpond_actor.environments import check_exists
 from millpond_core import run_folder
-from millpond_core.address import Address, check_token
+from millpond_core.access import ClientAccess, ServerAccess
+from millpond_core.address import Address
 from millpond_core.files import write_atomically
 from millpond_core.plugins import load_plugins
 from millpond_core.settings import MAIN
@@ -38,6 +39,10 @@ def train(
     listen: str = "127.0.0.1:0",
     token: str | None = None,
     insecure: bool = False,
+    tls_cert: str | Path | None = None,
+    tls_key: str | Path | None = None,
+    tls_ca: str | Path | None = None,
+    tls_name: str | None = None,
     metrics: str | None = None,
     progress: bool = True,
 ) -> dict[str, Any]:
@@ -60,7 +65,10 @@ def train(
     settings = Config.parse(sources.read(config, {**(overrides or {}), **shortcuts}))
     check_exists(settings.env)
     resolved = settings.to_toml().encode()
-    address = _free_address(listen, token, insecure)
+    guard = ServerAccess(token, insecure, tls_cert, tls_key)
+    joining = ClientAccess(token, tls_ca or tls_cert, tls_name) if tls_cert else ClientAccess(token)
+    guard.check_listening(Address.parse(listen))
+    address = Address.parse(listen).check_free()  # chosen here, so that all can start at once
     scrapes = _metrics_flags(metrics)
     folder = claim_folder(out, config)
     write_atomically(folder / run_folder.CONFIG, resolved)
@@ -73,8 +81,9 @@ def train(
         print(f"Training on {settings.env.id}, with a replay server at {address}")
         print(f"The policy and logs go to {folder}; Ctrl-C stops and saves.", flush=True)
     view = ProgressView(folder / run_folder.METRICS, settings.run.steps) if progress else None
-    with view or nullcontext(), Supervisor(make_folder(folder / "logs"), token) as services:
-        serving = [f"--listen={address}", *["--insecure"] * insecure, *next(scrapes)]
+    access = vars(guard) | vars(joining)
+    with view or nullcontext(), Supervisor(make_folder(folder / "logs"), access) as services:
+        serving = [f"--listen={address}", *next(scrapes)]
         services.start("replay-server", ["replay-server", *configured, *serving])
         shared.append(f"--server={address}")
         learners = [
@@ -97,13 +106,6 @@ def train(
     summary["wall_seconds"] = time.monotonic() - started
     write_atomically(folder / run_folder.SUMMARY, json.dumps(summary, indent=2).encode() + b"\n")
     return {**summary, "out": str(folder)}
-
-
-def _free_address(listen: str, token: str | None, insecure: bool) -> Address:
-    """The port is chosen here, so that all services can start at once."""
-    address = Address.parse(listen)
-    address.check_listening(token and check_token(token), insecure)
-    return address.check_free()
 
 
 def _metrics_flags(metrics: str | None) -> Iterator[list[str]]:

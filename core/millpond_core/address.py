@@ -1,4 +1,4 @@
-"""Where a server is, as HOST:PORT, and the token that opens it."""
+"""Where a server is, as HOST:PORT."""
 
 import ipaddress
 import socket
@@ -31,13 +31,6 @@ class Address(NamedTuple):
         except ValueError:
             return self.host == "localhost"
 
-    def check_listening(self, token: str | None, insecure: bool) -> None:
-        if not (self.is_loopback or token or insecure):
-            raise ConfigError(
-                f"other machines could reach {self}: set a token (--token, or MILLPOND_TOKEN), "
-                "or allow anyone with --insecure"
-            )
-
     def check_free(self) -> Self:
         """This address, with a free port in place of 0. gRPC would not say why it cannot bind."""
         try:
@@ -51,9 +44,3 @@ class Address(NamedTuple):
 
     def __str__(self) -> str:
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
-
-
-def check_token(token: str) -> str:
-    if not all("!" <= character <= "~" for character in token):
-        raise ConfigError("the token may hold only printable ASCII characters, and no spaces")
-    return token

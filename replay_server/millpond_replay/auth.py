@@ -6,12 +6,10 @@ from typing import Any
 
 import grpc
 
-from millpond_core.address import check_token
-
 
 class RequireToken(grpc.aio.ServerInterceptor):
     def __init__(self, token: str) -> None:
-        self._expected = f"Bearer {check_token(token)}".encode()
+        self._expected = f"Bearer {token}".encode()
 
     async def intercept_service(
         self,
@@ -28,5 +26,5 @@ class RequireToken(grpc.aio.ServerInterceptor):
 async def _refuse(requests: object, context: "grpc.aio.ServicerContext[Any, Any]") -> None:
     await context.abort(
         grpc.StatusCode.UNAUTHENTICATED,
-        "the server refused the token: it is missing or wrong (--token, or MILLPOND_TOKEN)",
+        "the server refused the token: it is missing or wrong (MILLPOND_TOKEN, --token-file)",
     )

@@ -5,14 +5,18 @@ import functools
 import threading
 from collections.abc import Coroutine, Iterable
 from contextlib import ExitStack
+from pathlib import Path
 from typing import Any, Self, TypeVar
 
 import grpc
 import uvloop
-from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+from grpc_health.v1.health import SERVICE_NAME as HEALTH_SERVICE
+from grpc_health.v1.health import aio as health_aio
 from grpc_reflection.v1alpha import reflection
 from prometheus_client import CollectorRegistry
 
+from millpond_core.access import ServerAccess
 from millpond_core.address import DEFAULT_ADDRESS, Address
 from millpond_core.errors import ConfigError
 from millpond_core.metrics import serve_metrics
@@ -42,8 +46,9 @@ _OPTIONS = {
 class Server:
     """Serves `tables` from the moment it is made until it is closed.
 
-    Port 0 picks a free port; `address` and `metrics_address` say which. An address that is not
-    loopback needs a `token`, or `insecure=True`.
+    Port 0 picks a free port; `address`, `metrics_address` and `health_address` say which. An
+    address that is not loopback needs a `token`, or `insecure=True`. `tls_cert` and `tls_key` are
+    PEM files. `health` is a further port that answers only gRPC health checks, and never with TLS.
     """
 
     def __init__(
@@ -53,10 +58,13 @@ class Server:
         *,
         token: str | None = None,
         insecure: bool = False,
+        tls_cert: str | Path | None = None,
+        tls_key: str | Path | None = None,
         metrics: str | None = None,
+        health: str | None = None,
     ) -> None:
-        listen = Address.parse(address)
-        listen.check_listening(token, insecure)
+        listen, access = Address.parse(address), ServerAccess(token, insecure, tls_cert, tls_key)
+        access.check_listening(listen)
         tables = list(tables)
         _check_tables(tables)
         self._broker = Broker([table._store for table in tables])
@@ -66,12 +74,14 @@ class Server:
                 stack.callback(setattr, table, "_served", False)
             worker = Worker(self._broker.pump)
             stack.callback(worker.close)
-            server, checks, port = _run(self._start(worker, listen, token))
-            stack.callback(lambda: _run(_stop(server, checks)))
+            self.address = _serve(stack, listen, access, Service(self._broker, worker))
             registry = CollectorRegistry()
             registry.register(StatusCollector(self._broker))
             self.metrics_address = stack.enter_context(serve_metrics(registry, metrics))
-            self.address = str(Address(listen.host, port))
+            self.health_address = None
+            if health is not None:
+                probed = Address.parse(health, default_port=None)
+                self.health_address = _serve(stack, probed, ServerAccess(), None)
             self._stack = stack.pop_all()
 
     def status(self) -> dict[str, Any]:
@@ -88,24 +98,36 @@ class Server:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    async def _start(
-        self, worker: Worker, listen: Address, token: str | None
-    ) -> tuple[grpc.aio.Server, Any, int]:
-        listen.check_free()
-        interceptors = [RequireToken(token)] if token else []
-        server = grpc.aio.server(options=list(_OPTIONS.items()), interceptors=interceptors)
-        add_ReplayServicer_to_server(Service(self._broker, worker), server)
-        checks = health.aio.HealthServicer()
-        health_pb2_grpc.add_HealthServicer_to_server(checks, server)
-        names = [_SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME]
+
+def _serve(stack: ExitStack, listen: Address, access: ServerAccess, service: Service | None) -> str:
+    """Serves health, and `service` if there is one, until `stack` closes. Returns the address."""
+    server, checks, port = _run(_start(listen, access, service))
+    stack.callback(lambda: _run(_stop(server, checks)))
+    return str(Address(listen.host, port))
+
+
+async def _start(
+    listen: Address, access: ServerAccess, service: Service | None
+) -> tuple[grpc.aio.Server, Any, int]:
+    listen.check_free()
+    interceptors = [RequireToken(access.token)] if access.token else []
+    server = grpc.aio.server(options=list(_OPTIONS.items()), interceptors=interceptors)
+    checks = health_aio.HealthServicer()
+    health_pb2_grpc.add_HealthServicer_to_server(checks, server)
+    if service:
+        add_ReplayServicer_to_server(service, server)
+        names = [_SERVICE, HEALTH_SERVICE, reflection.SERVICE_NAME]
         reflection.enable_server_reflection(names, server)
-        try:
+    try:
+        if pair := access.key_and_chain():
+            port = server.add_secure_port(str(listen), grpc.ssl_server_credentials([pair]))
+        else:
             port = server.add_insecure_port(str(listen))
-        except RuntimeError:
-            raise ConfigError(f"cannot listen on {listen}") from None
-        await checks.set(_SERVICE, health_pb2.HealthCheckResponse.SERVING)
-        await server.start()
-        return server, checks, port
+    except RuntimeError:
+        raise ConfigError(f"cannot listen on {listen}") from None
+    await checks.set(_SERVICE, health_pb2.HealthCheckResponse.SERVING)
+    await server.start()
+    return server, checks, port
 
 
 async def _stop(server: grpc.aio.Server, checks: Any) -> None:

@@ -4,11 +4,13 @@ import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from numbers import Integral
+from pathlib import Path
 from types import TracebackType
 from typing import Any, Self
 
 import torch
 
+from millpond_core.access import ClientAccess
 from millpond_core.address import DEFAULT_ADDRESS
 from millpond_core.arrays import resolve_device
 from millpond_core.client.connection import Connection
@@ -25,6 +27,9 @@ from millpond_core.weights import dump_weights, load_weights
 class Client:
     """A connection to a replay server, which it waits `connect_timeout` seconds for.
 
+    `tls_ca` turns TLS on: it is a PEM file of the certificates to trust. The server's must be for
+    the host in `address`, or else for `tls_name`.
+
     Threads may share a client, each with its own writers and samplers. Processes may not: start
     them by "spawn", because a child forked beside a live connection hangs.
     """
@@ -34,9 +39,13 @@ class Client:
         address: str = DEFAULT_ADDRESS,
         *,
         token: str | None = None,
+        tls_ca: str | Path | None = None,
+        tls_name: str | None = None,
         connect_timeout: float = 30.0,
     ) -> None:
-        self._connection = Connection(address, token, connect_timeout)
+        self._connection = Connection(
+            address, ClientAccess(token, tls_ca, tls_name), connect_timeout
+        )
         self._streams: list[Writer | Sampler] = []
         self._publishers: dict[str, _Publisher] = {}
         self._lock = threading.Lock()

@@ -7,8 +7,10 @@ from typing import Any
 
 import grpc
 
-from millpond_core.address import Address, check_token
-from millpond_core.errors import MillpondError, ServerUnavailableError
+from millpond_core.access import ClientAccess
+from millpond_core.address import Address
+from millpond_core.client.handshake import tls_fault
+from millpond_core.errors import ConfigError, MillpondError, ServerUnavailableError
 from millpond_core.proto import replay_pb2 as pb
 from millpond_core.proto.replay_pb2_grpc import ReplayStub
 from millpond_core.status import status_to_dict
@@ -24,13 +26,14 @@ _OPTIONS = {
     "grpc.http2.ping_timeout_ms": 10_000,
 }
 _CALL_SECONDS = 30.0
+_TLS_CHECK_SECONDS = 1.0
 
 
 class Connection:
-    def __init__(self, address: str, token: str | None, connect_timeout: float) -> None:
-        self.address = str(Address.parse(address))
-        self.metadata = (("authorization", f"Bearer {check_token(token)}"),) if token else ()
-        self._channel = grpc.insecure_channel(self.address, list(_OPTIONS.items()))
+    def __init__(self, address: str, access: ClientAccess, connect_timeout: float) -> None:
+        self.address = Address.parse(address)
+        self.metadata = (("authorization", f"Bearer {access.token}"),) if access.token else ()
+        self._access, self._channel = access, _open_channel(self.address, access)
         self.stub = ReplayStub(self._channel)
         try:
             self._wait_for_server(connect_timeout)
@@ -69,6 +72,8 @@ class Connection:
             return ServerUnavailableError(
                 f"lost the replay server at {self.address}: {error.details()}"
             )
+        if error.code() == grpc.StatusCode.UNAUTHENTICATED:
+            return ConfigError(error.details())
         return MillpondError(error.details())
 
     @contextmanager
@@ -84,6 +89,7 @@ class Connection:
 
     def _wait_for_server(self, seconds: float) -> None:
         deadline = time.monotonic() + seconds
+        fault, check_at = None, 0.0
         while True:
             try:
                 self.stub.GetStatus(
@@ -96,9 +102,24 @@ class Connection:
                 failure = self.translate(error)
                 if not isinstance(failure, ServerUnavailableError):
                     raise failure from None
-                if time.monotonic() >= deadline:
+                if (now := time.monotonic()) >= min(check_at, deadline):
+                    # Seen once, it might be of a server that came up after gRPC's last try.
+                    earlier, fault = fault, tls_fault(self.address, self._access)
+                    check_at = now + _TLS_CHECK_SECONDS
+                    if fault and (fault == earlier or now >= deadline):
+                        raise ConfigError(f"the server at {self.address} {fault}") from None
+                if now >= deadline:
                     raise ServerUnavailableError(
                         f"no replay server answered at {self.address} "
                         f"within {seconds:g} s: {error.details()}"
                     ) from None
             time.sleep(0.05)
+
+
+def _open_channel(address: Address, access: ClientAccess) -> grpc.Channel:
+    options: list[tuple[str, int | str]] = list(_OPTIONS.items())
+    if (trusted := access.trusted()) is None:
+        return grpc.insecure_channel(str(address), options)
+    if access.tls_name:
+        options.append(("grpc.ssl_target_name_override", access.tls_name))
+    return grpc.secure_channel(str(address), grpc.ssl_channel_credentials(trusted), options)
