@@ -137,6 +137,7 @@ def actor(
     tls_name: flags.TlsName = None,
     lanes: Annotated[int | None, flag("lanes", "Environments, if not env.lanes.", min=1)] = None,
     workers: Annotated[int, flag("workers", "Threads that step an EnvPool vector.", min=1)] = 1,
+    linger: Annotated[bool, flag("linger", "After the run, stay until the server stops.")] = False,
     metrics: flags.Metrics = None,
     plugin: flags.Plugin = None,
 ) -> None:
@@ -144,7 +145,7 @@ def actor(
     _prepare(plugin, threads=1)
     from millpond import services
 
-    services.actor(server, flags.client_access(context), lanes, workers, metrics)
+    services.actor(server, flags.client_access(context), lanes, workers, metrics, linger)
 
 
 @app.command()

@@ -13,7 +13,13 @@ from millpond_core.errors import ConfigError, suggest
 from millpond_core.policies.settings import POLICIES, PolicySettings
 from millpond_core.run_folder import FORMAT_VERSION
 from millpond_core.settings import MAIN
-from millpond_learner.settings import ALGORITHMS, LearnerSettings, RunSettings
+from millpond_learner.settings import (
+    ALGORITHMS,
+    ImpalaSettings,
+    LearnerSettings,
+    Paths,
+    RunSettings,
+)
 from millpond_replay.settings import PathSettings
 
 T = TypeVar("T")
@@ -45,7 +51,9 @@ class Config:
             tables,
             learners,
         )
-        for name in learners:
+        for name, learner in learners.items():
+            table = tables[learner.table]
+            learner._paths = Paths(table.gamma, table.lam, config.actor.chunk_length)
             config._check_learner(name)
         return config
 
@@ -53,7 +61,7 @@ class Config:
     def assignment(self) -> Assignment:
         return Assignment(self.env, self.actor, self.policy, list(self.tables), self.run.seed)
 
-    def to_toml(self) -> str:
+    def to_sections(self) -> Sections:
         """With every default written out, so that it means the same to later versions."""
         sections: dict[str, Any] = {"format": FORMAT_VERSION}
         for name in _SECTIONS:
@@ -63,8 +71,11 @@ class Config:
                 if isinstance(part, dict)
                 else part.to_section()
             )
+        return sections
+
+    def to_toml(self) -> str:
         try:
-            return tomli_w.dumps(sections)
+            return tomli_w.dumps(self.to_sections())
         except TypeError as error:
             raise ConfigError(f"a config may hold only what TOML can: {error}") from None
 
@@ -77,6 +88,11 @@ class Config:
         ):
             if steps > table.capacity:
                 raise ConfigError(f"{key} = {steps} is above {its}.capacity = {table.capacity}")
+        if isinstance(learner, ImpalaSettings) and learner.batch_size % self.actor.chunk_length:
+            raise ConfigError(
+                f"{ours}.batch_size = {learner.batch_size} is not a whole number of sequences "
+                f"of actor.chunk_length = {self.actor.chunk_length}"
+            )
         if learner.needs_whole_episodes and not table.whole_episodes:
             raise ConfigError(f"{learner.algorithm} needs {its}.whole_episodes = true")
         if learner.needs_critic and not getattr(self.policy, "critic", True):

@@ -12,11 +12,11 @@ from prometheus_client import CollectorRegistry, disable_created_metrics
 
 from millpond import sources
 from millpond.config import Config, parse_tables
-from millpond.folders import claim_folder, make_folder
+from millpond.folders import learner_folder, make_folder
 from millpond_core import run_folder
 from millpond_core.access import ClientAccess, ServerAccess
 from millpond_core.address import Address
-from millpond_core.errors import ConfigError, suggest
+from millpond_core.errors import ConfigError, ServerUnavailableError, suggest
 from millpond_core.files import write_atomically
 from millpond_core.metrics import serve_metrics
 from millpond_core.settings import MAIN
@@ -68,24 +68,30 @@ def learner(
     if name not in config.learners:
         raise ConfigError(f'the config has no learner "{name}"{suggest(name, config.learners)}')
     Address.parse(server)
-    folder = claim_folder(out if out is None or name == MAIN else out / name, source)
-    write_atomically(folder / run_folder.CONFIG, config.to_toml().encode())
-    log.info("writing to %s", folder)
     settings = config.learners[name]
+    with learner_folder(
+        out if out is None or name == MAIN else out / name, source, config
+    ) as folder:
+        log.info("writing to %s", folder)
 
-    import torch
+        import torch
 
-    from millpond_learner.loop import Job, run_learner
+        from millpond_learner.loop import Job, run_learner
 
-    if settings.threads:
-        torch.set_num_threads(settings.threads)
-    job = Job(name, settings, config.policy, config.run, config.assignment.to_json(), folder)
-    with _joined(server, access, metrics) as (client, registry):
-        run_learner(client, job, registry)
+        if settings.threads:
+            torch.set_num_threads(settings.threads)
+        job = Job(name, settings, config.policy, config.run, config.assignment.to_json(), folder)
+        with _joined(server, access, metrics) as (client, registry):
+            run_learner(client, job, registry)
 
 
 def actor(
-    server: str, access: ClientAccess, lanes: int | None, workers: int, metrics: str | None
+    server: str,
+    access: ClientAccess,
+    lanes: int | None,
+    workers: int,
+    metrics: str | None,
+    linger: bool,
 ) -> None:
     Address.parse(server)
 
@@ -93,6 +99,11 @@ def actor(
 
     with _joined(server, access, metrics) as (client, registry):
         run_actor(client, lanes, workers, registry)
+        if linger:
+            log.info("staying until the server stops")
+            with suppress(ServerUnavailableError):
+                while client._connection.status(brief=True)["finished"]:
+                    time.sleep(1)
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """Where a config comes from: a preset, a file or a mapping, and then overrides."""
 
 import copy
+import os
 import tomllib
 from collections.abc import Iterable, Mapping
 from importlib import resources
@@ -71,7 +72,8 @@ def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
 def _read_toml(source: str | Path) -> Sections:
     path, known = Path(source), presets()
     try:
-        if isinstance(source, str) and source in known and not path.is_file():
+        # Path.is_file would raise in a folder that cannot be read.
+        if isinstance(source, str) and source in known and not os.path.isfile(path):  # noqa: PTH113
             return tomllib.loads(known[source])
         return tomllib.loads(path.read_text("utf-8-sig"))
     except FileNotFoundError:

@@ -3,14 +3,16 @@
 from collections.abc import Mapping
 from typing import Any
 
+CHECKPOINT = "checkpoint.safetensors"
 CONFIG = "config.toml"
+LOCK = ".lock"
 METRICS = "metrics.jsonl"
 POLICY = "policy.safetensors"
 SUMMARY = "summary.json"
 SERVER_STATUS = "replay-server.json"
 
 FORMAT_VERSION = 1
-"""Of the config and of the JSON files. A policy has a version of its own."""
+"""Of the config and of the JSON files. Policies and checkpoints have versions of their own."""
 
 
 def describe(line: Mapping[str, Any]) -> str:

@@ -1,4 +1,4 @@
-"""Cutting and joining batches of single steps."""
+"""Cutting and joining batches."""
 
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
@@ -18,6 +18,21 @@ def _map(function: Callable[..., torch.Tensor], *batches: Batch) -> Batch:
 
 def joined(batches: Sequence[Batch]) -> Batch:
     return _map(lambda *parts: torch.cat(parts), *batches)
+
+
+def real_steps(batch: Batch) -> torch.Tensor:
+    """False on padding alone, where the mask is false on censored steps too."""
+    real: torch.Tensor = batch.info.mask | batch.get("censored", False)
+    return real
+
+
+def single_steps(batch: Batch) -> Batch:
+    """Sequences as [steps, ...], without their padding."""
+    if batch.info.mask.ndim == 1:
+        return batch
+    index = real_steps(batch).flatten().nonzero().squeeze(1)
+    stateless = Batch(batch, dataclasses.replace(batch.info, state=None))
+    return _map(lambda leaf: leaf.flatten(0, 1).index_select(0, index), stateless)
 
 
 def with_advantage(batch: Batch, advantage: torch.Tensor) -> Batch:

@@ -8,13 +8,17 @@ from typing import Any, Self
 from millpond_core.batch import Batch
 from millpond_core.client.client import Client
 from millpond_core.policies.base import Policy
+from millpond_learner.batches import single_steps
 
 
 class Intake:
-    def __init__(self, client: Client, batches: Iterator[Batch], policy: Policy) -> None:
-        self.steps = 0
-        self.blocked_seconds = 0.0
-        self._client, self._batches, self._policy = client, batches, policy
+    def __init__(
+        self, client: Client, batches: Iterator[Batch], policy: Policy, so_far: dict[str, Any]
+    ) -> None:
+        """`so_far` is the line of metrics that a checkpoint had, or empty."""
+        self.steps: int = so_far.get("env_steps", 0)
+        self.blocked_seconds: float = so_far.get("blocked_seconds", 0.0)
+        self._connection, self._batches, self._policy = client._connection, batches, policy
         self._first: tuple[float, int] | None = None  # when, and how many steps
         self._last_at = 0.0
         self._asker = ThreadPoolExecutor(1, "millpond-status")
@@ -27,19 +31,20 @@ class Intake:
         asked = time.monotonic()
         batch = next(self._batches)
         self._last_at = time.monotonic()
-        self._status = self._asker.submit(self._client.status)
+        self._status = self._asker.submit(self._connection.status, brief=True)
         self.blocked_seconds += self._last_at - asked
-        self.steps += batch.info.mask.numel()
+        steps = single_steps(batch)
+        self.steps += len(steps.info.mask)
         self._first = self._first or (self._last_at, self.steps)
         # Statistics move before the gradient steps, so what is published is what was optimised.
-        self._policy.observe(batch)
-        if self._policy.return_moments is not None and batch.info.mask.any():
-            self._policy.return_moments.update(batch["discounted_return"][batch.info.mask])
+        self._policy.observe(steps)
+        if self._policy.return_moments is not None and steps.info.mask.any():
+            self._policy.return_moments.update(steps["discounted_return"][steps.info.mask])
         return batch
 
     def status(self) -> dict[str, Any]:
         """The server's, as of the last batch. It was fetched while the algorithm worked."""
-        return self._status.result() if self._status else self._client.status()
+        return self._status.result() if self._status else self._connection.status(brief=True)
 
     @property
     def steps_per_second(self) -> float | None:

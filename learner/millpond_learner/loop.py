@@ -5,21 +5,23 @@ import time
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 from prometheus_client import CollectorRegistry
 
 from millpond_core.arrays import resolve_device
 from millpond_core.client.client import Client
-from millpond_core.errors import MillpondError
+from millpond_core.errors import ConfigError, MillpondError
 from millpond_core.policies.base import Policy, make_policy
 from millpond_core.policies.file import save_policy
 from millpond_core.policies.settings import PolicySettings
 from millpond_core.proto import replay_pb2 as pb
-from millpond_core.run_folder import POLICY
+from millpond_core.run_folder import CHECKPOINT, POLICY
 from millpond_core.settings import MAIN
 from millpond_core.spaces import Spaces
 from millpond_learner.algorithm import Algorithm
+from millpond_learner.checkpoint import load_checkpoint, save_checkpoint
 from millpond_learner.intake import Intake
 from millpond_learner.report import Report
 from millpond_learner.settings import ALGORITHMS, LearnerSettings, RunSettings
@@ -42,16 +44,36 @@ class Job:
 
 
 def run_learner(client: Client, job: Job, metrics: CollectorRegistry) -> None:
-    device = resolve_device(job.learner.device)
+    """Goes on from the checkpoint in the job's folder, if there is one."""
     report = Report(job.folder, job.learner.table, metrics)
+    saved = load_checkpoint(path) if (path := job.folder / CHECKPOINT).exists() else None
+    if saved:
+        report.load_state_dict(saved["report"])
+    if reason := _reason_to_stop(job, report.latest):
+        log.info("this run has finished already")
+        report.summarize(reason)
+    else:
+        _train(client, job, report, saved)
+    if job.name == MAIN:
+        client.finish()
+
+
+def _train(client: Client, job: Job, report: Report, saved: Any) -> None:
+    device = resolve_device(job.learner.device)
     if job.name == MAIN:
         client._connection.update_run(pb.Run(settings=job.for_actors))
     log.info("waiting for an actor to report the environment's spaces")
     if (run := client._connection.wait_for_run(lambda run: run.spaces)) is None:
-        raise MillpondError("this server's run has finished: start a new server for a new run")
+        if saved and job.name != MAIN:
+            return
+        raise ConfigError("this server's run has finished: start a new server for a new run")
     torch.manual_seed(job.run.seed)
     policy = make_policy(job.policy, Spaces.from_json(run.spaces)).to(device)
     algorithm: Algorithm = ALGORITHMS.load(job.learner.algorithm)(policy, job.learner)
+    if saved:
+        _restore(job, algorithm, saved)
+        log.info("resuming after %s steps", f"{report.latest.get('env_steps', 0):,}")
+    _save(job, algorithm, report)
     options = algorithm.sample_options()
     if policy.return_moments is not None and options.get("fields"):
         options["fields"] = [*options["fields"], "discounted_return"]
@@ -59,7 +81,7 @@ def run_learner(client: Client, job: Job, metrics: CollectorRegistry) -> None:
     # The sampler opens before the first publish, so that the first credit fits its batches.
     with (
         client.sample(job.learner.table, device=device, **options) as batches,
-        closing(Intake(client, batches, policy)) as intake,
+        closing(Intake(client, batches, policy, report.latest)) as intake,
     ):
         client.publish(policy.state_dict(), name=job.name)
         log.info("training with %s on %s", job.learner.algorithm, device)
@@ -72,10 +94,8 @@ def run_learner(client: Client, job: Job, metrics: CollectorRegistry) -> None:
         finally:
             if report.latest:
                 if _is_finite(policy):
-                    save_policy(policy, job.folder / POLICY)
+                    _save(job, algorithm, report)
                 report.summarize(stopped_by)
-    if job.name == MAIN:
-        client.finish()
 
 
 def _learn(client: Client, job: Job, algorithm: Algorithm, intake: Intake, report: Report) -> str:
@@ -91,15 +111,45 @@ def _learn(client: Client, job: Job, algorithm: Algorithm, intake: Intake, repor
             raise MillpondError(f"the weights are no longer finite after an update with {figures}")
         status = intake.status()
         report.add(intake, status, client.publish(policy.state_dict(), name=job.name), figures)
-        if job.name == MAIN:
-            settled = status["episodes"] >= EPISODES_FOR_A_MEAN and run.until_return is not None
-            if settled and status["mean_return"] >= run.until_return:
-                return "until_return"
-            if intake.steps >= run.steps:
-                return "steps"
+        if reason := _reason_to_stop(job, report.latest):
+            return reason
         if time.monotonic() - saved_at >= SAVE_SECONDS:
-            save_policy(policy, job.folder / POLICY)
+            _save(job, algorithm, report)
             saved_at = time.monotonic()
+
+
+def _reason_to_stop(job: Job, line: dict[str, Any]) -> str | None:
+    if job.name != MAIN or not line:
+        return None
+    target = job.run.until_return
+    settled = target is not None and line["episodes"] >= EPISODES_FOR_A_MEAN
+    if settled and line["mean_return"] >= target:
+        return "until_return"
+    return "steps" if line["env_steps"] >= job.run.steps else None
+
+
+def _save(job: Job, algorithm: Algorithm, report: Report) -> None:
+    """The checkpoint comes last: once it says that the run is over, nothing is saved again."""
+    if report.latest:
+        save_policy(algorithm.policy, job.folder / POLICY)
+    state = {
+        "policy": algorithm.policy.state_dict(),
+        "algorithm": algorithm.state_dict(),
+        "report": report.state_dict(),
+        "random": torch.get_rng_state(),
+    }
+    save_checkpoint(state, job.folder / CHECKPOINT)
+
+
+def _restore(job: Job, algorithm: Algorithm, saved: Any) -> None:
+    try:
+        algorithm.policy.load_state_dict(saved["policy"])
+        algorithm.load_state_dict(saved["algorithm"])
+    except (KeyError, ValueError, RuntimeError) as error:
+        raise ConfigError(
+            f"{job.folder / CHECKPOINT} does not fit this policy and algorithm: {error}"
+        ) from None
+    torch.set_rng_state(saved["random"])
 
 
 def _is_finite(policy: Policy) -> bool:

@@ -1,5 +1,7 @@
 """Adam, with gradient clipping and a learning rate that can fall linearly to zero."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.optim.adam import adam
@@ -27,6 +29,14 @@ class Optimizer:
         if self._settings.decay_learning_rate:
             self._rate = self._settings.learning_rate * (1 - progress)
         return self._rate
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"moments": self._moments}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for ours, saved in zip(self._moments, state["moments"], strict=True):
+            for tensor, values in zip(ours, saved, strict=True):
+                tensor.copy_(values)
 
     def step(self, loss: Tensor) -> None:
         """Parameters that the loss does not depend on stay as they are."""

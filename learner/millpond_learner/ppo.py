@@ -8,22 +8,15 @@ import torch
 
 from millpond_core.batch import Batch
 from millpond_core.errors import MillpondError
-from millpond_core.policies.base import Policy
 from millpond_learner import losses
-from millpond_learner.algorithm import Algorithm
 from millpond_learner.batches import minibatches, with_advantage
-from millpond_learner.optimizer import Optimizer
+from millpond_learner.gradient_algorithm import GradientAlgorithm
 from millpond_learner.settings import PPOSettings
 
 
-class PPO(Algorithm):
+class PPO(GradientAlgorithm):
     Settings = PPOSettings
     settings: PPOSettings
-
-    def __init__(self, policy: Policy, settings: PPOSettings) -> None:
-        super().__init__(policy, settings)
-        self._refuse_recurrent_policy()
-        self._optimizer = Optimizer(policy, settings)
 
     def sample_options(self) -> dict[str, Any]:
         fields = [*self.policy.reads, "log_prob", "value"]

@@ -4,22 +4,15 @@ from collections.abc import Iterator
 from typing import Any
 
 from millpond_core.batch import Batch
-from millpond_core.policies.base import Policy
 from millpond_learner import losses
-from millpond_learner.algorithm import Algorithm
 from millpond_learner.batches import joined
-from millpond_learner.optimizer import Optimizer
+from millpond_learner.gradient_algorithm import GradientAlgorithm
 from millpond_learner.settings import ReinforceSettings
 
 
-class Reinforce(Algorithm):
+class Reinforce(GradientAlgorithm):
     Settings = ReinforceSettings
     settings: ReinforceSettings
-
-    def __init__(self, policy: Policy, settings: ReinforceSettings) -> None:
-        super().__init__(policy, settings)
-        self._refuse_recurrent_policy()
-        self._optimizer = Optimizer(policy, settings)
 
     def sample_options(self) -> dict[str, Any]:
         # A fixed size would split episodes, and leave their ends to go stale.

@@ -3,6 +3,7 @@
 import json
 import logging
 import math
+import os
 import time
 from pathlib import Path
 from typing import Any
@@ -36,6 +37,17 @@ class Report:
         }
         self._version = gauge("policy_version", "The version last published.")
         self._figures = gauge("figure", "The algorithm's figures for its last update.", "name")
+
+    def state_dict(self) -> dict[str, Any]:
+        metrics = self._folder / METRICS
+        return {"latest": self.latest, "bytes": metrics.stat().st_size if metrics.exists() else 0}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Cuts metrics.jsonl back to the checkpoint: the updates after it are lost."""
+        self.latest = state["latest"]
+        self._started -= self.latest.get("wall_seconds", 0.0)
+        if self.state_dict()["bytes"] > state["bytes"]:
+            os.truncate(self._folder / METRICS, state["bytes"])
 
     def add(self, intake: Intake, status: dict[str, Any], version: int, figures: Any) -> None:
         table = status["tables"][self._table]

@@ -1,8 +1,8 @@
 """The learner's sections of a config, and the algorithms that they can name."""
 
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
-from pydantic import Field
+from pydantic import Field, PrivateAttr
 
 from millpond_core.plugins import Registry
 from millpond_core.settings import DEVICE_PATTERN, Settings
@@ -15,11 +15,20 @@ class RunSettings(Settings):
     actors: int = Field(1, ge=1)
 
 
+class Paths(NamedTuple):
+    """What the table's and the actor's sections say of the paths that a learner gets."""
+
+    gamma: float
+    lam: float
+    length: int
+
+
 class LearnerSettings(Settings):
     """What every learner has. An algorithm with settings of its own subclasses this."""
 
     needs_critic: ClassVar[bool] = False
     needs_whole_episodes: ClassVar[bool] = False
+    _paths: Paths = PrivateAttr()  # set with the whole config, so that no key is there twice
 
     algorithm: str = "ppo"
     table: str = "paths"
@@ -53,6 +62,15 @@ class ReinforceSettings(GradientSettings):
     value_steps: int = Field(4, ge=0)
 
 
+class ImpalaSettings(GradientSettings):
+    needs_critic = True
+
+    correction: bool = True
+    rho_max: float = Field(1.0, gt=0)
+    c_max: float = Field(1.0, gt=0)
+
+
 ALGORITHMS: Registry[LearnerSettings] = Registry("algorithm", key="algorithm", default="ppo")
+ALGORITHMS.register("impala", "millpond_learner.impala:Impala", ImpalaSettings)
 ALGORITHMS.register("ppo", "millpond_learner.ppo:PPO", PPOSettings)
 ALGORITHMS.register("reinforce", "millpond_learner.reinforce:Reinforce", ReinforceSettings)

@@ -3,6 +3,7 @@
 One thread calls everything here, and `pump` after each call. Other threads may read counters.
 """
 
+import itertools
 import time
 from collections import OrderedDict
 from collections.abc import Sequence
@@ -19,6 +20,7 @@ from millpond_replay.paths.store import PathStore, Request
 from millpond_replay.sessions import SamplerSession, Take, Want, WriterSession, log, on_failure
 
 REMEMBERED_WRITERS = 100_000
+LONGEST_NAME = 100
 
 
 class Broker:
@@ -37,10 +39,14 @@ class Broker:
 
     # Writers
 
-    def open_writer(self, writer: WriterSession, id: str, tables: list[str], policy: str) -> None:
+    def open_writer(
+        self, writer: WriterSession, id: str, name: str, tables: list[str], policy: str
+    ) -> None:
         if not id or not tables:
             raise ConfigError("a writer needs an id and at least one table")
-        feeds = [self._feed(name) for name in dict.fromkeys(tables)]
+        if len(name) > LONGEST_NAME or not name.isprintable():
+            raise ConfigError(f"a writer's name may have up to {LONGEST_NAME} printable characters")
+        feeds = [self._feed(table) for table in dict.fromkeys(tables)]
         for feed in feeds:
             settings = feed.store.settings
             if settings.max_lag is not None and settings.policy != policy:
@@ -50,7 +56,7 @@ class Broker:
                 )
         if id in self.writers:
             self.end_writer(self.writers[id], MillpondError("this writer has connected again"))
-        writer.id, writer.policy = id, policy
+        writer.id, writer.name, writer.policy = id, self._unused(name or "writer"), policy
         writer.tables = [feed.store.name for feed in feeds]
         writer.answered = self._last_stored.get(id, 0)
         self.writers[id] = writer
@@ -65,10 +71,12 @@ class Broker:
         if not writer.pending:
             self._with_chunks.append(writer)
         writer.pending.append((sequence, chunk))
+        writer.heard_at = time.monotonic()
 
     def want_credit(self, writer: WriterSession, want: Want) -> None:
         if want.lanes < 1 or want.length < 1:
             raise ConfigError("credit is for at least one lane and one step")
+        writer.lanes, writer.heard_at = want.lanes, time.monotonic()
         self._leases.ask(writer, want)
 
     def leave(self, writer: WriterSession) -> None:
@@ -122,8 +130,7 @@ class Broker:
     def pump(self) -> None:
         """Does all that can be done now."""
         now = time.monotonic()
-        self._count_waiting(now - self._pumped_at)
-        self._pumped_at = now
+        self._count_waiting(now)
         self._leases.reclaim(now)
         if self.finished:
             for writer in list(self.writers.values()):
@@ -139,8 +146,11 @@ class Broker:
         self.waiting_writers = list({*self._leases.line, *self._with_chunks})
         self._waiting_samplers = [f for f in self.feeds.values() for s in f.samplers if s.take]
 
-    def _count_waiting(self, seconds: float) -> None:
+    def _count_waiting(self, now: float) -> None:
+        seconds, self._pumped_at = now - self._pumped_at, now
         for writer in self.waiting_writers:
+            writer.blocked_seconds += seconds
+            writer.heard_at = now
             for name in writer.tables:
                 self.feeds[name].writer_blocked_seconds += seconds
         for feed in self._waiting_samplers:
@@ -202,6 +212,7 @@ class Broker:
             return False
         for feed in feeds:
             feed.store.insert(writer, chunk)
+        writer.lanes, writer.steps = chunk.lanes, writer.steps + chunk.steps
         if writer.running_returns is None:
             writer.running_returns = np.zeros(chunk.lanes)
         self.episodes.add(chunk, writer.running_returns)
@@ -216,6 +227,11 @@ class Broker:
         writer.running_returns = None
         for name in writer.tables:
             self.feeds[name].store.end_writer(writer)
+
+    def _unused(self, name: str) -> str:
+        taken = {writer.name for writer in self.writers.values()}
+        choices = itertools.chain([name], (f"{name}#{n}" for n in itertools.count(2)))
+        return next(choice for choice in choices if choice not in taken)
 
     def _feed(self, name: str) -> PathFeed:
         if name not in self.feeds:

@@ -7,8 +7,7 @@ from prometheus_client.core import GaugeMetricFamily as Gauge
 from prometheus_client.metrics_core import Metric
 from prometheus_client.registry import Collector
 
-from millpond_replay.broker import Broker
-from millpond_replay.status import read_status
+from millpond_replay.status import Monitor
 
 # Each is millpond_table_NAME, from the field NAME of a table's status.
 _BY_TABLE: dict[str, tuple[type[Gauge | Counter], str]] = {
@@ -26,18 +25,32 @@ _BY_TABLE: dict[str, tuple[type[Gauge | Counter], str]] = {
     "writer_blocked_seconds": (Counter, "Time spent waiting for credit or room, over all writers."),
     "sampler_blocked_seconds": (Counter, "Time spent waiting for a batch, over all samplers."),
 }
+# Each is millpond_fleet_NAME, from the field NAME of an actor's status.
+_BY_ACTOR: dict[str, tuple[type[Gauge | Counter], str]] = {
+    "lanes": (Gauge, "The actor's environments."),
+    "policy_version": (Gauge, "The version last sent to the actor."),
+    "silent_seconds": (Gauge, "Time since the actor last sent or waited for anything."),
+    "steps": (Counter, "Steps stored from the actor."),
+    "blocked_seconds": (Counter, "Time that the actor spent waiting for credit or room."),
+}
 
 
 class StatusCollector(Collector):
-    def __init__(self, broker: Broker) -> None:
-        self._broker = broker
+    def __init__(self, monitor: Monitor) -> None:
+        self._monitor = monitor
 
     def collect(self) -> Iterator[Metric]:
-        status = read_status(self._broker)
+        status = self._monitor.read()
         for name, (kind, meaning) in _BY_TABLE.items():
             family = kind(f"millpond_table_{name}", meaning, labels=["table"])
             for table, figures in status.tables.items():
                 family.add_metric([table], getattr(figures, name))
+            yield family
+
+        for name, (kind, meaning) in _BY_ACTOR.items():
+            family = kind(f"millpond_fleet_{name}", meaning, labels=["actor", "host"])
+            for actor, state in status.fleet.items():
+                family.add_metric([actor, state.host], getattr(state, name))
             yield family
 
         dropped = Counter(
@@ -60,6 +73,8 @@ class StatusCollector(Collector):
             status.waiting_actors,
         )
         yield Counter("millpond_episodes", "Episodes that have ended.", status.episodes)
+        yield Counter("millpond_server_busy_seconds", "Time spent on tables.", status.busy_seconds)
+        yield Gauge("millpond_run_finished", "1 once the run is over, else 0.", status.finished)
         if status.HasField("mean_return"):
             yield Gauge(
                 "millpond_episode_return", "Mean of the last 100 episodes.", status.mean_return

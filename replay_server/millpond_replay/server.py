@@ -27,7 +27,7 @@ from millpond_replay.auth import RequireToken
 from millpond_replay.broker import Broker
 from millpond_replay.metrics import StatusCollector
 from millpond_replay.service import Service
-from millpond_replay.status import read_status
+from millpond_replay.status import Monitor
 from millpond_replay.table import PathTable
 from millpond_replay.worker import Worker
 
@@ -67,16 +67,19 @@ class Server:
         access.check_listening(listen)
         tables = list(tables)
         _check_tables(tables)
-        self._broker = Broker([table._store for table in tables])
+        broker = Broker([table._store for table in tables])
         with ExitStack() as stack:
             for table in tables:
                 table._served = True
                 stack.callback(setattr, table, "_served", False)
-            worker = Worker(self._broker.pump)
+            worker = Worker(broker.pump)
             stack.callback(worker.close)
-            self.address = _serve(stack, listen, access, Service(self._broker, worker))
+            self._monitor = Monitor(broker, worker)
+            sampling = asyncio.run_coroutine_threadsafe(self._monitor.keep_history(), _loop())
+            stack.callback(sampling.cancel)
+            self.address = _serve(stack, listen, access, Service(broker, worker, self._monitor))
             registry = CollectorRegistry()
-            registry.register(StatusCollector(self._broker))
+            registry.register(StatusCollector(self._monitor))
             self.metrics_address = stack.enter_context(serve_metrics(registry, metrics))
             self.health_address = None
             if health is not None:
@@ -86,7 +89,7 @@ class Server:
 
     def status(self) -> dict[str, Any]:
         """The same data as `Client.status`."""
-        return status_to_dict(read_status(self._broker))
+        return status_to_dict(self._monitor.read())
 
     def close(self) -> None:
         """Ends every call. The tables keep what they hold, and can be used in-process again."""

@@ -5,6 +5,7 @@ import math
 from collections.abc import AsyncIterator, Awaitable, Callable
 from functools import partial
 from typing import Any, NoReturn, TypeAlias
+from urllib.parse import unquote
 
 import grpc
 
@@ -20,7 +21,7 @@ from millpond_replay.broker import Broker
 from millpond_replay.paths.store import Request
 from millpond_replay.peers import Outbox, SamplerOutbox, WriterOutbox
 from millpond_replay.sessions import SamplerSession, Want, WriterSession, on_failure
-from millpond_replay.status import read_status
+from millpond_replay.status import Monitor
 from millpond_replay.worker import Worker
 
 Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
@@ -31,8 +32,8 @@ UNANSWERED_CHUNKS = 4
 
 
 class Service(ReplayServicer):
-    def __init__(self, broker: Broker, worker: Worker) -> None:
-        self._broker, self._worker = broker, worker
+    def __init__(self, broker: Broker, worker: Worker, monitor: Monitor) -> None:
+        self._broker, self._worker, self._monitor = broker, worker, monitor
         self._run = pb.Run()
         self._changed = asyncio.Event()  # of the run or a policy; replaced each time it is set
         self._publishers: dict[str, Context] = {}
@@ -40,7 +41,7 @@ class Service(ReplayServicer):
 
     async def Write(self, requests: AsyncIterator[pb.WriteRequest], context: Context) -> None:
         broker, outbox = self._broker, WriterOutbox()
-        writer = WriterSession(outbox)
+        writer = WriterSession(outbox, _host(context.peer()))
         post = self._poster(writer, partial(broker.end_writer, writer))
         window = asyncio.Semaphore(UNANSWERED_CHUNKS)
 
@@ -55,9 +56,8 @@ class Service(ReplayServicer):
 
         async def read() -> None:
             opening = (await _first(requests)).open
-            post(
-                broker.open_writer, opening.writer_id, list(opening.tables), opening.policy or MAIN
-            )
+            tables, policy = list(opening.tables), opening.policy or MAIN
+            post(broker.open_writer, opening.writer_id, opening.name, tables, policy)
             joiner: Joiner[pb.WriteRequest] = Joiner()
             async for piece in requests:
                 if (whole := joiner.feed(piece)) is None:
@@ -168,7 +168,7 @@ class Service(ReplayServicer):
         return pb.ReserveSeedsResponse(first=first)
 
     async def GetStatus(self, request: pb.GetStatusRequest, context: Context) -> pb.Status:
-        return read_status(self._broker)
+        return self._monitor.totals() if request.brief else self._monitor.read()
 
     def _announce(self) -> None:
         self._changed.set()
@@ -185,6 +185,11 @@ class Service(ReplayServicer):
                     job(session, *args)
 
         return lambda *call: self._worker.post(partial(run, *call))
+
+
+def _host(peer: str) -> str:
+    """Of a peer as gRPC names it: "ipv4:10.0.0.1:5555", or "ipv6:%5B::1%5D:5555"."""
+    return unquote(peer).partition(":")[2].rpartition(":")[0].strip("[]")
 
 
 async def _first(requests: AsyncIterator[Any]) -> Any:

@@ -1,6 +1,7 @@
 """The writers and samplers that the broker knows, and the far ends that it answers."""
 
 import logging
+import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -57,7 +58,9 @@ class Lease:
 @dataclass(eq=False)
 class WriterSession:
     peer: WriterPeer
+    host: str = ""
     id: str = ""
+    name: str = ""
     tables: list[str] = field(default_factory=list)
     policy: str = ""
     answered: int = 0  # the last sequence number with an ack or a refusal
@@ -67,6 +70,11 @@ class WriterSession:
     lease_seconds: float = 0.0  # what this writer has shown that it needs
     version_sent: int = 0
     running_returns: Array | None = None
+    lanes: int = 0
+    steps: int = 0
+    blocked_seconds: float = 0.0
+    opened_at: float = field(default_factory=time.monotonic)
+    heard_at: float = field(default_factory=time.monotonic)
     leaving: bool = False
     gone: bool = False
 

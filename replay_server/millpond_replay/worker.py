@@ -2,6 +2,7 @@
 
 import queue
 import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import TypeVar
@@ -18,8 +19,14 @@ class Worker:
     def __init__(self, after_each: Callable[[], None]) -> None:
         self._jobs: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
         self._after_each = after_each
+        self._busy: tuple[float, float | None] = (0.0, None)  # seconds, and since when if now
         self._thread = threading.Thread(target=self._run, name="millpond-tables", daemon=True)
         self._thread.start()
+
+    @property
+    def busy_seconds(self) -> float:
+        seconds, since = self._busy
+        return seconds if since is None else seconds + time.monotonic() - since
 
     def post(self, job: Callable[[], object]) -> None:
         self._jobs.put(job)
@@ -49,8 +56,10 @@ class Worker:
                 job = tuple
             if job is None:
                 return
+            self._busy = self._busy[0], time.monotonic()
             try:
                 job()
                 self._after_each()
             except Exception:
                 log.exception("table work failed")
+            self._busy = self.busy_seconds, None

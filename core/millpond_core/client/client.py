@@ -1,5 +1,7 @@
 """The client: writers, samplers and policies over one connection."""
 
+import os
+import socket
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
@@ -59,15 +61,18 @@ class Client:
         chunk_length: int = 32,
         policy: str = MAIN,
         timeout: float | None = None,
+        name: str | None = None,
     ) -> Writer:
         """Opens a writer. `lanes` sizes its credit; it is otherwise learnt from the first chunk.
 
-        `timeout` bounds each wait for room or credit.
+        `timeout` bounds each wait for room or credit. `name` labels it in the server's status and
+        metrics, and is by default this host's name and process id.
         """
         _check_counts(lanes=lanes, chunk_length=chunk_length)
         writer = Writer(
             self._open_connection(),
             _names(tables),
+            name=name or f"{socket.gethostname()}-{os.getpid()}",
             policy=policy,
             lanes=lanes,
             chunk_length=chunk_length,

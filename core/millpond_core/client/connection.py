@@ -44,8 +44,8 @@ class Connection:
     def close(self) -> None:
         self._channel.close()
 
-    def status(self) -> dict[str, Any]:
-        return status_to_dict(self._call(self.stub.GetStatus, pb.GetStatusRequest()))
+    def status(self, brief: bool = False) -> dict[str, Any]:
+        return status_to_dict(self._call(self.stub.GetStatus, pb.GetStatusRequest(brief=brief)))
 
     def update_run(self, change: pb.Run) -> None:
         self._call(self.stub.UpdateRun, change)
@@ -93,7 +93,7 @@ class Connection:
         while True:
             try:
                 self.stub.GetStatus(
-                    pb.GetStatusRequest(),
+                    pb.GetStatusRequest(brief=True),
                     metadata=self.metadata,
                     timeout=max(deadline - time.monotonic(), 1.0),
                 )

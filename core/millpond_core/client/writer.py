@@ -46,6 +46,7 @@ class Writer:
         connection: Connection,
         tables: Sequence[str],
         *,
+        name: str,
         policy: str,
         lanes: int | None,
         chunk_length: int,
@@ -65,7 +66,9 @@ class Writer:
         self._opened = self._asking = self._finished = self._closed = False
         self._joiner: Joiner[pb.WriteResponse] = Joiner()
         self._stream = Stream(connection, connection.stub.Write, self._receive)
-        opening = pb.WriteRequest.Open(writer_id=str(uuid.uuid4()), tables=tables, policy=policy)
+        opening = pb.WriteRequest.Open(
+            writer_id=str(uuid.uuid4()), tables=tables, policy=policy, name=name
+        )
         self._stream.send(pb.WriteRequest(open=opening))
         self._stream.wait(lambda: self._opened)
 
@@ -215,7 +218,7 @@ class Writer:
             raise self._refusals.popleft()
 
     def _obstacle(self, what: str) -> str:
-        status = self._connection.status()
+        status = self._connection.status(brief=True)
         if what == "credit" and self._policy not in status["policy_versions"]:
             return f'table "{self._tables[0]}" is waiting for a first policy "{self._policy}"'
         return "; ".join(

@@ -3,15 +3,13 @@
 import json
 from pathlib import Path
 
-import safetensors
-
 from millpond_core.errors import MillpondError
 from millpond_core.files import write_atomically
 from millpond_core.policies.base import Policy, make_policy
 from millpond_core.policies.settings import POLICIES
 from millpond_core.run_folder import POLICY
 from millpond_core.spaces import Spaces
-from millpond_core.weights import dump_weights
+from millpond_core.weights import dump_weights, read_weights
 
 FORMAT_VERSION = 1
 
@@ -29,16 +27,7 @@ def save_policy(policy: Policy, path: Path) -> None:
 def load_policy(path: str | Path) -> Policy:
     """The policy in a file or in a run's folder, on the CPU and in evaluation mode."""
     path = Path(path) / POLICY if Path(path).is_dir() else Path(path)
-    try:
-        with safetensors.safe_open(path, framework="pt") as file:
-            metadata, names = file.metadata() or {}, file.keys()
-            weights = {name: file.get_tensor(name) for name in names}
-    except (OSError, safetensors.SafetensorError) as error:
-        raise MillpondError(f"cannot read a policy from {path}: {error}") from None
-    if (version := metadata.get("millpond_policy_format")) is None:
-        raise MillpondError(f"{path} is a safetensors file, but not a Millpond policy")
-    if version != str(FORMAT_VERSION):
-        raise MillpondError(f"{path} has policy format {version}, which needs a newer Millpond")
+    weights, metadata = read_weights(path, "policy", FORMAT_VERSION)
     settings = POLICIES.parse(json.loads(metadata["settings"]), "policy")
     policy = make_policy(settings, Spaces.from_json(metadata["spaces"]))
     try:

@@ -50,14 +50,16 @@ class Envelope(_message.Message):
 class WriteRequest(_message.Message):
     __slots__ = ("open", "chunk", "want_credit", "piece")
     class Open(_message.Message):
-        __slots__ = ("writer_id", "tables", "policy")
+        __slots__ = ("writer_id", "tables", "policy", "name")
         WRITER_ID_FIELD_NUMBER: _ClassVar[int]
         TABLES_FIELD_NUMBER: _ClassVar[int]
         POLICY_FIELD_NUMBER: _ClassVar[int]
+        NAME_FIELD_NUMBER: _ClassVar[int]
         writer_id: str
         tables: _containers.RepeatedScalarFieldContainer[str]
         policy: str
-        def __init__(self, writer_id: _Optional[str] = ..., tables: _Optional[_Iterable[str]] = ..., policy: _Optional[str] = ...) -> None: ...
+        name: str
+        def __init__(self, writer_id: _Optional[str] = ..., tables: _Optional[_Iterable[str]] = ..., policy: _Optional[str] = ..., name: _Optional[str] = ...) -> None: ...
     class Chunk(_message.Message):
         __slots__ = ("sequence", "version", "envelope")
         SEQUENCE_FIELD_NUMBER: _ClassVar[int]
@@ -263,13 +265,15 @@ class ReserveSeedsResponse(_message.Message):
     def __init__(self, first: _Optional[int] = ...) -> None: ...
 
 class GetStatusRequest(_message.Message):
-    __slots__ = ()
-    def __init__(self) -> None: ...
+    __slots__ = ("brief",)
+    BRIEF_FIELD_NUMBER: _ClassVar[int]
+    brief: bool
+    def __init__(self, brief: bool = ...) -> None: ...
 
 class Status(_message.Message):
-    __slots__ = ("tables", "policy_versions", "actors", "waiting_actors", "episodes", "mean_return", "finished")
+    __slots__ = ("tables", "policy_versions", "actors", "waiting_actors", "episodes", "mean_return", "finished", "fleet", "busy_seconds", "busy_ratio")
     class Table(_message.Message):
-        __slots__ = ("kind", "device", "capacity", "spec_fingerprint", "inserted_steps", "open_steps", "ready_steps", "prefetched_steps", "sampled_steps", "dropped_steps", "credited_steps", "expired_leases", "refused_chunks", "fill_ratio", "policy_lag", "samplers", "writer_blocked_seconds", "sampler_blocked_seconds")
+        __slots__ = ("kind", "device", "capacity", "spec_fingerprint", "inserted_steps", "open_steps", "ready_steps", "prefetched_steps", "sampled_steps", "dropped_steps", "credited_steps", "expired_leases", "refused_chunks", "fill_ratio", "policy_lag", "samplers", "writer_blocked_seconds", "sampler_blocked_seconds", "insert_rate", "sample_rate", "writer_blocked_ratio", "sampler_blocked_ratio", "bottleneck")
         class DroppedStepsEntry(_message.Message):
             __slots__ = ("key", "value")
             KEY_FIELD_NUMBER: _ClassVar[int]
@@ -295,6 +299,11 @@ class Status(_message.Message):
         SAMPLERS_FIELD_NUMBER: _ClassVar[int]
         WRITER_BLOCKED_SECONDS_FIELD_NUMBER: _ClassVar[int]
         SAMPLER_BLOCKED_SECONDS_FIELD_NUMBER: _ClassVar[int]
+        INSERT_RATE_FIELD_NUMBER: _ClassVar[int]
+        SAMPLE_RATE_FIELD_NUMBER: _ClassVar[int]
+        WRITER_BLOCKED_RATIO_FIELD_NUMBER: _ClassVar[int]
+        SAMPLER_BLOCKED_RATIO_FIELD_NUMBER: _ClassVar[int]
+        BOTTLENECK_FIELD_NUMBER: _ClassVar[int]
         kind: str
         device: str
         capacity: int
@@ -313,7 +322,35 @@ class Status(_message.Message):
         samplers: int
         writer_blocked_seconds: float
         sampler_blocked_seconds: float
-        def __init__(self, kind: _Optional[str] = ..., device: _Optional[str] = ..., capacity: _Optional[int] = ..., spec_fingerprint: _Optional[str] = ..., inserted_steps: _Optional[int] = ..., open_steps: _Optional[int] = ..., ready_steps: _Optional[int] = ..., prefetched_steps: _Optional[int] = ..., sampled_steps: _Optional[int] = ..., dropped_steps: _Optional[_Mapping[str, int]] = ..., credited_steps: _Optional[int] = ..., expired_leases: _Optional[int] = ..., refused_chunks: _Optional[int] = ..., fill_ratio: _Optional[float] = ..., policy_lag: _Optional[float] = ..., samplers: _Optional[int] = ..., writer_blocked_seconds: _Optional[float] = ..., sampler_blocked_seconds: _Optional[float] = ...) -> None: ...
+        insert_rate: float
+        sample_rate: float
+        writer_blocked_ratio: float
+        sampler_blocked_ratio: float
+        bottleneck: str
+        def __init__(self, kind: _Optional[str] = ..., device: _Optional[str] = ..., capacity: _Optional[int] = ..., spec_fingerprint: _Optional[str] = ..., inserted_steps: _Optional[int] = ..., open_steps: _Optional[int] = ..., ready_steps: _Optional[int] = ..., prefetched_steps: _Optional[int] = ..., sampled_steps: _Optional[int] = ..., dropped_steps: _Optional[_Mapping[str, int]] = ..., credited_steps: _Optional[int] = ..., expired_leases: _Optional[int] = ..., refused_chunks: _Optional[int] = ..., fill_ratio: _Optional[float] = ..., policy_lag: _Optional[float] = ..., samplers: _Optional[int] = ..., writer_blocked_seconds: _Optional[float] = ..., sampler_blocked_seconds: _Optional[float] = ..., insert_rate: _Optional[float] = ..., sample_rate: _Optional[float] = ..., writer_blocked_ratio: _Optional[float] = ..., sampler_blocked_ratio: _Optional[float] = ..., bottleneck: _Optional[str] = ...) -> None: ...
+    class Actor(_message.Message):
+        __slots__ = ("host", "tables", "lanes", "steps", "policy_version", "waiting_for", "blocked_seconds", "silent_seconds", "step_rate", "blocked_ratio")
+        HOST_FIELD_NUMBER: _ClassVar[int]
+        TABLES_FIELD_NUMBER: _ClassVar[int]
+        LANES_FIELD_NUMBER: _ClassVar[int]
+        STEPS_FIELD_NUMBER: _ClassVar[int]
+        POLICY_VERSION_FIELD_NUMBER: _ClassVar[int]
+        WAITING_FOR_FIELD_NUMBER: _ClassVar[int]
+        BLOCKED_SECONDS_FIELD_NUMBER: _ClassVar[int]
+        SILENT_SECONDS_FIELD_NUMBER: _ClassVar[int]
+        STEP_RATE_FIELD_NUMBER: _ClassVar[int]
+        BLOCKED_RATIO_FIELD_NUMBER: _ClassVar[int]
+        host: str
+        tables: _containers.RepeatedScalarFieldContainer[str]
+        lanes: int
+        steps: int
+        policy_version: int
+        waiting_for: str
+        blocked_seconds: float
+        silent_seconds: float
+        step_rate: float
+        blocked_ratio: float
+        def __init__(self, host: _Optional[str] = ..., tables: _Optional[_Iterable[str]] = ..., lanes: _Optional[int] = ..., steps: _Optional[int] = ..., policy_version: _Optional[int] = ..., waiting_for: _Optional[str] = ..., blocked_seconds: _Optional[float] = ..., silent_seconds: _Optional[float] = ..., step_rate: _Optional[float] = ..., blocked_ratio: _Optional[float] = ...) -> None: ...
     class TablesEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -328,6 +365,13 @@ class Status(_message.Message):
         key: str
         value: int
         def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
+    class FleetEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: Status.Actor
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[Status.Actor, _Mapping]] = ...) -> None: ...
     TABLES_FIELD_NUMBER: _ClassVar[int]
     POLICY_VERSIONS_FIELD_NUMBER: _ClassVar[int]
     ACTORS_FIELD_NUMBER: _ClassVar[int]
@@ -335,6 +379,9 @@ class Status(_message.Message):
     EPISODES_FIELD_NUMBER: _ClassVar[int]
     MEAN_RETURN_FIELD_NUMBER: _ClassVar[int]
     FINISHED_FIELD_NUMBER: _ClassVar[int]
+    FLEET_FIELD_NUMBER: _ClassVar[int]
+    BUSY_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    BUSY_RATIO_FIELD_NUMBER: _ClassVar[int]
     tables: _containers.MessageMap[str, Status.Table]
     policy_versions: _containers.ScalarMap[str, int]
     actors: int
@@ -342,4 +389,7 @@ class Status(_message.Message):
     episodes: int
     mean_return: float
     finished: bool
-    def __init__(self, tables: _Optional[_Mapping[str, Status.Table]] = ..., policy_versions: _Optional[_Mapping[str, int]] = ..., actors: _Optional[int] = ..., waiting_actors: _Optional[int] = ..., episodes: _Optional[int] = ..., mean_return: _Optional[float] = ..., finished: bool = ...) -> None: ...
+    fleet: _containers.MessageMap[str, Status.Actor]
+    busy_seconds: float
+    busy_ratio: float
+    def __init__(self, tables: _Optional[_Mapping[str, Status.Table]] = ..., policy_versions: _Optional[_Mapping[str, int]] = ..., actors: _Optional[int] = ..., waiting_actors: _Optional[int] = ..., episodes: _Optional[int] = ..., mean_return: _Optional[float] = ..., finished: bool = ..., fleet: _Optional[_Mapping[str, Status.Actor]] = ..., busy_seconds: _Optional[float] = ..., busy_ratio: _Optional[float] = ...) -> None: ...
