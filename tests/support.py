@@ -1,6 +1,7 @@
 """What many tests need."""
 
 import os
+import re
 import subprocess
 import sys
 import time
@@ -72,3 +73,19 @@ def run_command(*arguments, **options):
         finally:
             process.kill()
     return process.returncode, output
+
+
+def logged(process, pattern):
+    """The first group of `pattern`, in the next line of the process's output that has it."""
+    return next(found[1] for line in process.stdout if (found := re.search(pattern, line)))
+
+
+def make_certificate(folder, names="DNS:localhost,IP:127.0.0.1"):
+    """Self-signed, by the manual's command. Gives the certificate's path and the key's."""
+    folder.mkdir(exist_ok=True)
+    command = (
+        "openssl req -x509 -newkey rsa:2048 -nodes -days 365 -subj /CN=millpond "
+        f"-addext subjectAltName={names} -keyout key.pem -out cert.pem"
+    )
+    subprocess.run(command.split(), cwd=folder, check=True, capture_output=True)
+    return folder / "cert.pem", folder / "key.pem"

@@ -1,5 +1,6 @@
 """The token and the TLS files of each end, checked before anything listens or connects."""
 
+import codecs
 import ssl
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -67,7 +68,7 @@ class ClientAccess:
 def read_token(path: Path) -> str:
     """A file's one word, whatever byte-order mark or line ending an editor gave it."""
     data = _read(path, "token file")
-    encoding = "utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
+    encoding = "utf-16" if data[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8"
     if not (token := data.decode(encoding, "replace").strip()):
         raise ConfigError(f"the token file {path} is empty")
     return token
@@ -80,7 +81,8 @@ def _check_token(token: str | None) -> None:
 
 def _read(path: str | Path, noun: str) -> bytes:
     try:
-        return Path(path).read_bytes()
+        # OpenSSL skips a byte-order mark, and gRPC does not.
+        return Path(path).read_bytes().removeprefix(codecs.BOM_UTF8)
     except OSError as error:
         raise ConfigError(f"cannot read the {noun} {path}: {error.strerror}") from None
 
@@ -91,4 +93,4 @@ def _read_certificates(path: str | Path) -> bytes:
         ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(path)
     except ssl.SSLError:
         raise ConfigError(f"{path} holds no TLS certificate as PEM") from None
-    return data.removeprefix(b"\xef\xbb\xbf")  # OpenSSL skips a byte-order mark, and gRPC does not
+    return data

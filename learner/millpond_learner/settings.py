@@ -65,6 +65,8 @@ class ReinforceSettings(GradientSettings):
 class ImpalaSettings(GradientSettings):
     needs_critic = True
 
+    # Once the policy is good, standardising blows noise up, and nothing here clips the step.
+    normalize_advantage: bool = False
     correction: bool = True
     rho_max: float = Field(1.0, gt=0)
     c_max: float = Field(1.0, gt=0)

@@ -32,7 +32,10 @@ class Monitor:
     async def keep_history(self) -> None:
         while True:
             await asyncio.sleep(1)
-            self._history.append(self._now())
+            self.remember()
+
+    def remember(self) -> None:
+        self._history.append(self._now())
 
     def totals(self) -> pb.Status:
         broker = self._broker

@@ -127,7 +127,7 @@ def test_every_public_name_resolves():
 def test_the_manual_names_every_config_key_and_public_name():
     manual = "".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
     keys = set(millpond.__all__)
-    for preset in ("cartpole", "cartpole-reinforce"):
+    for preset in sources.presets():
         config = parse(source=preset)
         parts = [config.run, config.env, config.actor, config.policy]
         for part in (*parts, *config.tables.values(), *config.learners.values()):

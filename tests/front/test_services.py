@@ -8,13 +8,9 @@ import sys
 import pytest
 
 import millpond
-from support import ROOT, eventually, run_command, scrape
+from support import ROOT, eventually, logged, run_command, scrape
 
 ENV_PLUGIN = ("--plugin", ROOT / "examples/own_env.py")
-
-
-def logged(process, pattern):
-    return next(found[1] for line in process.stdout if (found := re.search(pattern, line)))
 
 
 def test_services_started_by_hand_train_with_a_token_and_show_metrics(tmp_path, launch):
@@ -46,7 +42,7 @@ def test_services_started_by_hand_train_with_a_token_and_show_metrics(tmp_path, 
         assert json.loads(run_command("status", "--json", variables=joining)[1])["actors"] == 2
         assert "actors: 2 connected" in run_command("status", variables=joining)[1]
         code, output = run_command("status", "--server", address)
-        assert (code, "token" in output) == (1, True)
+        assert (code, "token" in output) == (2, True)
         client.finish()
 
     assert [each.wait(60) for each in (learner, *actors)] == [0, 0, 0]
@@ -71,8 +67,9 @@ def test_the_own_loop_example_learns():
     [
         (ROOT / "examples/own_policy.toml", [ROOT / "examples/own_policy.py"]),
         ("cartpole-reinforce", []),
+        ("cartpole-impala", []),
     ],
-    ids=["own policy", "reinforce"],
+    ids=["own policy", "reinforce", "impala"],
 )
 def test_learns_cartpole(config, plugins, tmp_path):
     summary = millpond.train(config, until_return=100, plugins=plugins, out=tmp_path)

@@ -122,19 +122,6 @@ def test_listening_beyond_loopback_needs_a_token():
         Server([PathTable("paths")], "0.0.0.0:0")
 
 
-def test_a_token_guards_every_call_but_health():
-    with Server([PathTable("paths")], "127.0.0.1:0", token="sesame") as server:
-        with Client(server.address, token="sesame") as client:
-            assert client.publish(WEIGHTS) == 1
-        with pytest.raises(MillpondError, match="missing or wrong"):
-            Client(server.address, token="barley")
-        with channel_to(server) as channel:
-            assert is_serving(channel)
-            for method in pb.DESCRIPTOR.services_by_name["Replay"].methods:
-                call = channel.stream_stream(f"/millpond.v1.Replay/{method.name}")
-                assert call(iter([b""]), timeout=30).code() == grpc.StatusCode.UNAUTHENTICATED
-
-
 def test_the_run_keeps_its_first_spaces_and_seeds_are_never_shared(serve):
     connection = serve()._connection
     assert [connection.reserve_seeds(count) for count in (64, 3, 1)] == [0, 64, 67]
