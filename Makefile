@@ -3,13 +3,21 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 GENERATED := millpond_core/proto
 
-.PHONY: train test lint proto check-proto learning bench
+.PHONY: train test test-deploy test-compose lint proto check-proto learning bench
 
 train: .venv/.base
 	$(BIN)/millpond train cartpole --until-return 475
 
 test: .venv/.dev
 	$(BIN)/pytest -q -n 2
+
+# Needs promtool, kustomize and iproute2, and root for its network namespaces.
+test-deploy: .venv/.dev
+	$(BIN)/pytest -q tests/deploy --ignore tests/deploy/test_compose.py
+
+# Needs a Docker engine with Compose.
+test-compose: .venv/.dev
+	$(BIN)/pytest -q tests/deploy/test_compose.py
 
 lint: .venv/.dev check-proto
 	$(BIN)/ruff check

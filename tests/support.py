@@ -48,17 +48,20 @@ def table_status(client, name="paths"):
     return client.status()["tables"][name]
 
 
+def fetch(url):
+    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url, timeout=30) as page:
+        return page.read().decode()
+
+
 def scrape(address):
-    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    with opener.open(f"http://{address}/metrics", timeout=30) as page:
-        families = text_string_to_metric_families(page.read().decode())
+    families = text_string_to_metric_families(fetch(f"http://{address}/metrics"))
     return {(s.name, *s.labels.values()): s.value for f in families for s in f.samples}
 
 
-def start_command(*arguments, variables=None, **options):
+def start_command(*arguments, variables=None, prefix=(), **options):
     clean = {key: value for key, value in os.environ.items() if not key.startswith("MILLPOND_")}
     return subprocess.Popen(
-        [sys.executable, "-m", "millpond", *map(str, arguments)],
+        [*prefix, sys.executable, "-m", "millpond", *map(str, arguments)],
         env=clean | (variables or {}),
         text=True,
         **{"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT} | options,

@@ -1,0 +1,13 @@
+apiVersion: apps/v1
+kind: StatefulSet
+metadata: { name: any }
+spec:
+  template:
+    spec:
+      tolerations:
+        - { key: nvidia.com/gpu, operator: Exists, effect: NoSchedule }
+      containers:
+        - name: millpond
+          image: millpond:cuda
+          resources:
+            limits: { nvidia.com/gpu: "1" }

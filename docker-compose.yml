@@ -1,0 +1,120 @@
+# docker compose up --scale actor=4
+#
+# docs/compose.md lists the variables, and the files under deploy/ for a GPU or more machines.
+name: millpond
+
+x-service: &service
+  image: ${MILLPOND_IMAGE:-millpond:cpu}
+  pull_policy: never # the replay server's section builds it, once, for all three
+  init: true
+  # Docker cannot tell a wrong config from a crash, so both get this many more tries.
+  restart: on-failure:${MILLPOND_RESTARTS:-5}
+  stop_grace_period: 30s
+  working_dir: /files
+  cap_drop: [ALL]
+  security_opt: [no-new-privileges:true]
+  logging: &logging
+    driver: local # rotates, where the default grows for as long as the run lasts
+  healthcheck:
+    test: [CMD, python, /src/deploy/healthcheck.py]
+    interval: 5s
+    timeout: 10s
+    start_period: 2m
+
+x-files: &files ${MILLPOND_FILES:-.}:/files:ro
+
+# A variable with no value is passed on from your shell or from .env, if it is set there.
+x-common: &common
+  MILLPOND_METRICS: 0.0.0.0:9420
+  MILLPOND_TOKEN:
+  MILLPOND_TOKEN_FILE:
+
+x-run: &run
+  MILLPOND_CONFIG: ${MILLPOND_CONFIG:-cartpole}
+  MILLPOND_OUT: /runs/${MILLPOND_RUN:-${MILLPOND_CONFIG:-cartpole}}
+  MILLPOND_ENV:
+  MILLPOND_STEPS:
+  MILLPOND_UNTIL_RETURN:
+  MILLPOND_SEED:
+  MILLPOND_SET:
+
+x-client: &client
+  MILLPOND_SERVER: replay-server:7420
+  MILLPOND_TLS_CA:
+  MILLPOND_TLS_NAME:
+
+services:
+  replay-server:
+    <<: *service
+    build:
+      context: .
+      dockerfile: deploy/Dockerfile
+      args:
+        PACKAGES: ${MILLPOND_PACKAGES:-}
+    command: replay-server
+    environment:
+      <<: [*common, *run, *client] # as a client too, for `docker compose exec ... millpond status`
+      MILLPOND_LISTEN: 0.0.0.0:7420
+      MILLPOND_HEALTH: 0.0.0.0:7421
+      MILLPOND_INSECURE: "true" # only this machine can reach it; a token still counts, if set
+      MILLPOND_TLS_CERT:
+      MILLPOND_TLS_KEY:
+    ports: ["127.0.0.1:${MILLPOND_PORT:-7420}:7420"]
+    volumes: [*files, runs:/runs]
+
+  learner:
+    <<: *service
+    command: learner
+    environment:
+      <<: [*common, *run, *client]
+      MILLPOND_PLUGIN:
+      MILLPOND_NAME:
+    volumes: [*files, runs:/runs]
+    depends_on: &server
+      replay-server: { condition: service_healthy }
+
+  actor:
+    <<: *service
+    command: actor
+    environment:
+      <<: [*common, *client]
+      MILLPOND_PLUGIN:
+      MILLPOND_LANES:
+      MILLPOND_WORKERS:
+    volumes: [*files]
+    depends_on: *server
+
+  prometheus:
+    image: prom/prometheus:v3.5.0
+    restart: unless-stopped
+    logging: *logging
+    ports: ["127.0.0.1:${MILLPOND_PROMETHEUS_PORT:-9090}:9090"]
+    volumes: [./deploy/prometheus:/etc/prometheus:ro, prometheus:/prometheus]
+    healthcheck:
+      test: [CMD, promtool, query, instant, "http://127.0.0.1:9090", "1"]
+      interval: 10s
+      start_period: 1m
+
+  grafana:
+    image: grafana/grafana:12.1.0
+    profiles: [grafana]
+    restart: unless-stopped
+    logging: *logging
+    environment:
+      GF_AUTH_ANONYMOUS_ENABLED: "true" # as a viewer
+      GF_DASHBOARDS_DEFAULT_HOME_DASHBOARD_PATH: /etc/grafana/provisioning/dashboards/millpond.json
+    ports: ["127.0.0.1:${MILLPOND_GRAFANA_PORT:-3000}:3000"]
+    volumes:
+      - ./deploy/grafana/datasources:/etc/grafana/provisioning/datasources:ro
+      - ./deploy/grafana/dashboards:/etc/grafana/provisioning/dashboards:ro
+      - grafana:/var/lib/grafana
+    depends_on: [prometheus]
+    healthcheck:
+      test: [CMD, wget, -q, --spider, "http://127.0.0.1:3000/api/health"]
+      interval: 10s
+      start_period: 1m
+
+volumes:
+  runs:
+  prometheus:
+  grafana:

@@ -1,0 +1,226 @@
+"""The Compose files, on a real Docker engine."""
+
+import json
+import os
+import re
+import shutil
+import socket
+import subprocess
+import time
+from contextlib import ExitStack
+from urllib.parse import urlencode
+
+import pytest
+
+import millpond
+from deployment import dashboard_queries, flag_variables, output_of
+from support import ROOT, eventually, fetch, make_certificate
+
+pytestmark = pytest.mark.timeout(1800)  # the first one builds the image
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def soon(condition):
+    return eventually(lambda: condition() or time.sleep(0.5), seconds=240)
+
+
+class Project:
+    """One machine's `docker compose`. Its variables are named without MILLPOND_."""
+
+    def __init__(self, name, *overrides, **variables):
+        self.command = ["docker", "compose", "--env-file", os.devnull, "-p", name]
+        for file in ("docker-compose.yml", *(f"deploy/compose.{each}.yml" for each in overrides)):
+            self.command += ["-f", ROOT / file]
+        self.variables = {k: v for k, v in os.environ.items() if not k.startswith("MILLPOND_")}
+        self.variables |= {f"MILLPOND_{k.upper()}": str(v) for k, v in variables.items()}
+
+    def __call__(self, *arguments):
+        return output_of(*self.command, *arguments, env=self.variables)
+
+    def refusal(self, *arguments):
+        command = [*self.command, *arguments]
+        done = subprocess.run(command, env=self.variables, capture_output=True, text=True)
+        assert done.returncode != 0
+        return done.stdout + done.stderr
+
+    def services(self):
+        return json.loads(self("config", "--format=json"))["services"]
+
+    def containers(self, *services):
+        ids = self("ps", "--all", "--quiet", *services).split()
+        return json.loads(output_of("docker", "inspect", *ids)) if ids else []
+
+    def exits(self, *services):
+        states = [each["State"] for each in self.containers(*services)]
+        return [each["ExitCode"] if each["Status"] == "exited" else None for each in states]
+
+    def status(self):
+        return json.loads(self("exec", "-T", "replay-server", "millpond", "status", "--json"))
+
+    def stepping(self):
+        return {name for name, actor in self.status()["fleet"].items() if actor["steps"]}
+
+    def crash(self, service):
+        """Kills the service inside its container. `docker kill` would count as a wanted stop."""
+        (container,) = self.containers(service)
+        kill = "kill -9 $(grep -lx millpond /proc/[0-9]*/comm | cut -d/ -f3)"
+        subprocess.run(["docker", "exec", container["Id"], "sh", "-c", kill])
+        soon(lambda: self.containers(service)[0]["RestartCount"] > container["RestartCount"])
+
+    def query(self, expression):
+        port = self.variables["MILLPOND_PROMETHEUS_PORT"]
+        page = fetch(f"http://127.0.0.1:{port}/api/v1/query?{urlencode({'query': expression})}")
+        return [(e["metric"], float(e["value"][1])) for e in json.loads(page)["data"]["result"]]
+
+
+@pytest.fixture
+def files(tmp_path):
+    folder = tmp_path / "files"
+    shutil.copytree(ROOT / "tests/plugins", folder)
+    folder.chmod(0o755)
+    return folder
+
+
+@pytest.fixture
+def project(files):
+    """Makes projects, and takes them down. pytest shows their logs if the test fails."""
+    made = []
+
+    def make(*overrides, **variables):
+        ours = {"image": "millpond:test", "files": files}
+        ours |= {"port": free_port(), "prometheus_port": free_port()}
+        made.append(
+            Project(f"millpond-test-{os.getpid()}-{len(made)}", *overrides, **ours | variables)
+        )
+        return made[-1]
+
+    yield make
+    with ExitStack() as stack:
+        for each in made:
+            stack.callback(each, "down", "--volumes", "--timeout=5")
+            print(each("logs", "--tail=30"))
+
+
+def test_a_run_of_a_users_plugin_is_scaled_watched_crashed_and_finished(project, files, tmp_path):
+    compose = project(config="slow_choice.toml", plugin="slow_choice.py", run="mine")
+    compose("up", "--build", "--wait", "--scale", "actor=2")
+    assert {each["State"]["Health"]["Status"] for each in compose.containers()} == {"healthy"}
+    assert (
+        len({each["Image"] for each in compose.containers("replay-server", "learner", "actor")})
+        == 1
+    )
+    assert compose("exec", "-T", "learner", "id", "-u") == "1000\n"
+    (learner,) = compose.containers("learner")
+
+    def targets():
+        found = compose.query('up{job="actor"}')
+        return {labels["instance"] for labels, _ in found} if all(up for _, up in found) else None
+
+    for count in (2, 4, 1):
+        compose("up", "--detach", "--scale", f"actor={count}")
+        soon(lambda count=count: len(compose.stepping()) == count)
+        networks = [each["NetworkSettings"]["Networks"] for each in compose.containers("actor")]
+        pages = {f"{network['IPAddress']}:9420" for each in networks for network in each.values()}
+        soon(lambda pages=pages: targets() == pages)
+        assert len(pages) == count
+        if count == 4:
+            seeds = sorted(map(int, re.findall(r"seeded from (\d+)", compose("logs", "actor"))))
+            assert [seed - seeds[0] for seed in seeds] == [0, 2, 4, 6]
+    assert compose.containers("learner")[0]["State"]["StartedAt"] == learner["State"]["StartedAt"]
+
+    soon(lambda: any(fill > 0 for _, fill in compose.query("millpond_table_fill_ratio")))
+    soon(lambda: any(rate > 0 for _, rate in compose.query("millpond:sample_rate")))
+    assert [query for query in dashboard_queries() if not compose.query(query)] == []
+    soon(lambda: compose.status()["tables"]["paths"]["bottleneck"] == "actors")
+
+    for service in ("actor", "learner", "replay-server"):
+        compose.crash(service)
+        soon(
+            lambda: compose.containers("replay-server")[0]["State"]["Health"]["Status"] == "healthy"
+        )
+        version = compose.status()["policy_versions"].get("main", 0)
+        soon(lambda v=version: compose.status()["policy_versions"].get("main", 0) > v + 3)
+    assert "resuming after" in compose("logs", "learner")
+
+    (files / "gate").touch()
+    soon(lambda: compose.exits("learner", "actor") == [0, 0])
+    compose("cp", "learner:/runs/mine", tmp_path / "mine")
+    summary = json.loads((tmp_path / "mine/summary.json").read_text())
+    assert summary["stopped_by"] == "until_return"
+    played = compose(
+        "run", "--rm", "--no-deps", "-T", "learner", "evaluate", "/runs/mine", "--json"
+    )
+    assert json.loads(played)["mean_return"] == 1
+    assert compose.exits("learner", "actor") == [0, 0]
+
+    compose("up", "--detach")
+    soon(lambda: compose.exits("learner", "actor") == [0, 0])
+    assert "finished already" in compose("logs", "learner")
+
+
+def test_a_wrong_config_is_given_up(project):
+    compose = project(set="learners.main.epoch=3")
+    compose("up", "--build", "--detach", "learner")
+    soon(lambda: compose.exits("learner") == [2])
+    assert compose.containers("learner")[0]["RestartCount"] == 5
+    assert 'did you mean "epochs"' in compose("logs", "learner")
+
+
+def test_a_head_a_learner_and_actors_as_three_projects_learn_cartpole(project, files, tmp_path):
+    """Each project has a network of its own, so they meet only at the head's published port."""
+    bridge = json.loads(output_of("docker", "network", "inspect", "bridge"))
+    host = bridge[0]["IPAM"]["Config"][0]["Gateway"]
+    _, key = make_certificate(files / "tls", f"DNS:replay-server,IP:{host}")
+    key.chmod(0o644)
+    shared = {"token": "sesame", "tls_ca": "tls/cert.pem", "until_return": 475}
+    head = project("head", **shared, bind=host, tls_cert="tls/cert.pem", tls_key="tls/key.pem")
+    shared["server"] = f"{host}:{head.variables['MILLPOND_PORT']}"
+    learner, actors = project("learner", **shared), project("actors", **shared)
+
+    head("up", "--build", "--wait", "replay-server", "prometheus")
+    assert "refused the token" in actors.refusal("run", "--rm", "-eMILLPOND_TOKEN=barley", "actor")
+    actors("up", "--detach", "--scale", "actor=2")
+    learner("up", "--detach")
+    soon(lambda: learner.exits() == [0] and actors.exits() == [0, 0])
+    assert len(head.query("max_over_time(millpond_fleet_steps_total[10m]) > 0")) == 2
+    learner("cp", "learner:/runs/cartpole", tmp_path / "run")
+    assert json.loads((tmp_path / "run/summary.json").read_text())["mean_return"] >= 475
+    assert millpond.load_policy(tmp_path / "run").action_space.n == 2
+    assert not any("sesame" in each("logs") for each in (head, learner, actors))
+
+
+def test_nothing_is_published_beyond_loopback_and_every_variable_is_a_flags():
+    compose = Project("unused")
+    assert "grafana" not in compose.services()
+    compose.command.append("--profile=grafana")
+    services = compose.services()
+    ports = [port for each in services.values() for port in each.get("ports", [])]
+    assert [port["host_ip"] for port in ports] == ["127.0.0.1"] * 3
+    for name in ("replay-server", "learner", "actor"):
+        assert set(services[name]["environment"]) <= flag_variables()
+
+
+def test_a_head_needs_a_token_and_is_never_insecure():
+    for variables in ({}, {"token": ""}):
+        assert "needs a token" in Project("unused", "head", insecure=1, **variables).refusal("up")
+    server = Project("unused", "head", token="sesame", insecure=1).services()["replay-server"]
+    assert "MILLPOND_INSECURE" not in server["environment"]
+    assert [port["host_ip"] for port in server["ports"]] == ["0.0.0.0"]
+
+
+@pytest.mark.parametrize("role", ["actors", "learner"])
+def test_a_further_machine_needs_the_heads_address(role):
+    assert "give the head's address" in Project("unused", role).refusal("up")
+
+
+@pytest.mark.parametrize("others", [[], ["head"], ["learner"]], ids=str)
+def test_the_gpu_file_gives_the_server_and_learner_a_gpu_and_cuda_torch(others):
+    services = Project("unused", *others, "gpu", token="sesame", server="head").services()
+    on_gpu = {name for name, each in services.items() if "nvidia" in str(each.get("deploy"))}
+    assert on_gpu == {"replay-server", "learner"}
+    assert services["learner"]["image"] == services["replay-server"]["image"] == "millpond:cuda"
+    assert services["replay-server"]["build"]["args"]["TORCH_INDEX"] == "https://pypi.org/simple"

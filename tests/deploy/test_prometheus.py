@@ -1,0 +1,44 @@
+import yaml
+
+from deployment import DEPLOY, dashboard_queries, metrics_named_in, output_of
+from support import ROOT, eventually, fetch, logged, scrape
+
+RULES = DEPLOY / "prometheus/rules.yml"
+
+
+def test_promtool_passes_the_config_and_the_rules_unit_tests():
+    assert "SUCCESS" in output_of("promtool", "check", "config", RULES.parent / "prometheus.yml")
+    assert "SUCCESS" in output_of("promtool", "test", "rules", ROOT / "tests/deploy/rules.test.yml")
+
+
+def test_live_metrics_pass_promtool_and_hold_all_that_rules_dashboard_and_manual_name(
+    serve, launch, tmp_path
+):
+    server = serve(max_lag=1).server
+    joining = ("--server", server.address, "--metrics=127.0.0.1:0")
+    learner = launch("learner", "cartpole", "--steps=1e9", "--out", tmp_path, *joining)
+    actor = launch("actor", *joining)
+    pages = [logged(each, r"http://(\S+)/metrics") for each in (learner, actor)]
+    eventually(lambda: scrape(pages[0]).get(("millpond_learner_updates_total",), 0) > 1)
+    live = set()
+    for page in (server.metrics_address, *pages):
+        output_of("promtool", "check", "metrics", input=fetch(f"http://{page}/metrics"))
+        live |= {name for name, *_ in scrape(page)}
+
+    rules = [r for group in yaml.safe_load(RULES.read_text())["groups"] for r in group["rules"]]
+    recorded = {rule["record"] for rule in rules if "record" in rule}
+    named = metrics_named_in(" ".join([*dashboard_queries(), *(rule["expr"] for rule in rules)]))
+    assert {"millpond_table_fill_ratio", "millpond:sample_rate"} <= named <= live | recorded
+
+    manual = (ROOT / "docs/metrics.md").read_text()
+    prefixes = ["", *metrics_named_in(manual), "millpond_"]
+    names = live | recorded | {rule["alert"] for rule in rules if "alert" in rule}
+    assert [n for n in names if all(f"`{n.removeprefix(p)}`" not in manual for p in prefixes)] == []
+
+
+def test_the_dashboard_uses_the_provisioned_data_source():
+    (source,) = yaml.safe_load((DEPLOY / "grafana/datasources/prometheus.yml").read_text())[
+        "datasources"
+    ]
+    panels = yaml.safe_load((DEPLOY / "grafana/dashboards/millpond.json").read_text())["panels"]
+    assert {panel["datasource"]["uid"] for panel in panels} == {source["uid"]}
