@@ -30,6 +30,7 @@ learning: .venv/.dev
 
 bench: .venv/.dev
 	$(BIN)/python benchmarks/training_speed.py
+	$(BIN)/python benchmarks/actor_scaling.py
 
 # The include path is mapped so that the generated modules import each other from inside core.
 protoc = .venv-proto/bin/python -m grpc_tools.protoc -I$(GENERATED)=proto/millpond/v1 \

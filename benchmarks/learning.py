@@ -21,6 +21,8 @@ class Goal:
     seeds: int
     overrides: dict[str, Any] = field(default_factory=dict)
     at_the_end: bool = False  # instead: train to the end, and judge the mean over seeds
+    least_lag: float = 0.0  # the mean over a run's batches must be this or more
+    judged: bool = True  # if not, it is there to compare with
 
 
 GOALS = {
@@ -28,6 +30,10 @@ GOALS = {
     "cartpole-4-actors": Goal("cartpole", 475, 5, {"run.actors": 4}),
     "reinforce": Goal("cartpole-reinforce", 400, 3),
     "reinforce-no-baseline": Goal("cartpole-reinforce", 400, 3, {"policy.critic": False}),
+    "impala": Goal("cartpole-impala", 475, 10, least_lag=8),
+    "impala-uncorrected": Goal(
+        "cartpole-impala", 475, 10, {"learners.main.correction": False}, judged=False
+    ),
     "pendulum": Goal("pendulum", -200, 5),
     "pendulum-to-the-end": Goal("pendulum", -200, 5, at_the_end=True),
     "hopper": Goal("hopper", 2100, 5, at_the_end=True),
@@ -35,8 +41,12 @@ GOALS = {
 MOST_STALE = 0.02
 
 
+def read_metrics(folder: str) -> list[dict[str, Any]]:
+    return [json.loads(line) for line in Path(folder, "metrics.jsonl").read_text().splitlines()]
+
+
 def reaches(name: str, goal: Goal) -> bool:
-    returns = []
+    returns, lags = [], []
     for seed in range(1, goal.seeds + 1):
         with tempfile.TemporaryDirectory() as out:
             run = millpond.train(
@@ -47,13 +57,16 @@ def reaches(name: str, goal: Goal) -> bool:
                 out=out,
                 progress=False,
             )
+            lags.append(statistics.mean(line["policy_lag"] for line in read_metrics(out)))
         returns.append(run["mean_return"])
         print(
             f"{name} seed {seed}: return {run['mean_return']:.0f} after {run['env_steps']:,} steps "
-            f"and {run['wall_seconds']:.0f} s; dropped {run['dropped_steps']['stale']} as stale",
+            f"and {run['wall_seconds']:.0f} s, at a mean lag of {lags[-1]:.1f}; "
+            f"dropped {run['dropped_steps']['stale']} as stale",
             flush=True,
         )
-    return bool((statistics.mean(returns) if goal.at_the_end else min(returns)) >= goal.target)
+    reached = (statistics.mean(returns) if goal.at_the_end else min(returns)) >= goal.target
+    return not goal.judged or (reached and min(lags) >= goal.least_lag)
 
 
 def drops_little(actors: int, max_lag: int) -> bool:
@@ -61,7 +74,7 @@ def drops_little(actors: int, max_lag: int) -> bool:
     with tempfile.TemporaryDirectory() as out:
         overrides = {"tables.paths.max_lag": max_lag}
         millpond.train("cartpole", actors=actors, overrides=overrides, out=out, progress=False)
-        lines = [json.loads(line) for line in Path(out, "metrics.jsonl").read_text().splitlines()]
+        lines = read_metrics(out)
     middle, last = lines[len(lines) // 2], lines[-1]
     stale = last["dropped_steps"]["stale"] - middle["dropped_steps"]["stale"]
     share = stale / (last["inserted_steps"] - middle["inserted_steps"])
