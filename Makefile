@@ -27,6 +27,7 @@ lint: .venv/.dev check-proto
 
 learning: .venv/.dev
 	$(BIN)/python benchmarks/learning.py
+	$(BIN)/python benchmarks/world_model.py
 
 bench: .venv/.dev
 	$(BIN)/python benchmarks/training_speed.py

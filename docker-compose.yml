@@ -26,6 +26,7 @@ x-files: &files ${MILLPOND_FILES:-.}:/files:ro
 # A variable with no value is passed on from your shell or from .env, if it is set there.
 x-common: &common
   MILLPOND_METRICS: 0.0.0.0:9420
+  MILLPOND_PLUGIN:
   MILLPOND_TOKEN:
   MILLPOND_TOKEN_FILE:
 
@@ -67,7 +68,6 @@ services:
     command: learner
     environment:
       <<: [*common, *run, *client]
-      MILLPOND_PLUGIN:
       MILLPOND_NAME:
     volumes: [*files, runs:/runs]
     depends_on: &server
@@ -78,7 +78,6 @@ services:
     command: actor
     environment:
       <<: [*common, *client]
-      MILLPOND_PLUGIN:
       MILLPOND_LANES:
       MILLPOND_WORKERS:
     volumes: [*files]

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import millpond
+from millpond.services import evaluate
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,7 @@ class Goal:
     seeds: int
     overrides: dict[str, Any] = field(default_factory=dict)
     at_the_end: bool = False  # instead: train to the end, and judge the mean over seeds
+    evaluated: bool = False  # instead: train to the end, and judge 100 episodes of each policy
     least_lag: float = 0.0  # the mean over a run's batches must be this or more
     judged: bool = True  # if not, it is there to compare with
 
@@ -36,6 +38,8 @@ GOALS = {
     ),
     "pendulum": Goal("pendulum", -200, 5),
     "pendulum-to-the-end": Goal("pendulum", -200, 5, at_the_end=True),
+    "dqn": Goal("cartpole-dqn", 475, 5, evaluated=True),
+    "sac": Goal("pendulum-sac", -200, 5, evaluated=True),
     "hopper": Goal("hopper", 2100, 5, at_the_end=True),
 }
 MOST_STALE = 0.02
@@ -52,17 +56,19 @@ def reaches(name: str, goal: Goal) -> bool:
             run = millpond.train(
                 goal.preset,
                 seed=seed,
-                until_return=None if goal.at_the_end else goal.target,
+                until_return=None if goal.at_the_end or goal.evaluated else goal.target,
                 overrides=goal.overrides,
                 out=out,
                 progress=False,
             )
+            if goal.evaluated:
+                run |= evaluate(Path(out), episodes=100, seed=0, deterministic=True)
             lags.append(statistics.mean(line["policy_lag"] for line in read_metrics(out)))
         returns.append(run["mean_return"])
         print(
             f"{name} seed {seed}: return {run['mean_return']:.0f} after {run['env_steps']:,} steps "
             f"and {run['wall_seconds']:.0f} s, at a mean lag of {lags[-1]:.1f}; "
-            f"dropped {run['dropped_steps']['stale']} as stale",
+            f"dropped {run['dropped_steps'].get('stale', 0)} as stale",
             flush=True,
         )
     reached = (statistics.mean(returns) if goal.at_the_end else min(returns)) >= goal.target

@@ -7,7 +7,12 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from millpond.registering import register_algorithm, register_env, register_policy
+    from millpond.registering import (
+        register_algorithm,
+        register_env,
+        register_policy,
+        register_scorer,
+    )
     from millpond.training import train
     from millpond_core.batch import Batch
     from millpond_core.client.client import Client
@@ -24,8 +29,11 @@ if TYPE_CHECKING:
     from millpond_core.spec import Field
     from millpond_learner.algorithm import Algorithm
     from millpond_learner.settings import LearnerSettings
+    from millpond_replay.path_table import PathTable
+    from millpond_replay.scorers.base import Scorer
+    from millpond_replay.scorers.settings import ScorerSettings
     from millpond_replay.server import Server
-    from millpond_replay.table import PathTable
+    from millpond_replay.window_table import WindowTable
 
 __all__ = [
     "Algorithm",
@@ -41,12 +49,16 @@ __all__ = [
     "Policy",
     "PolicySettings",
     "RunFinishedError",
+    "Scorer",
+    "ScorerSettings",
     "Server",
     "ServerUnavailableError",
+    "WindowTable",
     "load_policy",
     "register_algorithm",
     "register_env",
     "register_policy",
+    "register_scorer",
     "train",
 ]
 
@@ -60,16 +72,20 @@ _HOMES = {
     "Field": "millpond_core.spec",
     "LearnerSettings": "millpond_learner.settings",
     "MillpondError": "millpond_core.errors",
-    "PathTable": "millpond_replay.table",
+    "PathTable": "millpond_replay.path_table",
     "Policy": "millpond_core.policies.base",
     "PolicySettings": "millpond_core.policies.settings",
     "RunFinishedError": "millpond_core.errors",
+    "Scorer": "millpond_replay.scorers.base",
+    "ScorerSettings": "millpond_replay.scorers.settings",
     "Server": "millpond_replay.server",
     "ServerUnavailableError": "millpond_core.errors",
+    "WindowTable": "millpond_replay.window_table",
     "load_policy": "millpond_core.policies.file",
     "register_algorithm": "millpond.registering",
     "register_env": "millpond.registering",
     "register_policy": "millpond.registering",
+    "register_scorer": "millpond.registering",
     "train": "millpond.training",
 }
 

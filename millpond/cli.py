@@ -160,7 +160,7 @@ def status(
     plugin: flags.Plugin = None,
 ) -> None:
     """Show a replay server's tables, actors and policies."""
-    _prepare(plugin, threads=1)
+    _prepare(None, threads=1)  # it has no use for plugins, which may be slow to import
     from contextlib import closing
 
     from millpond.status_view import show_status

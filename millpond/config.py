@@ -19,11 +19,13 @@ from millpond_learner.settings import (
     LearnerSettings,
     Paths,
     RunSettings,
+    WorldModelSettings,
 )
-from millpond_replay.settings import PathSettings
+from millpond_replay.settings import PathSettings, TableSettings, WindowSettings, parse_table
 
 T = TypeVar("T")
 _SECTIONS = ("run", "env", "actor", "policy", "tables", "learners")
+_BUILT_IN = ("actor-critic", "dynamics", "q-network", "squashed-gaussian")
 
 
 @dataclass(frozen=True)
@@ -32,7 +34,7 @@ class Config:
     env: EnvSettings
     actor: ActorSettings
     policy: PolicySettings
-    tables: dict[str, PathSettings]
+    tables: dict[str, TableSettings]
     learners: dict[str, LearnerSettings]
 
     @classmethod
@@ -40,9 +42,7 @@ class Config:
         tables = parse_tables(sections)
         learners = _named(sections, "learners", ALGORITHMS.parse)
         _check_pairing(tables, learners)
-        policy = POLICIES.parse(sections.get("policy", {}), "policy")
-        if "reward_gamma" not in policy.model_fields_set:
-            policy = policy.model_copy(update={"reward_gamma": tables[learners[MAIN].table].gamma})
+        policy = _policy(sections.get("policy", {}), learners[MAIN], tables[learners[MAIN].table])
         config = cls(
             RunSettings.parse(sections.get("run", {}), "run"),
             EnvSettings.parse(sections.get("env", {}), "env"),
@@ -51,10 +51,8 @@ class Config:
             tables,
             learners,
         )
-        for name, learner in learners.items():
-            table = tables[learner.table]
-            learner._paths = Paths(table.gamma, table.lam, config.actor.chunk_length)
-            config._check_learner(name)
+        for name in learners:
+            config._fit_learner(name)
         return config
 
     @property
@@ -79,15 +77,30 @@ class Config:
         except TypeError as error:
             raise ConfigError(f"a config may hold only what TOML can: {error}") from None
 
-    def _check_learner(self, name: str) -> None:
+    def _fit_learner(self, name: str) -> None:
+        """Checks it against the other sections, and tells it what it needs of them."""
         learner = self.learners[name]
         table, ours, its = self.tables[learner.table], f"learners.{name}", f"tables.{learner.table}"
-        for key, steps in (
-            (f"{ours}.batch_size", learner.batch_size),
-            ("env.lanes", self.env.lanes),
-        ):
-            if steps > table.capacity:
-                raise ConfigError(f"{key} = {steps} is above {its}.capacity = {table.capacity}")
+        if learner.table_kind not in (None, table.kind):
+            raise ConfigError(f'{learner.algorithm} needs {its}.kind = "{learner.table_kind}"')
+        if self.policy.kind in _BUILT_IN and learner.policy_kind not in (None, self.policy.kind):
+            raise ConfigError(f'{learner.algorithm} needs policy.kind = "{learner.policy_kind}"')
+        if name == MAIN and isinstance(learner, WorldModelSettings):
+            raise ConfigError(f"actors follow {ours}, so a world model needs another name")
+        if self.env.lanes > table.capacity:
+            raise ConfigError(
+                f"env.lanes = {self.env.lanes} is above {its}.capacity = {table.capacity}"
+            )
+        if isinstance(table, WindowSettings):
+            table.check_batch(learner.batch_size, learner.table)
+            return
+        assert isinstance(table, PathSettings)
+        learner._paths = Paths(table.gamma, table.lam, self.actor.chunk_length)
+        if learner.batch_size > table.capacity:
+            raise ConfigError(
+                f"{ours}.batch_size = {learner.batch_size} is above "
+                f"{its}.capacity = {table.capacity}"
+            )
         if isinstance(learner, ImpalaSettings) and learner.batch_size % self.actor.chunk_length:
             raise ConfigError(
                 f"{ours}.batch_size = {learner.batch_size} is not a whole number of sequences "
@@ -101,14 +114,25 @@ class Config:
             raise ConfigError(f'{its}.policy must be "{MAIN}", the policy that actors follow')
 
 
-def parse_tables(sections: Sections) -> dict[str, PathSettings]:
+def parse_tables(sections: Sections) -> dict[str, TableSettings]:
     """All that a replay server reads."""
     if (version := sections.get("format", FORMAT_VERSION)) != FORMAT_VERSION:
         raise ConfigError(f"this config has format {version!r}, which needs a newer Millpond")
     for name in sections:
         if name not in (*_SECTIONS, "format"):
             raise ConfigError(f'unknown config section "{name}"{suggest(name, _SECTIONS)}')
-    return _named(sections, "tables", PathSettings.parse)
+    return _named(sections, "tables", parse_table)
+
+
+def _policy(values: Any, learner: LearnerSettings, table: TableSettings) -> PolicySettings:
+    """Its kind and its discount default to those that go with the main learner."""
+    if isinstance(values, Mapping) and learner.policy_kind:
+        values = {"kind": learner.policy_kind, **values}
+    policy = POLICIES.parse(values, "policy")
+    if "reward_gamma" in policy.model_fields_set:
+        return policy
+    gamma = getattr(table, "gamma", getattr(learner, "gamma", policy.reward_gamma))
+    return policy.model_copy(update={"reward_gamma": gamma})
 
 
 def _named(sections: Sections, group: str, parse: Callable[[Any, str], T]) -> dict[str, T]:
@@ -125,20 +149,27 @@ def _named(sections: Sections, group: str, parse: Callable[[Any, str], T]) -> di
     return {name: parse(values, f"{group}.{name}") for name, values in members.items()}
 
 
-def _check_pairing(tables: Mapping[str, object], learners: Mapping[str, LearnerSettings]) -> None:
+def _check_pairing(
+    tables: Mapping[str, TableSettings], learners: Mapping[str, LearnerSettings]
+) -> None:
     if MAIN not in learners:
         raise ConfigError(f"a config needs [learners.{MAIN}], whose policy the actors follow")
     for name, learner in learners.items():
         if learner.table not in tables:
             known = suggest(learner.table, tables)
             raise ConfigError(f'learners.{name}.table: there is no table "{learner.table}"{known}')
-    for table in tables:
+    for table, settings in tables.items():
         readers = [name for name, learner in learners.items() if learner.table == table]
-        if not readers:
+        if isinstance(settings, WindowSettings):
+            if settings.samples_per_insert and not readers:
+                raise ConfigError(
+                    f'no learner reads table "{table}", so its samples_per_insert cannot be met'
+                )
+        elif not readers:
             raise ConfigError(
                 f'no learner reads table "{table}": it would fill and stop the actors'
             )
-        if len(readers) > 1:
+        elif len(readers) > 1:
             raise ConfigError(
                 f'learners {" and ".join(readers)} both read table "{table}", '
                 "which serves each step only once: give each a table of its own"

@@ -1,4 +1,4 @@
-"""How a plugin gives names to its environments, policies and algorithms."""
+"""How a plugin gives names to its environments, policies, algorithms and scorers."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -8,6 +8,7 @@ from millpond_core.errors import ConfigError
 from millpond_core.plugins import Registry
 from millpond_core.policies.settings import POLICIES
 from millpond_learner.settings import ALGORITHMS
+from millpond_replay.scorers.settings import SCORERS
 
 F = TypeVar("F", bound=Callable[..., Any])
 C = TypeVar("C", bound=type)
@@ -35,6 +36,11 @@ def register_policy(name: str) -> Callable[[C], C]:
 def register_algorithm(name: str) -> Callable[[C], C]:
     """Decorates a subclass of `Algorithm`, for a learner's `algorithm` to name."""
     return _registering(ALGORITHMS, name, "Algorithm")
+
+
+def register_scorer(name: str) -> Callable[[C], C]:
+    """Decorates a subclass of `Scorer`, for a window table's `scorer` to name."""
+    return _registering(SCORERS, name, "Scorer")
 
 
 def _registering(registry: Registry[Any], name: str, base: str) -> Callable[[C], C]:

@@ -41,11 +41,13 @@ def replay_server(
     if out:
         make_folder(out)
 
+    from millpond_replay.path_table import PathTable
     from millpond_replay.server import Server
-    from millpond_replay.table import PathTable
+    from millpond_replay.window_table import WindowTable
 
-    tables = [PathTable(name, **s.model_dump(exclude={"kind"})) for name, s in settings.items()]
-    with Server(tables, listen, **vars(access), metrics=metrics, health=health) as server:
+    kinds = {"path": PathTable, "window": WindowTable}
+    tables = [kinds[s.kind](name, **s.model_dump(exclude={"kind"})) for name, s in settings.items()]
+    with Server(tables, listen, **vars(access), metrics=metrics, health=health, out=out) as server:
         with suppress(KeyboardInterrupt):
             held = ", ".join(f"{table.name} on {table.device}" for table in tables)
             log.info("listening on %s with %s", server.address, held)

@@ -84,6 +84,8 @@ def train(
     access = vars(guard) | vars(joining)
     with view or nullcontext(), Supervisor(make_folder(folder / "logs"), access) as services:
         serving = [f"--listen={address}", *next(scrapes)]
+        if any(getattr(table, "scorer", None) for table in settings.tables.values()):
+            serving += shared
         services.start("replay-server", ["replay-server", *configured, *serving])
         shared.append(f"--server={address}")
         learners = [

@@ -9,11 +9,14 @@ import urllib.request
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 from prometheus_client.parser import text_string_to_metric_families
 
 ROOT = Path(__file__).parent.parent
 PLUGIN = str(ROOT / "tests/plugins/odd_things.py")
+NO_CUDA = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+DEVICES = ["cpu", pytest.param("cuda", marks=NO_CUDA)]
 WEIGHTS = {"w": torch.zeros(1)}
 
 

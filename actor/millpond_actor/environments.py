@@ -13,6 +13,7 @@ from millpond_actor.vectors.base import Vector
 from millpond_actor.vectors.cartpole import MaskedResets
 from millpond_actor.vectors.envpool_vector import EnvPoolVector, import_envpool
 from millpond_actor.vectors.gymnasium_vector import GymnasiumVector
+from millpond_actor.vectors.info import InfoPicker
 from millpond_core.errors import ConfigError, suggest
 from millpond_core.plugins import PLUGIN_HINT
 
@@ -42,15 +43,16 @@ def check_exists(env: EnvSettings) -> None:
 def make_vector(env: EnvSettings, lanes: int, seed: int, workers: int = 1) -> Vector:
     """Lane i is seeded with `seed + i`, unless a native vector has one generator for all."""
     check_exists(env)
+    picker = InfoPicker(env.record_info)
     if env.backend == "envpool" and env.id not in _REGISTERED:
-        return EnvPoolVector(env.id, lanes, seed, workers, env.kwargs)
+        return EnvPoolVector(env.id, lanes, seed, workers, env.kwargs, picker)
     if workers > 1:
         raise ConfigError(
             "--workers sets EnvPool's threads; to give a Gymnasium environment more cores, "
             "start more actors"
         )
     try:
-        return GymnasiumVector(_gymnasium_vector(env, lanes), seed)
+        return GymnasiumVector(_gymnasium_vector(env, lanes), seed, picker)
     except gymnasium.error.DependencyNotInstalled as error:
         raise ConfigError(f'cannot make environment "{env.id}": {error}') from None
 

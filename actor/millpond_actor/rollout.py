@@ -5,7 +5,7 @@ import torch
 
 from millpond_actor.driver import Driver
 from millpond_core.arrays import Array, to_numpy, to_tensor
-from millpond_core.errors import MillpondError
+from millpond_core.errors import ConfigError, MillpondError
 from millpond_core.policies.base import has_state
 from millpond_core.tree import Path, Tree, flatten, map_tree, nest
 
@@ -33,6 +33,10 @@ class Rollout:
             if not _OURS.isdisjoint(fields):
                 taken = min(_OURS.intersection(fields))
                 raise MillpondError(f'the policy records "{taken}", a field that the actor fills')
+            if taken_names := {path[0] for path in step.info} & {*_OURS, *fields}:
+                raise ConfigError(
+                    f'env.record_info has "{min(taken_names)}", another field\'s name'
+                )
             row = {
                 "obs": obs,
                 "action": action,
@@ -43,7 +47,7 @@ class Rollout:
                 **({} if step.skip is None else {"skip": step.skip}),
                 **fields,
             }
-            _record(flat, flatten(row), t, length)
+            _record(flat, flatten(row) | step.info, t, length)
             if recurrent:
                 states_after.append(map_tree(torch.clone, state_after))
         columns = nest(flat)

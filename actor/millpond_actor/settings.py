@@ -18,6 +18,7 @@ class EnvSettings(Settings):
     backend: Literal["gymnasium", "envpool"] = "gymnasium"
     lanes: int = Field(64, ge=1)
     kwargs: dict[str, Any] = Field(default_factory=dict)
+    record_info: tuple[str, ...] = ()
 
     @field_validator("id")
     @classmethod

@@ -25,10 +25,30 @@ class PathInfo:
     """Sequences only: the recurrent state from before each one's first observation."""
 
 
-class Batch(Mapping[str, Any]):
-    """The user's fields as tensors, nested as they were written, and the table's under `info`."""
+@dataclass(frozen=True)
+class WindowInfo:
+    """What a window table adds to a batch. Each tensor is [size], but for the mask."""
 
-    def __init__(self, columns: Mapping[str, Tree], info: PathInfo) -> None:
+    mask: torch.Tensor
+    """[size, window]: false on censored steps, and on the zeros after an episode's end."""
+    key: torch.Tensor
+    source: torch.Tensor
+    """Its place in `sources`."""
+    priority: torch.Tensor
+    """0 for a window from an archive."""
+    probability: torch.Tensor
+    """Of one draw from its source; for an event, that of being a candidate."""
+    weight: torch.Tensor
+    sources: tuple[str, ...] = ("ring",)
+
+
+class Batch(Mapping[str, Any]):
+    """The user's fields as tensors, nested as they were written, and the table's under `info`.
+
+    `info` is a `PathInfo` or a `WindowInfo`.
+    """
+
+    def __init__(self, columns: Mapping[str, Tree], info: Any) -> None:
         self._columns = columns
         self.info = info
 
@@ -52,6 +72,7 @@ class FlatBatch:
     columns: dict[Path, torch.Tensor]
     state: dict[Path, torch.Tensor]
     info: dict[Path, torch.Tensor]
+    sources: tuple[str, ...] = ()  # of windows
 
     def nested(self, device: torch.device) -> Batch:
         columns, state, info = (
@@ -59,5 +80,8 @@ class FlatBatch:
             for group in (self.columns, self.state, self.info)
         )
         # A newer server may add more than this client knows of.
-        known = {each.name: info[each.name] for each in fields(PathInfo) if each.name in info}
+        kind = WindowInfo if self.sources else PathInfo
+        known = {each.name: info[each.name] for each in fields(kind) if each.name in info}
+        if self.sources:
+            return Batch(columns, WindowInfo(**known, sources=self.sources))
         return Batch(columns, PathInfo(**known, state=state if self.state else None))

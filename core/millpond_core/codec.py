@@ -84,16 +84,17 @@ def encode_batch(batch: FlatBatch) -> tuple[pb.Envelope, bytes]:
         packer.describe({path: to_numpy(tensor) for path, tensor in group.items()})
         for group in (batch.columns, batch.state, batch.info)
     )
-    return pb.Envelope(fields=fields, state=state, info=info), packer.payload()
+    return pb.Envelope(
+        fields=fields, state=state, info=info, sources=batch.sources
+    ), packer.payload()
 
 
 def decode_batch(envelope: pb.Envelope, payload: Array) -> FlatBatch:
-    return FlatBatch(
-        *(
-            {path: to_tensor(array) for path, array in _views(payload, group).items()}
-            for group in (envelope.fields, envelope.state, envelope.info)
-        )
+    fields, state, info = (
+        {path: to_tensor(array) for path, array in _views(payload, group).items()}
+        for group in (envelope.fields, envelope.state, envelope.info)
     )
+    return FlatBatch(fields, state, info, tuple(envelope.sources))
 
 
 def encode_spec(spec: Spec) -> pb.Envelope:

@@ -5,6 +5,7 @@ from typing import Any
 
 CHECKPOINT = "checkpoint.safetensors"
 CONFIG = "config.toml"
+EPOCH = "replay-epoch.json"
 LOCK = ".lock"
 METRICS = "metrics.jsonl"
 POLICY = "policy.safetensors"

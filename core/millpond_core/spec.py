@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NoReturn, Self
@@ -45,6 +46,10 @@ class Field:
             raise ConfigError(f'unknown dtype "{name}"{suggest(name, DTYPES)}')
         object.__setattr__(self, "dtype", name)
         object.__setattr__(self, "shape", tuple(map(int, shape)))
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * DTYPES[self.dtype].itemsize
 
     def __str__(self) -> str:
         return self.dtype + (str(list(self.shape)) if self.shape else "")

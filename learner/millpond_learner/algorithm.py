@@ -1,11 +1,18 @@
 """What the learning loop asks of an algorithm."""
 
-from collections.abc import Iterator
-from typing import Any, ClassVar
+from collections.abc import Callable
+from typing import Any, ClassVar, Protocol, Self
 
 from millpond_core.batch import Batch
 from millpond_core.policies.base import Policy
+from millpond_core.policies.settings import PolicySettings
 from millpond_learner.settings import LearnerSettings
+
+
+class Batches(Protocol):
+    def __iter__(self) -> Self: ...
+    def __next__(self) -> Batch: ...
+    def update_priorities(self, keys: Any, priorities: Any) -> None: ...
 
 
 class Algorithm:
@@ -24,11 +31,16 @@ class Algorithm:
     def __init__(self, policy: Policy, settings: Any) -> None:
         self.policy, self.settings = policy, settings
 
+    @classmethod
+    def _own_model(cls, settings: Any, example: Callable[[], Batch]) -> PolicySettings | None:
+        """What it trains, if not the run's policy. `example` waits for a batch from its table."""
+        return None
+
     def sample_options(self) -> dict[str, Any]:
-        """The `size`, `length` and `fields` of `Client.sample`."""
+        """Keywords for `Client.sample`: `size`, `length`, `fields`, `shares` or `beta`."""
         return {"size": self.settings.batch_size}
 
-    def update(self, batches: Iterator[Batch], progress: float) -> dict[str, float]:
+    def update(self, batches: Batches, progress: float) -> dict[str, float]:
         """Takes one batch or more, and returns figures to log. `progress` runs from 0 to 1."""
         raise NotImplementedError(f"{type(self).__name__} must define update()")
 

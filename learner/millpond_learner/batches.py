@@ -27,12 +27,18 @@ def real_steps(batch: Batch) -> torch.Tensor:
 
 
 def single_steps(batch: Batch) -> Batch:
-    """Sequences as [steps, ...], without their padding."""
-    if batch.info.mask.ndim == 1:
+    """Sequences or windows as [steps, ...], without their padding."""
+    shape = batch.info.mask.shape
+    if len(shape) == 1:
         return batch
     index = real_steps(batch).flatten().nonzero().squeeze(1)
-    stateless = Batch(batch, dataclasses.replace(batch.info, state=None))
-    return _map(lambda leaf: leaf.flatten(0, 1).index_select(0, index), stateless)
+    notes = vars(batch.info).items()
+    by_step = {k: v for k, v in notes if k != "state" and getattr(v, "shape", None) == shape}
+    columns, info = (
+        map_tree(lambda leaf: leaf.flatten(0, 1).index_select(0, index), tree)
+        for tree in (batch, by_step)
+    )
+    return Batch(columns, dataclasses.replace(batch.info, **info))
 
 
 def with_advantage(batch: Batch, advantage: torch.Tensor) -> Batch:

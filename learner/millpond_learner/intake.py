@@ -1,24 +1,29 @@
 """The batches that an algorithm takes, counted and shown to the policy on their way."""
 
 import time
-from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, Self
 
-from millpond_core.batch import Batch
+from millpond_core.batch import Batch, WindowInfo
 from millpond_core.client.client import Client
+from millpond_core.client.sampler import Sampler
 from millpond_core.policies.base import Policy
 from millpond_learner.batches import single_steps
 
 
 class Intake:
+    """`steps` counts steps of the environment: those taken from a path table, or those that a
+    window table has stored, since it serves each any number of times.
+    """
+
     def __init__(
-        self, client: Client, batches: Iterator[Batch], policy: Policy, so_far: dict[str, Any]
+        self, client: Client, batches: Sampler, policy: Policy, so_far: dict[str, Any]
     ) -> None:
         """`so_far` is the line of metrics that a checkpoint had, or empty."""
         self.steps: int = so_far.get("env_steps", 0)
         self.blocked_seconds: float = so_far.get("blocked_seconds", 0.0)
         self._connection, self._batches, self._policy = client._connection, batches, policy
+        self._inserted: int | None = None if so_far else 0
         self._first: tuple[float, int] | None = None  # when, and how many steps
         self._last_at = 0.0
         self._asker = ThreadPoolExecutor(1, "millpond-status")
@@ -31,20 +36,31 @@ class Intake:
         asked = time.monotonic()
         batch = next(self._batches)
         self._last_at = time.monotonic()
-        self._status = self._asker.submit(self._connection.status, brief=True)
         self.blocked_seconds += self._last_at - asked
+        of_windows = isinstance(batch.info, WindowInfo)
+        if of_windows and self._status:
+            return batch  # an update takes many, and its first says enough of the data
+        self._status = self._asker.submit(self._connection.status, brief=True)
         steps = single_steps(batch)
-        self.steps += len(steps.info.mask)
-        self._first = self._first or (self._last_at, self.steps)
+        if not of_windows:
+            self._count(len(steps.info.mask))
         # Statistics move before the gradient steps, so what is published is what was optimised.
         self._policy.observe(steps)
         if self._policy.return_moments is not None and steps.info.mask.any():
             self._policy.return_moments.update(steps["discounted_return"][steps.info.mask])
         return batch
 
-    def status(self) -> dict[str, Any]:
-        """The server's, as of the last batch. It was fetched while the algorithm worked."""
-        return self._status.result() if self._status else self._connection.status(brief=True)
+    def update_priorities(self, keys: Any, priorities: Any) -> None:
+        self._batches.update_priorities(keys, priorities)
+
+    def end_update(self, table: str) -> dict[str, Any]:
+        """The server's status, which was fetched while the algorithm worked."""
+        status = self._status.result() if self._status else self._connection.status(brief=True)
+        self._status, figures = None, status["tables"][table]
+        if figures["kind"] == "window":
+            before, self._inserted = self._inserted, figures["inserted_steps"]
+            self._count(0 if before is None else figures["inserted_steps"] - before)
+        return status
 
     @property
     def steps_per_second(self) -> float | None:
@@ -55,3 +71,7 @@ class Intake:
 
     def close(self) -> None:
         self._asker.shutdown()
+
+    def _count(self, steps: int) -> None:
+        self.steps += steps
+        self._first = self._first or (self._last_at, self.steps)

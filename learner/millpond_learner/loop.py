@@ -11,6 +11,7 @@ import torch
 from prometheus_client import CollectorRegistry
 
 from millpond_core.arrays import resolve_device
+from millpond_core.batch import Batch
 from millpond_core.client.client import Client
 from millpond_core.errors import ConfigError, MillpondError
 from millpond_core.policies.base import Policy, make_policy
@@ -64,12 +65,20 @@ def _train(client: Client, job: Job, report: Report, saved: Any) -> None:
         client._connection.update_run(pb.Run(settings=job.for_actors))
     log.info("waiting for an actor to report the environment's spaces")
     if (run := client._connection.wait_for_run(lambda run: run.spaces)) is None:
-        if saved and job.name != MAIN:
-            return
-        raise ConfigError("this server's run has finished: start a new server for a new run")
+        return _too_late(job)
+
+    def example() -> Batch:
+        with client.sample(job.learner.table, 1, shares={}) as batches:
+            return next(batches)
+
+    kind: type[Algorithm] = ALGORITHMS.load(job.learner.algorithm)
+    try:
+        model = kind._own_model(job.learner, example) or job.policy
+    except StopIteration:
+        return _too_late(job)
     torch.manual_seed(job.run.seed)
-    policy = make_policy(job.policy, Spaces.from_json(run.spaces)).to(device)
-    algorithm: Algorithm = ALGORITHMS.load(job.learner.algorithm)(policy, job.learner)
+    policy = make_policy(model, Spaces.from_json(run.spaces)).to(device)
+    algorithm = kind(policy, job.learner)
     if saved:
         _restore(job, algorithm, saved)
         log.info("resuming after %s steps", f"{report.latest.get('env_steps', 0):,}")
@@ -98,6 +107,12 @@ def _train(client: Client, job: Job, report: Report, saved: Any) -> None:
                 report.summarize(stopped_by)
 
 
+def _too_late(job: Job) -> None:
+    if job.name == MAIN:
+        raise ConfigError("this server's run has finished: start a new server for a new run")
+    log.warning("the run finished before this learner had a batch")
+
+
 def _learn(client: Client, job: Job, algorithm: Algorithm, intake: Intake, report: Report) -> str:
     """Returns what stopped it."""
     policy, run = algorithm.policy, job.run
@@ -109,7 +124,7 @@ def _learn(client: Client, job: Job, algorithm: Algorithm, intake: Intake, repor
             return "finish"
         if not _is_finite(policy):
             raise MillpondError(f"the weights are no longer finite after an update with {figures}")
-        status = intake.status()
+        status = intake.end_update(job.learner.table)
         report.add(intake, status, client.publish(policy.state_dict(), name=job.name), figures)
         if reason := _reason_to_stop(job, report.latest):
             return reason

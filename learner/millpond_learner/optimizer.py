@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.optim.adam import adam
 
-from millpond_learner.settings import GradientSettings
+from millpond_learner.settings import OptimizerSettings
 
 
 class Optimizer:
@@ -16,7 +16,7 @@ class Optimizer:
     step in Python, and the class takes over a second to import the compiler.
     """
 
-    def __init__(self, module: torch.nn.Module, settings: GradientSettings) -> None:
+    def __init__(self, module: torch.nn.Module, settings: OptimizerSettings) -> None:
         self._settings, self._rate = settings, settings.learning_rate
         self._parameters: list[Tensor] = [p for p in module.parameters() if p.requires_grad]
         self._moments = [

@@ -6,26 +6,34 @@ One thread calls everything here, and `pump` after each call. Other threads may 
 import itertools
 import time
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 
 import numpy as np
 
+from millpond_core.arrays import Array
+from millpond_core.batch import FlatBatch
 from millpond_core.chunk import Chunk
 from millpond_core.errors import ChunkError, ConfigError, MillpondError, RunFinishedError, suggest
 from millpond_replay.episodes import Episodes
+from millpond_replay.feed import Feed
 from millpond_replay.leases import Leases
 from millpond_replay.paths.feed import PathFeed
-from millpond_replay.paths.store import PathStore, Request
+from millpond_replay.paths.store import PathStore
 from millpond_replay.sessions import SamplerSession, Take, Want, WriterSession, log, on_failure
+from millpond_replay.store import Request, Store
+from millpond_replay.windows.feed import WindowFeed
 
 REMEMBERED_WRITERS = 100_000
 LONGEST_NAME = 100
 
 
 class Broker:
-    def __init__(self, stores: Sequence[PathStore]) -> None:
-        self.feeds = {store.name: PathFeed(store) for store in stores}
+    def __init__(self, stores: Sequence[Store]) -> None:
+        self.feeds: dict[str, Feed] = {
+            store.name: PathFeed(store) if isinstance(store, PathStore) else WindowFeed(store)
+            for store in stores
+        }
         self.writers: dict[str, WriterSession] = {}
         self.policies: dict[str, tuple[int, bytes]] = {}
         self.episodes = Episodes()
@@ -34,7 +42,7 @@ class Broker:
         self._leases = Leases(self.feeds)
         self._last_stored: OrderedDict[str, int] = OrderedDict()
         self._with_chunks: list[WriterSession] = []
-        self._waiting_samplers: list[PathFeed] = []
+        self._waiting_samplers: list[Feed] = []
         self._pumped_at = time.monotonic()
 
     # Writers
@@ -47,17 +55,19 @@ class Broker:
         if len(name) > LONGEST_NAME or not name.isprintable():
             raise ConfigError(f"a writer's name may have up to {LONGEST_NAME} printable characters")
         feeds = [self._feed(table) for table in dict.fromkeys(tables)]
-        for feed in feeds:
-            settings = feed.store.settings
+        paths = _paths_among(feeds)
+        for store in (feed.store for feed in paths):
+            settings = store.settings
             if settings.max_lag is not None and settings.policy != policy:
                 raise ConfigError(
-                    f'table "{feed.store.name}" counts lag in versions of policy '
+                    f'table "{store.name}" counts lag in versions of policy '
                     f'"{settings.policy}", but this writer follows "{policy}"'
                 )
         if id in self.writers:
             self.end_writer(self.writers[id], MillpondError("this writer has connected again"))
         writer.id, writer.name, writer.policy = id, self._unused(name or "writer"), policy
         writer.tables = [feed.store.name for feed in feeds]
+        writer.pacers = [feed.store.name for feed in paths] or writer.tables
         writer.answered = self._last_stored.get(id, 0)
         self.writers[id] = writer
         for feed in feeds:
@@ -107,6 +117,15 @@ class Broker:
     def take(self, sampler: SamplerSession, batch_id: int, timeout: float) -> None:
         sampler.take, sampler.hungry = Take(batch_id, time.monotonic() + timeout), True
 
+    def used(self, sampler: SamplerSession) -> None:
+        self._windows(sampler.table).use(sampler)
+
+    def update(self, sampler: SamplerSession, keys: Array, priorities: Array) -> None:
+        self._windows(sampler.table).store.update(keys, priorities)
+
+    def top(self, table: str, request: Request) -> FlatBatch:
+        return self._windows(table).store.top(request)
+
     def end_sampler(self, sampler: SamplerSession, error: Exception | None) -> None:
         if sampler.table:
             self.feeds[sampler.table].detach(sampler, error)
@@ -119,7 +138,7 @@ class Broker:
     def publish(self, name: str, weights: bytes) -> int:
         version = self.policies.get(name, (0, b""))[0] + 1
         self.policies[name] = version, weights
-        for feed in self.feeds.values():
+        for feed in _paths_among(self.feeds.values()):
             if feed.store.settings.policy == name:
                 feed.advance(version)
         return version
@@ -151,7 +170,7 @@ class Broker:
         for writer in self.waiting_writers:
             writer.blocked_seconds += seconds
             writer.heard_at = now
-            for name in writer.tables:
+            for name in writer.pacers:
                 self.feeds[name].writer_blocked_seconds += seconds
         for feed in self._waiting_samplers:
             feed.sampler_blocked_seconds += seconds
@@ -160,11 +179,11 @@ class Broker:
         """Writers take turns, and one that waits for room is not overtaken at its tables."""
         full: set[str] = set()
         for writer in self._with_chunks:
-            if not self.finished and full.intersection(writer.tables):
+            if not self.finished and full.intersection(writer.pacers):
                 continue
             with on_failure(partial(self.end_writer, writer)):
                 if not self._answer(writer, now):
-                    full.update(writer.tables)
+                    full.update(writer.pacers)
                     continue
             return True
         return False
@@ -204,7 +223,7 @@ class Broker:
         feeds = [self.feeds[name] for name in writer.tables]
         for feed in feeds:
             feed.store.check(writer, chunk)
-        if full := [feed.store.name for feed in feeds if not feed.has_room(chunk)]:
+        if full := [name for name in writer.pacers if not self.feeds[name].has_room(chunk)]:
             if self.finished:
                 raise RunFinishedError(
                     f'table "{full[0]}" is full and the run has finished; nothing was stored'
@@ -233,7 +252,16 @@ class Broker:
         choices = itertools.chain([name], (f"{name}#{n}" for n in itertools.count(2)))
         return next(choice for choice in choices if choice not in taken)
 
-    def _feed(self, name: str) -> PathFeed:
+    def _feed(self, name: str) -> Feed:
         if name not in self.feeds:
             raise ConfigError(f'this server has no table "{name}"{suggest(name, self.feeds)}')
         return self.feeds[name]
+
+    def _windows(self, name: str) -> WindowFeed:
+        if not isinstance(feed := self._feed(name), WindowFeed):
+            raise ConfigError(f'table "{name}" serves paths, which have no priorities')
+        return feed
+
+
+def _paths_among(feeds: Iterable[Feed]) -> list[PathFeed]:
+    return [feed for feed in feeds if isinstance(feed, PathFeed)]

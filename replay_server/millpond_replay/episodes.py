@@ -23,7 +23,10 @@ class Episodes:
         raw = chunk.columns.get(("raw_reward",))
         usable = raw is not None and raw.ndim == 2 and raw.dtype.kind in "iuf"
         if raw is None or not (usable and np.isfinite(raw[chunk.real]).all()):
-            raw = chunk["reward"]
+            raw = chunk.columns.get(("reward",))
+        if raw is None:  # a window table needs no rewards
+            self.count += int(chunk.ended.sum())
+            return
         reward = np.ascontiguousarray(np.where(chunk.real, raw, 0), np.float64)
         returns = _finish(running, reward, np.ascontiguousarray(chunk.ended))
         if len(returns):

@@ -2,12 +2,12 @@
 
 from collections.abc import Callable, Mapping
 
-from millpond_replay.paths.feed import PathFeed
+from millpond_replay.feed import Feed
 from millpond_replay.sessions import Lease, Want, WriterSession
 
 
 class Leases:
-    def __init__(self, feeds: Mapping[str, PathFeed]) -> None:
+    def __init__(self, feeds: Mapping[str, Feed]) -> None:
         self.line: list[WriterSession] = []
         self._feeds = feeds
 
@@ -31,14 +31,14 @@ class Leases:
         for writer in list(self.line):
             want = writer.want
             assert want
-            if writer.policy not in policies or busy.intersection(writer.tables):
+            if writer.policy not in policies or busy.intersection(writer.pacers):
                 continue
-            feeds = [self._feeds[name] for name in writer.tables]
+            feeds = [self._feeds[name] for name in writer.pacers]
             ahead = want.after_sequence > writer.answered
             length = min(feed.allowance(want.lanes, want.length, ahead) for feed in feeds)
             if length == 0:
                 # One whose chunk is still on its way may be hung, and holds nobody up.
-                busy.update(() if ahead else writer.tables)
+                busy.update(() if ahead else writer.pacers)
                 continue
             version, weights = policies[writer.policy]
             seconds = min(feed.store.settings.lease_seconds for feed in feeds)
@@ -64,13 +64,13 @@ class Leases:
     def revoke(self, writer: WriterSession, done: Callable[[Lease], bool]) -> None:
         for lease in [each for each in writer.leases if done(each)]:
             writer.leases.remove(lease)
-            for name in writer.tables:
+            for name in writer.pacers:
                 if lease in self._feeds[name].leases:
                     self._feeds[name].leases.remove(lease)
 
     def reclaim(self, now: float) -> None:
         """Stops counting on steps that are overdue, or that would be stale when they came."""
         for feed in self._feeds.values():
-            fresh = [lease for lease in feed.leases if not feed.store.is_stale(lease.version)]
+            fresh = [lease for lease in feed.leases if not feed.is_stale(lease.version)]
             feed.leases = [lease for lease in fresh if now < lease.granted_at + lease.seconds]
             feed.expired_leases += len(fresh) - len(feed.leases)

@@ -12,7 +12,7 @@ from millpond_replay.status import Monitor
 # Each is millpond_table_NAME, from the field NAME of a table's status.
 _BY_TABLE: dict[str, tuple[type[Gauge | Counter], str]] = {
     "fill_ratio": (Gauge, "Steps held over capacity."),
-    "open_steps": (Gauge, "Steps in paths that have not closed."),
+    "open_steps": (Gauge, "Steps whose path or window is not complete."),
     "ready_steps": (Gauge, "Steps that could be served."),
     "prefetched_steps": (Gauge, "Steps sent to samplers and not yet taken."),
     "credited_steps": (Gauge, "Steps that writers hold credit for."),
@@ -24,6 +24,16 @@ _BY_TABLE: dict[str, tuple[type[Gauge | Counter], str]] = {
     "refused_chunks": (Counter, "Chunks that the server refused."),
     "writer_blocked_seconds": (Counter, "Time spent waiting for credit or room, over all writers."),
     "sampler_blocked_seconds": (Counter, "Time spent waiting for a batch, over all samplers."),
+    "priority_updates": (Counter, "Priorities sent for windows."),
+    "stale_updates": (Counter, "Priorities sent for windows that had left the ring."),
+    "unscored_windows": (Counter, "Windows on which the scorer failed."),
+}
+# The same for fields that are maps, whose keys are a second label.
+_BY_TABLE_AND: dict[str, tuple[type[Gauge | Counter], str, str]] = {
+    "dropped_steps": (Counter, "reason", "Steps never served."),
+    "served_windows": (Counter, "source", "Windows that samplers have taken."),
+    "archive_fill_ratio": (Gauge, "archive", "Windows held over capacity."),
+    "limiter_waits": (Counter, "side", "Times that the limiter began to hold a side back."),
 }
 # Each is millpond_fleet_NAME, from the field NAME of an actor's status.
 _BY_ACTOR: dict[str, tuple[type[Gauge | Counter], str]] = {
@@ -53,13 +63,12 @@ class StatusCollector(Collector):
                 family.add_metric([actor, state.host], getattr(state, name))
             yield family
 
-        dropped = Counter(
-            "millpond_table_dropped_steps", "Steps never served.", labels=["table", "reason"]
-        )
-        for table, figures in status.tables.items():
-            for reason, steps in figures.dropped_steps.items():
-                dropped.add_metric([table, reason], steps)
-        yield dropped
+        for name, (kind, label, meaning) in _BY_TABLE_AND.items():
+            family = kind(f"millpond_table_{name}", meaning, labels=["table", label])
+            for table, figures in status.tables.items():
+                for key, value in getattr(figures, name).items():
+                    family.add_metric([table, key], value)
+            yield family
 
         versions = Gauge("millpond_policy_version", "The newest version.", labels=["policy"])
         for name, version in status.policy_versions.items():

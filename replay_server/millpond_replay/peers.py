@@ -52,8 +52,8 @@ class WriterOutbox(Outbox):
 
 
 class SamplerOutbox(Outbox):
-    def opened(self) -> None:
-        self._send(pb.SampleResponse(opened={}))
+    def opened(self, windows: bool) -> None:
+        self._send(pb.SampleResponse(opened={"windows": windows}))
 
     def batch(self, batch_id: int, batch: FlatBatch) -> None:
         envelope, payload = codec.encode_batch(batch)

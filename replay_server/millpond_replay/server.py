@@ -25,10 +25,12 @@ from millpond_core.proto.replay_pb2_grpc import add_ReplayServicer_to_server
 from millpond_core.status import status_to_dict
 from millpond_replay.auth import RequireToken
 from millpond_replay.broker import Broker
+from millpond_replay.epoch import next_epoch
 from millpond_replay.metrics import StatusCollector
 from millpond_replay.service import Service
 from millpond_replay.status import Monitor
-from millpond_replay.table import PathTable
+from millpond_replay.table import Table
+from millpond_replay.windows.store import WindowStore
 from millpond_replay.worker import Worker
 
 T = TypeVar("T")
@@ -49,11 +51,12 @@ class Server:
     Port 0 picks a free port; `address`, `metrics_address` and `health_address` say which. An
     address that is not loopback needs a `token`, or `insecure=True`. `tls_cert` and `tls_key` are
     PEM files. `health` is a further port that answers only gRPC health checks, and never with TLS.
+    In the folder `out` it counts its starts, so that no later one gives out a window's key again.
     """
 
     def __init__(
         self,
-        tables: Iterable[PathTable],
+        tables: Iterable[Table],
         address: str = DEFAULT_ADDRESS,
         *,
         token: str | None = None,
@@ -62,12 +65,17 @@ class Server:
         tls_key: str | Path | None = None,
         metrics: str | None = None,
         health: str | None = None,
+        out: str | Path | None = None,
     ) -> None:
         listen, access = Address.parse(address), ServerAccess(token, insecure, tls_cert, tls_key)
         access.check_listening(listen)
         tables = list(tables)
         _check_tables(tables)
         broker = Broker([table._store for table in tables])
+        if windows := [t._store for t in tables if isinstance(t._store, WindowStore)]:
+            epoch = next_epoch(out)
+            for store in windows:
+                store.keys.begin(epoch, store.inserted)
         with ExitStack() as stack:
             for table in tables:
                 table._served = True
@@ -139,7 +147,7 @@ async def _stop(server: grpc.aio.Server, checks: Any) -> None:
     await asyncio.sleep(0)  # lets the cancelled calls hand their sessions back to the worker
 
 
-def _check_tables(tables: list[PathTable]) -> None:
+def _check_tables(tables: list[Table]) -> None:
     names = [table.name for table in tables]
     if not names:
         raise ConfigError("a server needs at least one table")

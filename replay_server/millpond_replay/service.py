@@ -8,20 +8,22 @@ from typing import Any, NoReturn, TypeAlias
 from urllib.parse import unquote
 
 import grpc
+import numpy as np
 
 from millpond_core import codec
 from millpond_core.arrays import Array
 from millpond_core.chunk import Chunk
 from millpond_core.errors import ChunkError, MillpondError
 from millpond_core.pieces import Joiner, split
+from millpond_core.priorities import checked_update
 from millpond_core.proto import replay_pb2 as pb
 from millpond_core.proto.replay_pb2_grpc import ReplayServicer
 from millpond_core.settings import MAIN
 from millpond_replay.broker import Broker
-from millpond_replay.paths.store import Request
 from millpond_replay.peers import Outbox, SamplerOutbox, WriterOutbox
 from millpond_replay.sessions import SamplerSession, Want, WriterSession, on_failure
 from millpond_replay.status import Monitor
+from millpond_replay.store import Request
 from millpond_replay.worker import Worker
 
 Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
@@ -84,22 +86,44 @@ class Service(ReplayServicer):
         sampler = SamplerSession(outbox)
         post = self._poster(sampler, partial(broker.end_sampler, sampler))
 
+        def update(_: SamplerSession, sent: pb.SampleRequest.Update) -> None:
+            keys, priorities = sent.keys, sent.priorities
+            if len(keys) % 8 or len(priorities) % 4:
+                raise MillpondError("an update is whole int64 keys and float32 priorities")
+            arrays = np.frombuffer(keys, "<i8"), np.frombuffer(priorities, "<f4")
+            broker.update(sampler, *checked_update(*arrays))
+
         async def read() -> None:
             opening = (await _first(requests)).open
-            size = opening.size if opening.HasField("size") else None
-            length = opening.length if opening.HasField("length") else None
-            post(
-                broker.open_sampler, opening.table, Request(size, length, [*opening.fields] or None)
-            )
+            post(broker.open_sampler, opening.table, _request(opening))
             async for message in requests:
-                if not message.HasField("take"):
-                    raise MillpondError('after "open" a sampler sends "take"')
-                take = message.take
-                timeout = take.timeout_seconds if take.HasField("timeout_seconds") else math.inf
-                post(broker.take, take.batch_id, timeout)
+                if message.HasField("take"):
+                    take = message.take
+                    timeout = take.timeout_seconds if take.HasField("timeout_seconds") else math.inf
+                    post(broker.take, take.batch_id, timeout)
+                elif message.HasField("used"):
+                    post(broker.used)
+                elif message.HasField("update"):
+                    post(update, message.update)
+                else:
+                    raise MillpondError('after "open" a sampler sends "take", "used" or "update"')
             post(broker.end_sampler, None)
 
         await _converse(context, outbox, read, partial(post, broker.end_sampler))
+
+    async def TopPriorities(self, asked: pb.TopPrioritiesRequest, context: Context) -> None:
+        outbox = SamplerOutbox()
+
+        def answer() -> None:
+            with on_failure(outbox.end):
+                request = Request(asked.count, None, [*asked.fields] or None)
+                outbox.batch(1, self._broker.top(asked.table, request))
+                outbox.end(None)
+
+        async def ask() -> None:
+            self._worker.post(answer)
+
+        await _converse(context, outbox, ask, outbox.end)
 
     async def Publish(self, requests: AsyncIterator[pb.PublishRequest], context: Context) -> None:
         def publish(name: str, payload: Array) -> int:
@@ -185,6 +209,16 @@ class Service(ReplayServicer):
                     job(session, *args)
 
         return lambda *call: self._worker.post(partial(run, *call))
+
+
+def _request(opening: pb.SampleRequest.Open) -> Request:
+    return Request(
+        opening.size if opening.HasField("size") else None,
+        opening.length if opening.HasField("length") else None,
+        [*opening.fields] or None,
+        dict(opening.shares.by_source) if opening.HasField("shares") else None,
+        opening.beta if opening.HasField("beta") else None,
+    )
 
 
 def _host(peer: str) -> str:

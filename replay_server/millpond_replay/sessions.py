@@ -6,14 +6,14 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from millpond_core.arrays import Array
 from millpond_core.batch import FlatBatch
 from millpond_core.chunk import Chunk
 from millpond_core.errors import ChunkError, MillpondError
 from millpond_core.spec import Spec
-from millpond_replay.paths.store import Request, Reservation
+from millpond_replay.store import Request
 
 log = logging.getLogger("millpond")
 
@@ -27,7 +27,7 @@ class WriterPeer(Protocol):
 
 
 class SamplerPeer(Protocol):
-    def opened(self) -> None: ...
+    def opened(self, windows: bool) -> None: ...
     def batch(self, batch_id: int, batch: FlatBatch) -> None: ...
     def recall(self) -> None: ...
     def taken(self) -> None: ...
@@ -62,6 +62,7 @@ class WriterSession:
     id: str = ""
     name: str = ""
     tables: list[str] = field(default_factory=list)
+    pacers: list[str] = field(default_factory=list)  # those of the tables that hold it back
     policy: str = ""
     answered: int = 0  # the last sequence number with an ack or a refusal
     pending: deque[tuple[int, Chunk | ChunkError]] = field(default_factory=deque)
@@ -89,7 +90,7 @@ class SamplerSession:
     peer: SamplerPeer
     table: str = ""
     request: Request = field(default_factory=lambda: Request(None))
-    held: deque[tuple[int, Reservation]] = field(default_factory=deque)
+    held: deque[tuple[int, Any]] = field(default_factory=deque)  # ids, and the feed's notes
     batches_sent: int = 0
     take: Take | None = None
     hungry: bool = False  # it has asked since it last got a batch, even if it then timed out

@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 from millpond_core.proto import replay_pb2 as pb
 from millpond_replay.broker import Broker
-from millpond_replay.paths.feed import PathFeed
 from millpond_replay.sessions import WriterSession
 from millpond_replay.worker import Worker
 
@@ -40,7 +39,7 @@ class Monitor:
     def totals(self) -> pb.Status:
         broker = self._broker
         return pb.Status(
-            tables={name: _table(feed) for name, feed in broker.feeds.items()},
+            tables={name: pb.Status.Table(**feed.figures()) for name, feed in broker.feeds.items()},
             policy_versions={name: newest[0] for name, newest in broker.policies.copy().items()},
             actors=len(broker.writers),
             waiting_actors=len(broker.waiting_writers),
@@ -60,11 +59,12 @@ class Monitor:
             before = then.totals.tables[name]
             table.insert_rate = (table.inserted_steps - before.inserted_steps) / seconds
             table.sample_rate = (table.sampled_steps - before.sampled_steps) / seconds
-            blocked = [each.blocked_ratio for each in status.fleet.values() if name in each.tables]
+            writers = [writer for writer in now.writers if name in writer.tables]
+            blocked = [status.fleet[w.name].blocked_ratio * (name in w.pacers) for w in writers]
             table.writer_blocked_ratio = fmean(blocked or [0])
             waited = table.sampler_blocked_seconds - before.sampler_blocked_seconds
             table.sampler_blocked_ratio = _share(waited, seconds * max(table.samplers, 1))
-            table.bottleneck = bottleneck(status, table, len(blocked))
+            table.bottleneck = bottleneck(status, table, len(writers))
         return status
 
     def _now(self) -> _Moment:
@@ -107,28 +107,4 @@ def _actor(writer: WriterSession, then: _Moment, now: _Moment) -> pb.Status.Acto
         silent_seconds=max(now.at - writer.heard_at, 0.0),
         step_rate=(steps - steps_then) / seconds,
         blocked_ratio=_share(blocked - blocked_then, seconds),
-    )
-
-
-def _table(feed: PathFeed) -> pb.Status.Table:
-    store = feed.store
-    return pb.Status.Table(
-        kind=store.settings.kind,
-        device=str(store.device),
-        capacity=store.settings.capacity,
-        spec_fingerprint=store.spec.fingerprint if store.spec else "",
-        inserted_steps=store.inserted,
-        open_steps=store.open,
-        ready_steps=store.ready.steps,
-        prefetched_steps=store.reserved,
-        sampled_steps=store.sampled,
-        dropped_steps=store.dropped,
-        credited_steps=sum(lease.lanes * max(lease.length, 0) for lease in feed.leases.copy()),
-        expired_leases=feed.expired_leases,
-        refused_chunks=feed.refused_chunks,
-        fill_ratio=min(store.held / store.settings.capacity, 1.0),
-        policy_lag=store.lag,
-        samplers=len(feed.samplers),
-        writer_blocked_seconds=feed.writer_blocked_seconds,
-        sampler_blocked_seconds=feed.sampler_blocked_seconds,
     )

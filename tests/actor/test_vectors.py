@@ -12,6 +12,7 @@ from millpond_actor.loop import first_seed
 from millpond_actor.settings import Assignment, EnvSettings
 from millpond_actor.vectors.base import copied, legal
 from millpond_actor.vectors.gymnasium_vector import GymnasiumVector
+from millpond_actor.vectors.info import InfoPicker
 from millpond_core.plugins import load_plugins
 from millpond_core.policies.base import make_policy
 from millpond_core.policies.settings import PolicySettings
@@ -22,7 +23,9 @@ load_plugins([PLUGIN])
 
 CARTPOLES = {
     "native": lambda: make_vector(EnvSettings(id="CartPole-v1"), 8, 0),
-    "native next-step": lambda: GymnasiumVector(gymnasium.make_vec("CartPole-v1", 8), 0),
+    "native next-step": lambda: GymnasiumVector(
+        gymnasium.make_vec("CartPole-v1", 8), 0, InfoPicker(())
+    ),
     "envpool": lambda: make_vector(EnvSettings(id="CartPole-v1", backend="envpool"), 8, 0, 2),
 }
 

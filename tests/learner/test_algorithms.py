@@ -14,8 +14,7 @@ from millpond_learner.optimizer import Optimizer
 from millpond_learner.ppo import PPO
 from millpond_learner.reinforce import Reinforce
 from millpond_learner.settings import GradientSettings, PPOSettings, ReinforceSettings
-
-NO_CUDA = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+from support import DEVICES
 
 
 def fresh_policy(**settings):
@@ -48,7 +47,7 @@ def test_minibatches_are_shuffled_and_keep_a_short_last_one():
     assert torch.cat([part["obs"] for part in parts]).equal(batch["obs"][order])
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=NO_CUDA)])
+@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("limit", [None, 0.01, 1000.0])
 def test_the_optimizer_is_torchs_adam_with_clipping_and_decay(limit, device):
     torch.manual_seed(0)

@@ -7,13 +7,12 @@ from gymnasium import spaces
 from stable_baselines3.common.buffers import RolloutBuffer
 
 from millpond import PathTable
-from support import ROOT, chunk, lane
+from support import DEVICES, ROOT, chunk, lane
 
 CASES = json.loads((ROOT / "tests/cases/advantages.json").read_text())
-NO_CUDA = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=NO_CUDA)])
+@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("step_by_step", [False, True], ids=["one chunk", "whole episodes"])
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case["name"])
 def test_worked_case_through_a_server(case, step_by_step, device, serve):

@@ -5,9 +5,7 @@ import pytest
 import torch
 
 from millpond import ChunkError, ConfigError, Field, MillpondError, PathTable
-from support import chunk, lane
-
-NO_CUDA = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+from support import DEVICES, chunk, lane
 
 
 class ListModel:
@@ -43,7 +41,7 @@ class ListModel:
         path.clear()
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=NO_CUDA)])
+@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("whole_episodes", [False, True])
 @pytest.mark.parametrize("seed", range(4))
 def test_matches_a_list_model_under_random_writers_and_batches(seed, whole_episodes, device):

@@ -7,7 +7,7 @@ import numpy as np
 import numpy.typing as npt
 
 from millpond_core.spaces import Spaces
-from millpond_core.tree import Tree, map_tree
+from millpond_core.tree import Path, Tree, map_tree
 
 Flags = npt.NDArray[np.bool_]
 
@@ -21,6 +21,7 @@ class Step(NamedTuple):
     truncated: Flags
     skip: Flags | None  # lanes that only reset, in a vector that spends a step on that
     obs: Tree  # to act on next
+    info: dict[Path, npt.NDArray[Any]]  # the entries to record
 
 
 class Vector(Protocol):

@@ -9,15 +9,16 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
 from gymnasium.wrappers import TransformObservation
 
 from millpond_actor.vectors.base import Step, copied, legal
+from millpond_actor.vectors.info import InfoPicker
 from millpond_core.spaces import Spaces
 from millpond_core.tree import Tree, flatten
 
 
 class GymnasiumVector:
-    def __init__(self, envs: VectorEnv[Any, Any, Any], seed: int) -> None:
+    def __init__(self, envs: VectorEnv[Any, Any, Any], seed: int, picker: InfoPicker) -> None:
         self.lanes = envs.num_envs
         self.spaces = Spaces(envs.single_observation_space, envs.single_action_space)
-        self._envs, self._seed = envs, seed
+        self._envs, self._seed, self._picker = envs, seed, picker
         self._ended = np.zeros(self.lanes, bool)
         # Vectors of one environment class may share their metadata, so the attribute comes first.
         inner = envs.unwrapped
@@ -40,7 +41,11 @@ class GymnasiumVector:
         ended = terminated | truncated
         if self._mode is AutoresetMode.NEXT_STEP:
             skip, self._ended = self._ended, ended & ~self._ended
-            return Step(obs, reward, terminated & ~skip, truncated & ~skip, skip, obs)
+            picked = self._picker.pick((info, ~skip))
+            return Step(obs, reward, terminated & ~skip, truncated & ~skip, skip, obs, picked)
+        # Where a same-step vector has reset a lane, `info` is that of the reset.
+        was_reset = ended & (self._mode is AutoresetMode.SAME_STEP and "final_info" in info)
+        picked = self._picker.pick((info, ~was_reset), (info.get("final_info", {}), was_reset))
         next_obs = obs
         if ended.any():
             next_obs, reward = copied(obs), np.array(reward)
@@ -48,7 +53,7 @@ class GymnasiumVector:
                 obs = self._envs.reset(options={"reset_mask": ended})[0]
             else:
                 _insert_finals(next_obs, info["final_obs"], np.flatnonzero(ended))
-        return Step(next_obs, reward, terminated, truncated, None, obs)
+        return Step(next_obs, reward, terminated, truncated, None, obs, picked)
 
     def close(self) -> None:
         self._envs.close()

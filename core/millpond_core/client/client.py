@@ -12,9 +12,11 @@ from typing import Any, Self
 
 import torch
 
+from millpond_core import codec
 from millpond_core.access import ClientAccess
 from millpond_core.address import DEFAULT_ADDRESS
 from millpond_core.arrays import resolve_device
+from millpond_core.batch import Batch
 from millpond_core.client.connection import Connection
 from millpond_core.client.sampler import Sampler
 from millpond_core.client.stream import Stream
@@ -88,21 +90,43 @@ class Client:
         *,
         length: int | None = None,
         fields: str | Sequence[str] | None = None,
+        shares: Mapping[str, float] | None = None,
+        beta: float | None = None,
         device: str | torch.device = "cpu",
         timeout: float | None = None,
     ) -> Sampler:
         """Opens a stream of batches of exactly `size` steps, or with None, of all there are.
 
-        With `length` they are padded time-major sequences. `timeout` bounds each `next`.
+        With `length` they are padded time-major sequences. From a window table `size` counts
+        windows, and `shares` and `beta` replace the table's. `timeout` bounds each `next`.
         """
         _check_counts(size=size, length=length)
-        names = None if fields is None else _names(fields)
-        if names == []:
-            raise ConfigError("fields must name at least one field; None means all")
-        opening = pb.SampleRequest.Open(table=table, size=size, length=length, fields=names)
+        opening = pb.SampleRequest.Open(
+            table=table, size=size, length=length, fields=_fields(fields)
+        )
+        try:
+            if beta is not None:
+                opening.beta = beta
+            if shares is not None:
+                opening.shares.CopyFrom(pb.SampleRequest.Shares(by_source=shares))
+        except (TypeError, ValueError):
+            raise ConfigError("beta is a number, and shares maps sources to numbers") from None
         sampler = Sampler(self._open_connection(), opening, resolve_device(device), timeout)
         self._keep(sampler)
         return sampler
+
+    def top_priorities(
+        self, table: str, count: int, *, fields: str | Sequence[str] | None = None
+    ) -> Batch:
+        """A window table's windows of highest priority, highest first. It changes nothing."""
+        _check_counts(count=count)
+        connection = self._open_connection()
+        request = pb.TopPrioritiesRequest(table=table, count=count, fields=_fields(fields))
+        call = connection.stub.TopPriorities(request, metadata=connection.metadata)
+        joiner: Joiner[pb.SampleResponse] = Joiner()
+        with connection.translating():
+            ((head, payload),) = filter(None, map(joiner.feed, call))
+        return codec.decode_batch(head.batch.envelope, payload).nested(torch.device("cpu"))
 
     def publish(self, weights: Mapping[str, torch.Tensor], *, name: str = MAIN) -> int:
         """Makes a state dict the newest version of a policy, and returns that version."""
@@ -186,6 +210,13 @@ class _Publisher:
 
 def _names(names: str | Sequence[str]) -> list[str]:
     return [names] if isinstance(names, str) else list(dict.fromkeys(names))
+
+
+def _fields(fields: str | Sequence[str] | None) -> list[str] | None:
+    names = None if fields is None else _names(fields)
+    if names == []:
+        raise ConfigError("fields must name at least one field; None means all")
+    return names
 
 
 def _check_counts(**counts: int | None) -> None:

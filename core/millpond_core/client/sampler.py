@@ -2,7 +2,7 @@
 
 import time
 from collections import deque
-from typing import Self
+from typing import Any, Self
 
 import torch
 
@@ -12,14 +12,17 @@ from millpond_core.client.connection import Connection
 from millpond_core.client.stream import Stream
 from millpond_core.errors import MillpondError
 from millpond_core.pieces import Joiner
+from millpond_core.priorities import checked_update
 from millpond_core.proto import replay_pb2 as pb
+
+_KEYS_A_MESSAGE = 1 << 16
 
 
 class Sampler:
     """An iterator of batches that ends with the run. Made by `Client.sample`; for one thread.
 
-    Batches arrive ahead of need, but stay the table's until `next` has asked the server for one.
-    That is what lets the table take back a batch that went stale, or that nobody used.
+    Batches arrive ahead of need. A path table's stay its own until `next` has asked the server for
+    one, which lets it take back a batch that went stale, or that nobody used.
     """
 
     def __init__(
@@ -32,7 +35,8 @@ class Sampler:
         self._device, self._timeout = device, timeout
         self._held: deque[tuple[int, Batch]] = deque()
         self._answer: Batch | pb.SampleResponse | None = None
-        self._opened = self._taking = self._closed = False
+        self._table = opening.table
+        self._opened = self._windows = self._taking = self._closed = False
         self._joiner: Joiner[pb.SampleResponse] = Joiner()
         self._stream = Stream(connection, connection.stub.Sample, self._receive)
         self._stream.send(pb.SampleRequest(open=opening))
@@ -42,10 +46,12 @@ class Sampler:
         return self
 
     def __next__(self) -> Batch:
-        if self._closed:
-            raise MillpondError("this sampler is closed")
+        self._check_open()
         started = time.monotonic()
         while True:
+            if self._windows and self._held and not self._taking:
+                self._stream.send(pb.SampleRequest(used={}))
+                return self._held.popleft()[1]
             if not self._taking:  # else an interrupted call left its question open
                 self._ask(time.monotonic() - started)
             if not self._stream.wait(lambda: self._answer is not None):
@@ -56,8 +62,20 @@ class Sampler:
             if answer is not None and answer.HasField("starved"):
                 raise TimeoutError(f"no batch within {self._timeout:g} s: {answer.starved.reason}")
 
+    def update_priorities(self, keys: Any, priorities: Any) -> None:
+        """Sends them in the background. Batches that are on their way were drawn without them."""
+        self._check_open()
+        if not self._windows:
+            raise MillpondError(f'table "{self._table}" serves paths, which have no priorities')
+        keys, priorities = checked_update(keys, priorities)
+        self._stream.check()
+        for start in range(0, len(keys), _KEYS_A_MESSAGE):
+            part = slice(start, start + _KEYS_A_MESSAGE)
+            update = {"keys": keys[part].tobytes(), "priorities": priorities[part].tobytes()}
+            self._stream.send(pb.SampleRequest(update=update))
+
     def close(self) -> None:
-        """Returns once the batches that were prefetched are back in the table."""
+        """Returns once the table has every priority, and the batches that were prefetched."""
         self._closed = True
         self._stream.close(timeout=5.0)
         self._held.clear()
@@ -67,6 +85,10 @@ class Sampler:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise MillpondError("this sampler is closed")
 
     def _ask(self, waited: float) -> None:
         with self._stream.lock:
@@ -82,7 +104,7 @@ class Sampler:
         message, payload = whole
         match message.WhichOneof("kind"):
             case "opened":
-                self._opened = True
+                self._opened, self._windows = True, message.opened.windows
             case "batch":
                 batch = codec.decode_batch(message.batch.envelope, payload).nested(self._device)
                 self._held.append((message.batch.id, batch))

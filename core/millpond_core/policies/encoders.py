@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from millpond_core.errors import ConfigError
 from millpond_core.policies.normalize import RunningMoments
-from millpond_core.policies.settings import ActorCriticSettings
+from millpond_core.policies.settings import NetworkSettings
 from millpond_core.tree import Tree, flatten
 
 
@@ -24,7 +24,7 @@ def initialized(layer: nn.Linear | nn.Conv2d, gain: float = math.sqrt(2)) -> nn.
 class Encoder(nn.Module):
     """[N, ...] observations to [N, width]."""
 
-    def __init__(self, space: spaces.Space[Any], settings: ActorCriticSettings) -> None:
+    def __init__(self, space: spaces.Space[Any], settings: NetworkSettings) -> None:
         super().__init__()
         leaves = dict(sorted(flatten(space).items()))
         self._paths = list(leaves)
@@ -46,7 +46,7 @@ class Encoder(nn.Module):
                 part.moments.update(leaves[path].reshape(-1, part.width))
 
 
-def _part(space: spaces.Space[Any], settings: ActorCriticSettings) -> "_Numbers | _OneHot | _Image":
+def _part(space: spaces.Space[Any], settings: NetworkSettings) -> "_Numbers | _OneHot | _Image":
     if isinstance(space, spaces.Discrete):
         return _OneHot(np.array([space.n]), np.array([space.start]))
     if isinstance(space, spaces.MultiDiscrete):

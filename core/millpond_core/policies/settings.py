@@ -16,17 +16,47 @@ class PolicySettings(Settings):
     reward_gamma: float = Field(0.99, ge=0, le=1)
 
 
-class ActorCriticSettings(PolicySettings):
+class NetworkSettings(PolicySettings):
     hidden: tuple[PositiveInt, ...] = (64, 64)
     activation: Literal["tanh", "relu"] = "tanh"
     encoder: Literal["auto", "mlp", "cnn"] = "auto"
     cnn_features: int = Field(512, ge=1)
-    critic: bool = True
     normalize_obs: bool = False
+
+
+class ActorCriticSettings(NetworkSettings):
+    critic: bool = True
     initial_log_std: float = 0.0
+
+
+class QNetworkSettings(NetworkSettings):
+    kind: str = "q-network"
+    epsilon: float = Field(0.4, ge=0, le=1)
+    epsilon_spread: float = Field(7.0, ge=0)
+
+
+class SquashedGaussianSettings(NetworkSettings):
+    kind: str = "squashed-gaussian"
+
+
+class DynamicsSettings(PolicySettings):
+    """The world-model learner makes these from its own."""
+
+    kind: str = "dynamics"
+    state: str
+    state_size: int
+    contact_count: int
+    hidden: tuple[PositiveInt, ...]
 
 
 POLICIES: Registry[PolicySettings] = Registry("policy", key="kind", default="actor-critic")
 POLICIES.register(
     "actor-critic", "millpond_core.policies.actor_critic:ActorCritic", ActorCriticSettings
+)
+POLICIES.register("dynamics", "millpond_core.policies.dynamics:Dynamics", DynamicsSettings)
+POLICIES.register("q-network", "millpond_core.policies.q_network:QNetwork", QNetworkSettings)
+POLICIES.register(
+    "squashed-gaussian",
+    "millpond_core.policies.squashed_gaussian:SquashedGaussian",
+    SquashedGaussianSettings,
 )

@@ -38,14 +38,16 @@ class Field(_message.Message):
     def __init__(self, path: _Optional[_Iterable[str]] = ..., dtype: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ..., offset: _Optional[int] = ..., encoding: _Optional[_Union[Field.Encoding, str]] = ..., listed: _Optional[int] = ...) -> None: ...
 
 class Envelope(_message.Message):
-    __slots__ = ("fields", "state", "info")
+    __slots__ = ("fields", "state", "info", "sources")
     FIELDS_FIELD_NUMBER: _ClassVar[int]
     STATE_FIELD_NUMBER: _ClassVar[int]
     INFO_FIELD_NUMBER: _ClassVar[int]
+    SOURCES_FIELD_NUMBER: _ClassVar[int]
     fields: _containers.RepeatedCompositeFieldContainer[Field]
     state: _containers.RepeatedCompositeFieldContainer[Field]
     info: _containers.RepeatedCompositeFieldContainer[Field]
-    def __init__(self, fields: _Optional[_Iterable[_Union[Field, _Mapping]]] = ..., state: _Optional[_Iterable[_Union[Field, _Mapping]]] = ..., info: _Optional[_Iterable[_Union[Field, _Mapping]]] = ...) -> None: ...
+    sources: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, fields: _Optional[_Iterable[_Union[Field, _Mapping]]] = ..., state: _Optional[_Iterable[_Union[Field, _Mapping]]] = ..., info: _Optional[_Iterable[_Union[Field, _Mapping]]] = ..., sources: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class WriteRequest(_message.Message):
     __slots__ = ("open", "chunk", "want_credit", "piece")
@@ -143,18 +145,44 @@ class WriteResponse(_message.Message):
     def __init__(self, opened: _Optional[_Union[WriteResponse.Opened, _Mapping]] = ..., ack: _Optional[_Union[WriteResponse.Ack, _Mapping]] = ..., refusal: _Optional[_Union[WriteResponse.Refusal, _Mapping]] = ..., credit: _Optional[_Union[WriteResponse.Credit, _Mapping]] = ..., finished: _Optional[_Union[WriteResponse.Finished, _Mapping]] = ..., piece: _Optional[_Union[Piece, _Mapping]] = ...) -> None: ...
 
 class SampleRequest(_message.Message):
-    __slots__ = ("open", "take")
+    __slots__ = ("open", "take", "used", "update")
     class Open(_message.Message):
-        __slots__ = ("table", "size", "length", "fields")
+        __slots__ = ("table", "size", "length", "fields", "shares", "beta")
         TABLE_FIELD_NUMBER: _ClassVar[int]
         SIZE_FIELD_NUMBER: _ClassVar[int]
         LENGTH_FIELD_NUMBER: _ClassVar[int]
         FIELDS_FIELD_NUMBER: _ClassVar[int]
+        SHARES_FIELD_NUMBER: _ClassVar[int]
+        BETA_FIELD_NUMBER: _ClassVar[int]
         table: str
         size: int
         length: int
         fields: _containers.RepeatedScalarFieldContainer[str]
-        def __init__(self, table: _Optional[str] = ..., size: _Optional[int] = ..., length: _Optional[int] = ..., fields: _Optional[_Iterable[str]] = ...) -> None: ...
+        shares: SampleRequest.Shares
+        beta: float
+        def __init__(self, table: _Optional[str] = ..., size: _Optional[int] = ..., length: _Optional[int] = ..., fields: _Optional[_Iterable[str]] = ..., shares: _Optional[_Union[SampleRequest.Shares, _Mapping]] = ..., beta: _Optional[float] = ...) -> None: ...
+    class Shares(_message.Message):
+        __slots__ = ("by_source",)
+        class BySourceEntry(_message.Message):
+            __slots__ = ("key", "value")
+            KEY_FIELD_NUMBER: _ClassVar[int]
+            VALUE_FIELD_NUMBER: _ClassVar[int]
+            key: str
+            value: float
+            def __init__(self, key: _Optional[str] = ..., value: _Optional[float] = ...) -> None: ...
+        BY_SOURCE_FIELD_NUMBER: _ClassVar[int]
+        by_source: _containers.ScalarMap[str, float]
+        def __init__(self, by_source: _Optional[_Mapping[str, float]] = ...) -> None: ...
+    class Used(_message.Message):
+        __slots__ = ()
+        def __init__(self) -> None: ...
+    class Update(_message.Message):
+        __slots__ = ("keys", "priorities")
+        KEYS_FIELD_NUMBER: _ClassVar[int]
+        PRIORITIES_FIELD_NUMBER: _ClassVar[int]
+        keys: bytes
+        priorities: bytes
+        def __init__(self, keys: _Optional[bytes] = ..., priorities: _Optional[bytes] = ...) -> None: ...
     class Take(_message.Message):
         __slots__ = ("batch_id", "timeout_seconds")
         BATCH_ID_FIELD_NUMBER: _ClassVar[int]
@@ -164,15 +192,31 @@ class SampleRequest(_message.Message):
         def __init__(self, batch_id: _Optional[int] = ..., timeout_seconds: _Optional[float] = ...) -> None: ...
     OPEN_FIELD_NUMBER: _ClassVar[int]
     TAKE_FIELD_NUMBER: _ClassVar[int]
+    USED_FIELD_NUMBER: _ClassVar[int]
+    UPDATE_FIELD_NUMBER: _ClassVar[int]
     open: SampleRequest.Open
     take: SampleRequest.Take
-    def __init__(self, open: _Optional[_Union[SampleRequest.Open, _Mapping]] = ..., take: _Optional[_Union[SampleRequest.Take, _Mapping]] = ...) -> None: ...
+    used: SampleRequest.Used
+    update: SampleRequest.Update
+    def __init__(self, open: _Optional[_Union[SampleRequest.Open, _Mapping]] = ..., take: _Optional[_Union[SampleRequest.Take, _Mapping]] = ..., used: _Optional[_Union[SampleRequest.Used, _Mapping]] = ..., update: _Optional[_Union[SampleRequest.Update, _Mapping]] = ...) -> None: ...
+
+class TopPrioritiesRequest(_message.Message):
+    __slots__ = ("table", "count", "fields")
+    TABLE_FIELD_NUMBER: _ClassVar[int]
+    COUNT_FIELD_NUMBER: _ClassVar[int]
+    FIELDS_FIELD_NUMBER: _ClassVar[int]
+    table: str
+    count: int
+    fields: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, table: _Optional[str] = ..., count: _Optional[int] = ..., fields: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class SampleResponse(_message.Message):
     __slots__ = ("opened", "batch", "recall", "taken", "again", "starved", "piece")
     class Opened(_message.Message):
-        __slots__ = ()
-        def __init__(self) -> None: ...
+        __slots__ = ("windows",)
+        WINDOWS_FIELD_NUMBER: _ClassVar[int]
+        windows: bool
+        def __init__(self, windows: bool = ...) -> None: ...
     class Batch(_message.Message):
         __slots__ = ("id", "envelope")
         ID_FIELD_NUMBER: _ClassVar[int]
@@ -273,8 +317,29 @@ class GetStatusRequest(_message.Message):
 class Status(_message.Message):
     __slots__ = ("tables", "policy_versions", "actors", "waiting_actors", "episodes", "mean_return", "finished", "fleet", "busy_seconds", "busy_ratio")
     class Table(_message.Message):
-        __slots__ = ("kind", "device", "capacity", "spec_fingerprint", "inserted_steps", "open_steps", "ready_steps", "prefetched_steps", "sampled_steps", "dropped_steps", "credited_steps", "expired_leases", "refused_chunks", "fill_ratio", "policy_lag", "samplers", "writer_blocked_seconds", "sampler_blocked_seconds", "insert_rate", "sample_rate", "writer_blocked_ratio", "sampler_blocked_ratio", "bottleneck")
+        __slots__ = ("kind", "device", "capacity", "spec_fingerprint", "inserted_steps", "open_steps", "ready_steps", "prefetched_steps", "sampled_steps", "dropped_steps", "credited_steps", "expired_leases", "refused_chunks", "fill_ratio", "policy_lag", "samplers", "writer_blocked_seconds", "sampler_blocked_seconds", "insert_rate", "sample_rate", "writer_blocked_ratio", "sampler_blocked_ratio", "bottleneck", "served_windows", "archive_fill_ratio", "priority_updates", "stale_updates", "limiter_waits", "unscored_windows", "waiting_for")
         class DroppedStepsEntry(_message.Message):
+            __slots__ = ("key", "value")
+            KEY_FIELD_NUMBER: _ClassVar[int]
+            VALUE_FIELD_NUMBER: _ClassVar[int]
+            key: str
+            value: int
+            def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
+        class ServedWindowsEntry(_message.Message):
+            __slots__ = ("key", "value")
+            KEY_FIELD_NUMBER: _ClassVar[int]
+            VALUE_FIELD_NUMBER: _ClassVar[int]
+            key: str
+            value: int
+            def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
+        class ArchiveFillRatioEntry(_message.Message):
+            __slots__ = ("key", "value")
+            KEY_FIELD_NUMBER: _ClassVar[int]
+            VALUE_FIELD_NUMBER: _ClassVar[int]
+            key: str
+            value: float
+            def __init__(self, key: _Optional[str] = ..., value: _Optional[float] = ...) -> None: ...
+        class LimiterWaitsEntry(_message.Message):
             __slots__ = ("key", "value")
             KEY_FIELD_NUMBER: _ClassVar[int]
             VALUE_FIELD_NUMBER: _ClassVar[int]
@@ -304,6 +369,13 @@ class Status(_message.Message):
         WRITER_BLOCKED_RATIO_FIELD_NUMBER: _ClassVar[int]
         SAMPLER_BLOCKED_RATIO_FIELD_NUMBER: _ClassVar[int]
         BOTTLENECK_FIELD_NUMBER: _ClassVar[int]
+        SERVED_WINDOWS_FIELD_NUMBER: _ClassVar[int]
+        ARCHIVE_FILL_RATIO_FIELD_NUMBER: _ClassVar[int]
+        PRIORITY_UPDATES_FIELD_NUMBER: _ClassVar[int]
+        STALE_UPDATES_FIELD_NUMBER: _ClassVar[int]
+        LIMITER_WAITS_FIELD_NUMBER: _ClassVar[int]
+        UNSCORED_WINDOWS_FIELD_NUMBER: _ClassVar[int]
+        WAITING_FOR_FIELD_NUMBER: _ClassVar[int]
         kind: str
         device: str
         capacity: int
@@ -327,7 +399,14 @@ class Status(_message.Message):
         writer_blocked_ratio: float
         sampler_blocked_ratio: float
         bottleneck: str
-        def __init__(self, kind: _Optional[str] = ..., device: _Optional[str] = ..., capacity: _Optional[int] = ..., spec_fingerprint: _Optional[str] = ..., inserted_steps: _Optional[int] = ..., open_steps: _Optional[int] = ..., ready_steps: _Optional[int] = ..., prefetched_steps: _Optional[int] = ..., sampled_steps: _Optional[int] = ..., dropped_steps: _Optional[_Mapping[str, int]] = ..., credited_steps: _Optional[int] = ..., expired_leases: _Optional[int] = ..., refused_chunks: _Optional[int] = ..., fill_ratio: _Optional[float] = ..., policy_lag: _Optional[float] = ..., samplers: _Optional[int] = ..., writer_blocked_seconds: _Optional[float] = ..., sampler_blocked_seconds: _Optional[float] = ..., insert_rate: _Optional[float] = ..., sample_rate: _Optional[float] = ..., writer_blocked_ratio: _Optional[float] = ..., sampler_blocked_ratio: _Optional[float] = ..., bottleneck: _Optional[str] = ...) -> None: ...
+        served_windows: _containers.ScalarMap[str, int]
+        archive_fill_ratio: _containers.ScalarMap[str, float]
+        priority_updates: int
+        stale_updates: int
+        limiter_waits: _containers.ScalarMap[str, int]
+        unscored_windows: int
+        waiting_for: str
+        def __init__(self, kind: _Optional[str] = ..., device: _Optional[str] = ..., capacity: _Optional[int] = ..., spec_fingerprint: _Optional[str] = ..., inserted_steps: _Optional[int] = ..., open_steps: _Optional[int] = ..., ready_steps: _Optional[int] = ..., prefetched_steps: _Optional[int] = ..., sampled_steps: _Optional[int] = ..., dropped_steps: _Optional[_Mapping[str, int]] = ..., credited_steps: _Optional[int] = ..., expired_leases: _Optional[int] = ..., refused_chunks: _Optional[int] = ..., fill_ratio: _Optional[float] = ..., policy_lag: _Optional[float] = ..., samplers: _Optional[int] = ..., writer_blocked_seconds: _Optional[float] = ..., sampler_blocked_seconds: _Optional[float] = ..., insert_rate: _Optional[float] = ..., sample_rate: _Optional[float] = ..., writer_blocked_ratio: _Optional[float] = ..., sampler_blocked_ratio: _Optional[float] = ..., bottleneck: _Optional[str] = ..., served_windows: _Optional[_Mapping[str, int]] = ..., archive_fill_ratio: _Optional[_Mapping[str, float]] = ..., priority_updates: _Optional[int] = ..., stale_updates: _Optional[int] = ..., limiter_waits: _Optional[_Mapping[str, int]] = ..., unscored_windows: _Optional[int] = ..., waiting_for: _Optional[str] = ...) -> None: ...
     class Actor(_message.Message):
         __slots__ = ("host", "tables", "lanes", "steps", "policy_version", "waiting_for", "blocked_seconds", "silent_seconds", "step_rate", "blocked_ratio")
         HOST_FIELD_NUMBER: _ClassVar[int]

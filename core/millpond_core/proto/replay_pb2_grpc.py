@@ -44,6 +44,11 @@ class ReplayStub(object):
                 request_serializer=millpond__core_dot_proto_dot_replay__pb2.SampleRequest.SerializeToString,
                 response_deserializer=millpond__core_dot_proto_dot_replay__pb2.SampleResponse.FromString,
                 _registered_method=True)
+        self.TopPriorities = channel.unary_stream(
+                '/millpond.v1.Replay/TopPriorities',
+                request_serializer=millpond__core_dot_proto_dot_replay__pb2.TopPrioritiesRequest.SerializeToString,
+                response_deserializer=millpond__core_dot_proto_dot_replay__pb2.SampleResponse.FromString,
+                _registered_method=True)
         self.Publish = channel.stream_stream(
                 '/millpond.v1.Replay/Publish',
                 request_serializer=millpond__core_dot_proto_dot_replay__pb2.PublishRequest.SerializeToString,
@@ -93,6 +98,17 @@ class ReplayServicer(object):
         them all on `recall`, and use one only after a `take` of it is answered by `taken`. Batches
         that were not taken go back to the table when the call ends. The server ends the call, with
         OK, when the run is over and the table cannot fill another batch.
+
+        A window table never recalls, so its batches may be used at once, with a `used` for each in
+        place of the `take`. A `take` of batch 0 then waits for more. Send `update` at any time. Once
+        the run is over no more batches are drawn.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def TopPriorities(self, request, context):
+        """One batch: a window table's windows of highest priority, highest first. It changes nothing.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -153,6 +169,11 @@ def add_ReplayServicer_to_server(servicer, server):
             'Sample': grpc.stream_stream_rpc_method_handler(
                     servicer.Sample,
                     request_deserializer=millpond__core_dot_proto_dot_replay__pb2.SampleRequest.FromString,
+                    response_serializer=millpond__core_dot_proto_dot_replay__pb2.SampleResponse.SerializeToString,
+            ),
+            'TopPriorities': grpc.unary_stream_rpc_method_handler(
+                    servicer.TopPriorities,
+                    request_deserializer=millpond__core_dot_proto_dot_replay__pb2.TopPrioritiesRequest.FromString,
                     response_serializer=millpond__core_dot_proto_dot_replay__pb2.SampleResponse.SerializeToString,
             ),
             'Publish': grpc.stream_stream_rpc_method_handler(
@@ -239,6 +260,33 @@ class Replay(object):
             target,
             '/millpond.v1.Replay/Sample',
             millpond__core_dot_proto_dot_replay__pb2.SampleRequest.SerializeToString,
+            millpond__core_dot_proto_dot_replay__pb2.SampleResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def TopPriorities(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/millpond.v1.Replay/TopPriorities',
+            millpond__core_dot_proto_dot_replay__pb2.TopPrioritiesRequest.SerializeToString,
             millpond__core_dot_proto_dot_replay__pb2.SampleResponse.FromString,
             options,
             channel_credentials,

@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from millpond_replay.paths.store import PathStore, Request
+from millpond_replay.paths.store import PathStore
+from millpond_replay.store import Request
 
 
 @dataclass(frozen=True)

@@ -1,39 +1,40 @@
 """One path table's samplers, and what they mean for its writers."""
 
 from functools import partial
+from typing import Any
 
 from millpond_core.chunk import Chunk
+from millpond_replay.feed import PREFETCH, Feed
 from millpond_replay.paths.credit import Outlook, allowance
-from millpond_replay.paths.store import PathStore, Request, Reservation
-from millpond_replay.sessions import Lease, SamplerSession, WriterSession, on_failure
+from millpond_replay.paths.store import PathStore, Reservation
+from millpond_replay.sessions import SamplerSession, on_failure
+from millpond_replay.store import Request
 
-PREFETCH = 2
 CLAIM_SECONDS = 10.0
 """How long a batch sent to a waiting sampler is safe from being recalled for another."""
 
 
-class PathFeed:
+class PathFeed(Feed):
+    store: PathStore
+
     def __init__(self, store: PathStore) -> None:
-        self.store = store
-        self.samplers: list[SamplerSession] = []
-        self.writers: list[WriterSession] = []
-        self.leases: list[Lease] = []
-        self.expired_leases = self.refused_chunks = 0
-        self.writer_blocked_seconds = self.sampler_blocked_seconds = 0.0
+        super().__init__(store)
         self._request = Request(None)  # outlives its sampler, which may open again
         self._taken_at_version: int | None = None
 
-    def attach(self, sampler: SamplerSession) -> None:
-        self.store.check_request(sampler.request)
-        self.samplers.append(sampler)
-        sampler.peer.opened()
+    def figures(self) -> dict[str, Any]:
+        store = self.store
+        return super().figures() | {
+            "open_steps": store.open,
+            "ready_steps": store.ready.steps,
+            "prefetched_steps": store.reserved,
+            "sampled_steps": store.sampled,
+            "dropped_steps": store.dropped,
+            "policy_lag": store.lag,
+        }
 
-    def detach(self, sampler: SamplerSession, error: Exception | None) -> None:
-        if sampler in self.samplers:
-            self.samplers.remove(sampler)
-        self._release(sampler)
-        sampler.gone = True
-        sampler.peer.end(error)
+    def is_stale(self, version: int) -> bool:
+        return self.store.is_stale(version)
 
     def advance(self, version: int) -> None:
         self.store.advance(version)
@@ -96,10 +97,10 @@ class PathFeed:
         elif finished:
             self.detach(sampler, None)
         elif now >= take.deadline:
-            promised = sum(lease.lanes * lease.length for lease in self.leases)
             peer.starved(
                 f"{self.store.waiting_for(sampler.request)}; "
-                f"{len(self.writers)} writers are connected, and have promised {promised} steps"
+                f"{len(self.writers)} writers are connected, "
+                f"and have promised {self.promised} steps"
             )
         else:
             return

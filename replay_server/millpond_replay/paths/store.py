@@ -1,30 +1,22 @@
-"""What a path table holds. Nothing here waits or locks: its owner does both."""
+"""What a path table holds."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 from dataclasses import dataclass
-from numbers import Integral
 
 import numpy as np
 import torch
 
-from millpond_core.arrays import Array, resolve_device
+from millpond_core.arrays import Array
 from millpond_core.batch import FlatBatch
 from millpond_core.chunk import Chunk
 from millpond_core.errors import ConfigError, MillpondError
 from millpond_core.spec import Spec, refuse
 from millpond_replay.paths import scan
 from millpond_replay.paths.ready import Parcel, ReadyQueue
+from millpond_replay.paths.storage import StepStorage
+from millpond_replay.rows import PADDING, grown
 from millpond_replay.settings import PathSettings
-from millpond_replay.storage import PADDING, StepStorage, grown
-
-
-@dataclass(frozen=True)
-class Request:
-    """The batches that a sampler wants."""
-
-    size: int | None
-    length: int | None = None
-    fields: Sequence[str] | None = None
+from millpond_replay.store import Request, Store
 
 
 @dataclass(frozen=True)
@@ -42,15 +34,16 @@ class _Lanes:
     version: int | None = None  # of the newest chunk
 
 
-class PathStore:
+class PathStore(Store):
     """A step is open, then ready, then reserved, then sampled; or it is dropped, and counted."""
 
+    settings: PathSettings
+
     def __init__(self, name: str, settings: PathSettings, spec: Spec | None) -> None:
-        self.name, self.settings, self.spec = name, settings, spec
-        self.device = resolve_device(settings.device)
+        super().__init__(name, settings, spec)
         self.version = 0
         self.ready = ReadyQueue()
-        self.inserted = self.open = self.reserved = self.sampled = 0
+        self.open = self.reserved = self.sampled = 0
         self.dropped = {"stale": 0, "writer_lost": 0}
         self.lag = 0.0
         self._storage = StepStorage(spec or Spec({}), self.device, settings.capacity)
@@ -71,15 +64,10 @@ class PathStore:
             refuse(
                 f'field "reward" is required by table "{self.name}", and missing from this chunk'
             )
-        if self.spec:
-            self.spec.check(chunk.spec, self.name)
-        if (lanes := self._writers.get(writer)) and len(lanes.records) != chunk.lanes:
-            refuse(f"this writer has {len(lanes.records)} lanes, but this chunk has {chunk.lanes}")
-        if chunk.steps > self.settings.capacity:
-            refuse(
-                f'this chunk has {chunk.steps} steps, but table "{self.name}" '
-                f"has a capacity of {self.settings.capacity}"
-            )
+        super().check(writer, chunk)
+
+    def _lanes_of(self, writer: Hashable) -> int | None:
+        return len(self._writers[writer].records) if writer in self._writers else None
 
     def has_room(self, chunk: Chunk, stalled: bool) -> bool:
         """`stalled` says that no batch can leave before more steps come.
@@ -100,7 +88,6 @@ class PathStore:
         return True
 
     def insert(self, writer: Hashable, chunk: Chunk) -> None:
-        """The chunk has passed `check`."""
         if self.spec is None:
             self._storage = StepStorage(chunk.spec, self.device, self.settings.capacity)
             self.spec = chunk.spec
@@ -149,9 +136,8 @@ class PathStore:
 
     def check_request(self, request: Request) -> None:
         size, length = request.size, request.length
-        for name, count in (("size", size), ("length", length)):
-            if count is not None and not (isinstance(count, Integral) and count > 0):
-                raise ConfigError(f"{name} must be a whole number from 1 up, not {count!r}")
+        if request.shares is not None or request.beta is not None:
+            raise ConfigError(f'table "{self.name}" serves paths: shares and beta are for windows')
         if max(size or 0, length or 0) > self.settings.capacity:
             raise ConfigError(
                 f'a batch of {size or length} steps cannot come from table "{self.name}", '

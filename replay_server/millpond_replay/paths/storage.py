@@ -1,80 +1,13 @@
-"""Steps on a device, addressed by slot. Rows move as integer words, so every dtype is exact."""
-
-import math
-from collections.abc import Iterable, Mapping
+"""A path table's steps on its device, in slots that are freed in any order."""
 
 import numpy as np
 import torch
 
-from millpond_core.arrays import DTYPES, Array, as_words, word_size
+from millpond_core.arrays import Array
 from millpond_core.chunk import Chunk
-from millpond_core.spec import Field, Spec
+from millpond_core.spec import Spec
 from millpond_core.tree import Path
-
-PADDING = 0
-"""The slot that is never handed out and always reads as zeros."""
-
-
-def grown(array: Array, size: int) -> Array:
-    """`array`, with zeros added if it has fewer than `size` rows."""
-    if len(array) >= size:
-        return array
-    return np.concatenate([array, np.zeros((size - len(array), *array.shape[1:]), array.dtype)])
-
-
-class Pool:
-    """Rows of some fields. It doubles as needed up to `expected` rows, then grows sparingly."""
-
-    def __init__(self, fields: Mapping[Path, Field], device: torch.device, expected: int) -> None:
-        self.size = 1
-        self._fields, self._device, self._expected = fields, device, expected
-        self._free = np.zeros(1, np.int64)  # a stack, so that slots in cache are used again
-        self._free_count = 0
-        self._words: dict[Path, torch.Tensor] = {}
-        for path, field in fields.items():
-            row_bytes = math.prod(field.shape) * DTYPES[field.dtype].itemsize
-            word = word_size(row_bytes)
-            dtype = getattr(torch, f"int{8 * word}")
-            self._words[path] = torch.zeros((1, row_bytes // word), dtype=dtype, device=device)
-
-    def take(self, count: int) -> Array:
-        if count > self._free_count:
-            self._grow(count - self._free_count)
-        self._free_count -= count
-        return self._free[self._free_count : self._free_count + count][::-1].copy()
-
-    def give_back(self, slots: Array) -> None:
-        self._free[self._free_count : self._free_count + len(slots)] = slots[::-1]
-        self._free_count += len(slots)
-
-    def put(self, slots: Array, rows: Mapping[Path, Array]) -> None:
-        if len(slots):
-            index = torch.from_numpy(slots).to(self._device)
-            for path, array in rows.items():
-                words = torch.from_numpy(np.require(as_words(array), requirements=["A", "W"]))
-                self._words[path].index_copy_(0, index, words.to(self._device))
-
-    def get(self, slots: Array, paths: Iterable[Path]) -> dict[Path, torch.Tensor]:
-        """Each field as [*slots.shape, ...]."""
-        index = torch.from_numpy(slots.ravel()).to(self._device)
-        gathered = {}
-        for path in paths:
-            field = self._fields[path]
-            words = self._words[path].index_select(0, index)
-            dtype = getattr(torch, field.dtype)
-            typed = words.view(dtype) if words.numel() else words.to(dtype)
-            gathered[path] = typed.reshape(*slots.shape, *field.shape)
-        return gathered
-
-    def _grow(self, more: int) -> None:
-        ample = min(2 * self.size, self._expected + 1)
-        size = max(self.size + more, ample, self.size + self.size // 8)
-        for path, words in self._words.items():
-            self._words[path] = larger = words.new_empty((size, words.shape[1]))
-            larger[: self.size] = words[: self.size]
-        fresh = np.arange(self.size, size)
-        self._free, self.size = grown(self._free, size), size
-        self.give_back(fresh)
+from millpond_replay.rows import PADDING, Pool, grown, rows_of
 
 
 class _Pair:
@@ -96,7 +29,7 @@ class _Pair:
         used = np.flatnonzero(users)
         cells = self._pool.take(len(used))
         own = int(np.searchsorted(used, total))
-        self._pool.put(cells[:own], {base: _rows(chunk.columns[base], used[:own])})
+        self._pool.put(cells[:own], {base: rows_of(chunk.columns[base], used[:own])})
         self._pool.put(cells[own:], {base: sparse.values[used[own:] - total]})
         self._users = grown(self._users, self._pool.size)
         self._users[cells] = users[used]
@@ -138,7 +71,7 @@ class StepStorage:
         """Stores the chunk's real steps, and returns their slots as [T, B]."""
         steps = np.flatnonzero(chunk.real)
         slots = self._pool.take(len(steps))
-        self._pool.put(slots, {path: _rows(chunk.columns[path], steps) for path in self._plain})
+        self._pool.put(slots, {path: rows_of(chunk.columns[path], steps) for path in self._plain})
         for pair in self._pairs:
             pair.put(slots, steps, chunk, self.slot_count)
         grid = np.full((chunk.length, chunk.lanes), PADDING)
@@ -171,9 +104,3 @@ class StepStorage:
             cells = self._state_cell[slots]
             self._states.give_back(cells[cells != PADDING])
             self._state_cell[slots] = PADDING
-
-
-def _rows(column: Array, steps: Array) -> Array:
-    """Some steps of a [T, B, ...] column, by their rising numbers t * B + b."""
-    flat = column.reshape(column.shape[0] * column.shape[1], *column.shape[2:])
-    return flat if len(steps) == len(flat) else flat[steps]

@@ -1,0 +1,1 @@
+"""Scorers, which rank and mark the windows of a table."""
