@@ -8,6 +8,7 @@ import pytest
 import millpond
 from millpond import ConfigError, sources
 from millpond.config import Config, parse_tables
+from millpond_replay.scorers.settings import ContactSettings, EventSettings
 from support import ROOT, run_command
 
 
@@ -65,6 +66,8 @@ def test_the_server_reads_only_its_own_sections():
         ({"policy.critic": False}, "ppo needs policy.critic"),
         ({"tables.more.kind": "path"}, 'no learner reads table "more"'),
         ({"learners.more.algorithm": "ppo"}, "serves each step only once"),
+        ({"tables.paths.kind": "windows"}, 'did you mean "window"'),
+        ({"policy.kind": "q-network"}, 'ppo needs policy.kind = "actor-critic"'),
     ],
 )
 def test_a_wrong_config_is_one_message_before_any_process(overrides, reason, tmp_path, monkeypatch):
@@ -73,6 +76,32 @@ def test_a_wrong_config_is_one_message_before_any_process(overrides, reason, tmp
         millpond.train("cartpole", overrides=overrides, out=tmp_path / "run")
     assert "\n" not in str(refusal.value)
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize(
+    ("preset", "assignments", "reason"),
+    [
+        ("cartpole-impala", ["actor.chunk_length=5"], "not a whole number of sequences"),
+        ("cartpole-dqn", ["tables.windows.tolerance=100"], "raise the tolerance to 128"),
+        ("ant-world-model", ["learners.main.table=windows"], 'no learner reads table "paths"'),
+        ("ant-world-model", ["tables.windows.shares={event=0.7,rare=0.7}"], "add up to 1.4"),
+        (
+            "ant-world-model",
+            ["tables.windows.scorer.force=x"],
+            'scorer.force"; did you mean "forces"',
+        ),
+    ],
+)
+def test_sections_that_do_not_fit_together_are_refused(preset, assignments, reason):
+    with pytest.raises(ConfigError, match=reason):
+        parse(*assignments, source=preset)
+
+
+def test_an_algorithm_brings_its_kind_of_policy_and_needs_its_kind_of_table():
+    config = {"env": {"id": "x"}, "learners": {"main": {"algorithm": "dqn", "table": "t"}}}
+    assert parse(source=config | {"tables": {"t": {"kind": "window"}}}).policy.kind == "q-network"
+    with pytest.raises(ConfigError, match='dqn needs tables.t.kind = "window"'):
+        parse(source=config | {"tables": {"t": {}}})
 
 
 def test_unreadable_sources_are_named(tmp_path):
@@ -132,4 +161,5 @@ def test_the_manual_names_every_config_key_and_public_name():
         parts = [config.run, config.env, config.actor, config.policy]
         for part in (*parts, *config.tables.values(), *config.learners.values()):
             keys.update(part.to_section())
+    keys.update(ContactSettings.model_fields, EventSettings.model_fields)
     assert [key for key in keys if not re.search(rf"[`.]{key}\b", manual)] == []

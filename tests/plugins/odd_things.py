@@ -1,4 +1,4 @@
-"""Environments, policies and algorithms that show one behaviour each."""
+"""Environments, policies, algorithms and scorers that show one behaviour each."""
 
 import signal
 import subprocess
@@ -36,7 +36,7 @@ class Counter(gymnasium.Env):
             Counter.has_frozen = True
             signal.raise_signal(signal.SIGSTOP)
         flags = [self.count == 3 and self.ending == name for name in ("terminated", "truncated")]
-        return self.observe(), self.count, *flags, {}
+        return self.observe(), self.count, *flags, {"count": self.count, "odd": self.count % 2}
 
     def observe(self):
         self.array[0] = self.count
@@ -122,3 +122,14 @@ class Onlooker(millpond.Algorithm):
 
     def update(self, batches, progress):
         return {"scaled_reward": self.settings.factor * next(batches)["reward"].mean()}
+
+
+@millpond.register_scorer("last-steps")
+class LastSteps(millpond.Scorer):
+    class Settings(millpond.ScorerSettings):
+        above: float = 0.0
+
+    marks = ("late",)
+
+    def score(self, windows):
+        return windows["count"][:, 0], {"late": windows["count"][:, 0] > self.settings.above}

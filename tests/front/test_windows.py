@@ -1,0 +1,46 @@
+"""Whole runs that learn from a window table."""
+
+import json
+
+import pytest
+import torch
+
+import millpond
+from millpond.services import evaluate
+from support import PLUGIN
+
+
+def test_dqn_learns_cartpole_at_its_limiters_pace(tmp_path):
+    overrides = {"policy.hidden": [64, 64], "learners.main.learning_rate": 0.003}
+    summary = millpond.train("cartpole-dqn", steps=20_000, overrides=overrides, out=tmp_path)
+    assert evaluate(tmp_path, 10, 0, deterministic=True)["mean_return"] > 80
+    table = json.loads((tmp_path / "replay-server.json").read_text())["tables"]["windows"]
+    assert 20_000 <= summary["env_steps"] <= table["inserted_steps"]
+    served = table["served_windows"]["ring"]
+    assert served == table["priority_updates"] == summary["updates"] * 16 * 256
+    assert served == pytest.approx(8 * (table["ready_steps"] - 2000), abs=4096 + 8 * 512 + 512)
+
+
+def test_one_run_trains_a_policy_from_paths_and_a_world_model_from_scored_windows(tmp_path):
+    windows = {"kind": "window", "window": 2, "min_size": 2000, "keep_prob": 1}
+    world = {"algorithm": "world-model", "contacts": "odd", "hidden": [32], "batch_size": 32}
+    config = {
+        "env": {"id": "Counter", "lanes": 8, "record_info": ["count", "odd"]},
+        "tables": {
+            "paths": {"max_lag": 1},
+            "windows": windows | {"scorer": {"kind": "last-steps", "above": 2}},
+        },
+        "learners": {
+            "main": {"batch_size": 256},
+            "world": world | {"learning_rate": 0.01, "contact_coef": 1},
+        },
+    }
+    millpond.train(config, steps=30_000, plugins=[PLUGIN], out=tmp_path)
+    table = json.loads((tmp_path / "replay-server.json").read_text())["tables"]["windows"]
+    archived = table["archive_fill_ratio"]["late"] * 100_000
+    assert archived == pytest.approx(table["inserted_steps"] / 3, abs=8)
+    assert table["served_windows"]["late"] > 0
+    model = millpond.load_policy(tmp_path / "world")
+    states, logits = model.rollout(torch.zeros(1, 1), torch.zeros(1, 3, dtype=torch.int64))
+    assert states.flatten().tolist() == pytest.approx([1, 2, 3], abs=0.1)
+    assert (logits.flatten() > 0).tolist() == [True, False, True]
