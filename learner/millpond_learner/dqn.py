@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import huber_loss
 
 from millpond_core.batch import Batch
 from millpond_core.errors import ConfigError
@@ -33,7 +32,8 @@ class DQN(WindowAlgorithm):
             target = steps.reward + steps.discount * worth
         choice = steps.action.long()[:, None] - int(self.policy.action_space.start)
         value = self.policy.q_values(steps.obs).gather(1, choice).squeeze(1)
-        loss = huber_loss(value, target, reduction="none").dot(steps.share)
+        # Not Huber's loss, which tends to the median target and so plays down rare falls.
+        loss = (value - target).square().dot(steps.share) / 2
         self._optimizer.step(loss)
         follow(self._target, self.policy, self.settings.tau)
         errors = (value - target).abs() * batch.info.mask[:, 0]

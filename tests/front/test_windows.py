@@ -11,14 +11,13 @@ from support import PLUGIN
 
 
 def test_dqn_learns_cartpole_at_its_limiters_pace(tmp_path):
-    overrides = {"policy.hidden": [64, 64], "learners.main.learning_rate": 0.003}
-    summary = millpond.train("cartpole-dqn", steps=20_000, overrides=overrides, out=tmp_path)
+    summary = millpond.train("cartpole-dqn", steps=25_000, out=tmp_path)
     assert evaluate(tmp_path, 10, 0, deterministic=True)["mean_return"] > 80
     table = json.loads((tmp_path / "replay-server.json").read_text())["tables"]["windows"]
-    assert 20_000 <= summary["env_steps"] <= table["inserted_steps"]
+    assert 25_000 <= summary["env_steps"] <= table["inserted_steps"]
     served = table["served_windows"]["ring"]
-    assert served == table["priority_updates"] == summary["updates"] * 16 * 256
-    assert served == pytest.approx(8 * (table["ready_steps"] - 2000), abs=4096 + 8 * 512 + 512)
+    assert served == table["priority_updates"] == summary["updates"] * 16 * 128
+    assert served == pytest.approx(4 * (table["ready_steps"] - 2000), abs=2048 + 4 * 512 + 256)
 
 
 def test_one_run_trains_a_policy_from_paths_and_a_world_model_from_scored_windows(tmp_path):

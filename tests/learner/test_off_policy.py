@@ -74,7 +74,7 @@ def test_dqn_chooses_by_the_online_network_and_values_by_the_target():
             network.tower[0].bias.copy_(torch.tensor(bias))
     # Online values are 3 and 1, the target's 8 and 24. So 3 + 8 / 8 is wanted, of a value of 1.
     errors, figures = dqn.learn(three_steps())
-    assert (errors.tolist(), figures["value_loss"].item()) == ([3], 2.5)
+    assert (errors.tolist(), figures["value_loss"].item()) == ([3], 4.5)
 
 
 def test_each_lane_explores_at_its_own_rate_and_evaluation_not_at_all():
