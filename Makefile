@@ -3,13 +3,16 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 GENERATED := millpond_core/proto
 
-.PHONY: train test test-deploy test-compose lint proto check-proto learning bench
+.PHONY: train test test-learning test-deploy test-compose lint proto check-proto learning bench
 
 train: .venv/.base
 	$(BIN)/millpond train cartpole --until-return 475
 
 test: .venv/.dev
-	$(BIN)/pytest -q -n 2
+	$(BIN)/pytest -q -n 2 -m "not learning"
+
+test-learning: .venv/.dev
+	$(BIN)/pytest -q -n 2 -m learning
 
 # Needs promtool, kustomize and iproute2, and root for its network namespaces.
 test-deploy: .venv/.dev

@@ -13,9 +13,10 @@ _VERDICTS = {
     "actors": "the actors; add more",
     "learner": "the learner; more actors will not help",
     "server": "the replay server; send it fewer, larger chunks and batches",
-    "credit": "credit, so each side waits for the other; raise max_lag, capacity or batch_size",
+    "credit": "credit, so each side waits for the other; raise {}",
     "none": "none",
 }
+_MORE_CREDIT = {"path": "max_lag, capacity or batch_size", "window": "tolerance"}
 
 
 def show_status(status: dict[str, Any]) -> None:
@@ -79,14 +80,22 @@ def _summary(status: dict[str, Any]) -> Iterator[str]:
     yield f"policies: {', '.join(versions) or 'none yet'}"
     mean = "" if status["mean_return"] is None else f", mean return {status['mean_return']:.1f}"
     yield f"episodes: {status['episodes']:,}{mean}"
+    for name, table in status["tables"].items():
+        if fills := [
+            f"{mark} {fill:.0%} full" for mark, fill in table["archive_fill_ratio"].items()
+        ]:
+            yield f"archives of {name}: {', '.join(fills)}"
     yield f"run: {'finished' if status['finished'] else 'not finished'}"
     for name, table in {} if status["finished"] else status["tables"].items():
         fed = any(name in actor["tables"] for actor in status["fleet"].values())
         actors = f"actors wait {table['writer_blocked_ratio']:.0%} of the time"
         learner = f"the learner waits {table['sampler_blocked_ratio']:.0%}"
-        yield f"bottleneck of {name}: {_VERDICTS[table['bottleneck']]}"
+        verdict = _VERDICTS[table["bottleneck"]].format(_MORE_CREDIT[table["kind"]])
+        yield f"bottleneck of {name}: {verdict}"
         yield (
             f"  ({actors if fed else 'no actor is writing'}, "
             f"{learner if table['samplers'] else 'no learner is sampling'}, "
             f"and the server is {status['busy_ratio']:.0%} busy)"
         )
+        if table["waiting_for"]:
+            yield f"  {table['waiting_for']}"

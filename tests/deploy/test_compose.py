@@ -107,7 +107,8 @@ def project(files):
 
 def test_a_run_of_a_users_plugin_is_scaled_watched_crashed_and_finished(project, files, tmp_path):
     compose = project(config="slow_choice.toml", plugin="slow_choice.py", run="mine")
-    compose("up", "--build", "--wait", "--scale", "actor=2")
+    subprocess.run(["docker", "image", "rm", "--no-prune", "millpond:test"], capture_output=True)
+    compose("up", "--wait", "--scale", "actor=2")  # it builds the image unasked
     assert {each["State"]["Health"]["Status"] for each in compose.containers()} == {"healthy"}
     assert (
         len({each["Image"] for each in compose.containers("replay-server", "learner", "actor")})

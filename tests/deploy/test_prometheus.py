@@ -1,6 +1,7 @@
 import yaml
 
 from deployment import DEPLOY, dashboard_queries, metrics_named_in, output_of
+from millpond import PathTable, WindowTable
 from support import ROOT, eventually, fetch, logged, scrape
 
 RULES = DEPLOY / "prometheus/rules.yml"
@@ -14,7 +15,7 @@ def test_promtool_passes_the_config_and_the_rules_unit_tests():
 def test_live_metrics_pass_promtool_and_hold_all_that_rules_dashboard_and_manual_name(
     serve, launch, tmp_path
 ):
-    server = serve(max_lag=1).server
+    server = serve(PathTable("paths", max_lag=1), WindowTable("w", scorer="events")).server
     joining = ("--server", server.address, "--metrics=127.0.0.1:0")
     learner = launch("learner", "cartpole", "--steps=1e9", "--out", tmp_path, *joining)
     actor = launch("actor", *joining)

@@ -55,6 +55,7 @@ def test_services_started_by_hand_train_with_a_token_and_show_metrics(tmp_path, 
     assert not any(b"sesame" in file.read_bytes() for file in tmp_path.iterdir())
 
 
+@pytest.mark.learning
 def test_the_own_loop_example_learns():
     command = [sys.executable, ROOT / "examples/own_loop.py", "--target=60"]
     done = subprocess.run(command, check=True, capture_output=True, text=True)
@@ -62,6 +63,7 @@ def test_the_own_loop_example_learns():
     assert done.stderr == ""
 
 
+@pytest.mark.learning
 @pytest.mark.parametrize(
     ("config", "plugins"),
     [

@@ -73,6 +73,7 @@ def test_synchronous_runs_with_one_seed_give_identical_weights(tmp_path):
     assert all(files[0][name].equal(files[1][name]) for name in files[0])
 
 
+@pytest.mark.learning
 def test_dict_observations_a_cnn_multi_discrete_actions_and_a_second_learner(tmp_path):
     config = {
         "env": {"id": "Matching", "lanes": 16},

@@ -9,6 +9,8 @@ import millpond
 from millpond.services import evaluate
 from support import PLUGIN
 
+pytestmark = pytest.mark.learning
+
 
 def test_dqn_learns_cartpole_at_its_limiters_pace(tmp_path):
     summary = millpond.train("cartpole-dqn", steps=25_000, out=tmp_path)

@@ -1,3 +1,5 @@
+import copy
+
 import numpy as np
 import pytest
 import torch
@@ -9,6 +11,7 @@ from millpond_core.policies.base import make_policy
 from millpond_core.policies.settings import QNetworkSettings, SquashedGaussianSettings
 from millpond_core.spaces import Spaces
 from millpond_learner.batches import single_steps
+from millpond_learner.checkpoint import load_checkpoint, save_checkpoint
 from millpond_learner.dqn import DQN
 from millpond_learner.off_policy import n_step
 from millpond_learner.sac import SAC
@@ -129,6 +132,21 @@ def test_sac_finds_a_bandits_best_action(device):
     best = policy.act(torch.ones(1, 1, device=device), {}, deterministic=True)[0]
     assert best.item() == pytest.approx(3, abs=0.3)
     assert figures["temperature"] < 0.2  # its entropy starts above the target
+
+
+def test_sac_goes_on_from_a_checkpoint_as_if_it_had_not_stopped(tmp_path):
+    batch = three_steps(action=lane(0.5, 0.1, 0.2)[..., None])
+    policy = make_policy(SquashedGaussianSettings(), Spaces(OBS, spaces.Box(0, 1, (1,))))
+    first = SAC(policy, SACSettings())
+    first.learn(batch)
+    save_checkpoint(first.state_dict(), tmp_path / "checkpoint")
+    resumed = SAC(copy.deepcopy(policy), SACSettings())
+    resumed.load_state_dict(load_checkpoint(tmp_path / "checkpoint"))
+    figures = []
+    for each in (first, resumed):
+        torch.manual_seed(0)
+        figures.append([{k: v.item() for k, v in each.learn(batch)[1].items()} for _ in range(2)])
+    assert figures[0] == figures[1]
 
 
 def world_model(batches, device="cpu", **keys):
