@@ -7,10 +7,10 @@ import numpy as np
 import numpy.typing as npt
 
 from millpond_core.errors import MillpondError
+from millpond_core.limits import check_size
 from millpond_core.proto import replay_pb2 as pb
 
 PIECE_BYTES = 1 << 20
-MAX_PAYLOAD_BYTES = 2 << 30
 
 Carrier = TypeVar(
     "Carrier",
@@ -20,11 +20,6 @@ Carrier = TypeVar(
     pb.PublishRequest,
     pb.WatchPolicyResponse,
 )
-
-
-def check_size(size: int) -> None:
-    if size > MAX_PAYLOAD_BYTES:
-        raise MillpondError(f"a chunk, batch or policy may have 2 GiB, but this has {size:,} bytes")
 
 
 def split(head: Carrier, payload: bytes) -> Iterator[Carrier]:

@@ -7,7 +7,8 @@ from typing import Any
 from millpond_core import codec
 from millpond_core.batch import FlatBatch
 from millpond_core.errors import ChunkError, RunFinishedError
-from millpond_core.pieces import check_size, split
+from millpond_core.limits import check_size
+from millpond_core.pieces import split
 from millpond_core.proto import replay_pb2 as pb
 from millpond_core.spec import Spec
 

@@ -1,13 +1,15 @@
 """Entries of a vector's `info`, picked to be recorded as fields."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
+import numpy.typing as npt
 
-from millpond_core.arrays import DTYPE_NAMES, Array
 from millpond_core.errors import ConfigError, suggest
 from millpond_core.tree import Path, dotted
+
+Array: TypeAlias = npt.NDArray[Any]  # not core's, whose module imports torch
 
 
 class InfoPicker:
@@ -50,6 +52,6 @@ def _entry(info: Any, path: Path, lanes: Array) -> Array:
         found = np.array(values[lanes].tolist())
         values = np.zeros((len(lanes), *found.shape[1:]), found.dtype)
         values[lanes] = found
-    if values.dtype not in DTYPE_NAMES or values.shape[:1] != lanes.shape:
+    if values.dtype.kind not in "biufc" or values.shape[:1] != lanes.shape:
         raise ConfigError(f"{name}, which is not a number or an array of them for each lane")
     return values

@@ -22,7 +22,8 @@ from millpond_core.client.sampler import Sampler
 from millpond_core.client.stream import Stream
 from millpond_core.client.writer import PolicyVersion, Writer
 from millpond_core.errors import ConfigError, MillpondError
-from millpond_core.pieces import Joiner, check_size, split
+from millpond_core.limits import check_size
+from millpond_core.pieces import Joiner, split
 from millpond_core.proto import replay_pb2 as pb
 from millpond_core.settings import MAIN
 from millpond_core.weights import dump_weights, load_weights

@@ -15,7 +15,8 @@ from millpond_core.chunk import Chunk
 from millpond_core.client.connection import Connection
 from millpond_core.client.stream import Stream
 from millpond_core.errors import ChunkError, MillpondError, RunFinishedError
-from millpond_core.pieces import Joiner, check_size, split
+from millpond_core.limits import check_size
+from millpond_core.pieces import Joiner, split
 from millpond_core.proto import replay_pb2 as pb
 from millpond_core.spec import Spec, refuse
 from millpond_core.tree import Path, Tree, map_tree

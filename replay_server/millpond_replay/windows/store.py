@@ -10,7 +10,7 @@ from millpond_core.arrays import Array
 from millpond_core.batch import FlatBatch
 from millpond_core.chunk import Chunk
 from millpond_core.errors import ConfigError
-from millpond_core.pieces import check_size
+from millpond_core.limits import check_size
 from millpond_core.spec import Spec, refuse
 from millpond_core.tree import Path, dotted
 from millpond_replay.scorers.base import Scorer, marks_of
