@@ -77,12 +77,12 @@ def bottleneck(status: pb.Status, table: pb.Status.Table, writers: int) -> str:
     """The side that the other waits for."""
     if status.finished or not (writers or table.samplers):
         return "none"
-    if status.busy_ratio > SATURATED:
-        return "server"
     writers_wait = writers and table.writer_blocked_ratio > WAITS
     samplers_wait = table.sampler_blocked_ratio > WAITS
     if not table.samplers or (writers_wait and not samplers_wait):
         return "learner"
+    if status.busy_ratio > SATURATED:
+        return "server"
     if not writers or (samplers_wait and not writers_wait):
         return "actors"
     return "credit" if writers_wait else "none"

@@ -65,6 +65,7 @@ def test_rates_are_of_the_last_ten_seconds(serve, monkeypatch):
     ("writers", "samplers", "busy", "verdict"),
     [
         (0.7, 0.05, 0.1, "learner"),
+        (0.7, 0.05, 0.95, "learner"),
         (0.05, 0.9, 0.1, "actors"),
         (0.7, 0.6, 0.1, "credit"),
         (0.1, 0.1, 0.1, "none"),
