@@ -60,8 +60,7 @@ def measure(seed: int) -> bool:
             json.loads((folder / name / "summary.json").read_text())["updates"] for name in MODELS
         ]
         table = json.loads((folder / "replay-server.json").read_text())["tables"]["windows"]
-    keys = with_a_plain_model()["tables"]["windows"]
-    marked = table["archive_fill_ratio"]["rare"] * keys["archive_capacity"] / keys["keep_prob"]
+    marked = table["marked_windows"]["rare"] / table["inserted_steps"]
     state = models["world"].settings.state
     start, end = select(windows, state)[:, 0], select(windows, f"next_{state}")[:, -1]
     with torch.no_grad():
@@ -76,7 +75,7 @@ def measure(seed: int) -> bool:
     print(
         f"seed {seed}: return {run['mean_return']:.0f} after {run['wall_seconds']:.0f} s; "
         f"{updates} updates; {rare.float().mean():.1%} of {len(rare):,} held-out windows are rare, "
-        f"and by the archive's fill {marked / table['inserted_steps']:.1%} of those trained on"
+        f"and {marked:.1%} of those trained on"
     )
     for label, chosen in (("all", full), ("rare", full & rare)):
         figures = ", ".join(f"{name} {each[chosen].mean():.3f}" for name, each in errors.items())

@@ -33,6 +33,7 @@ _BY_TABLE_AND: dict[str, tuple[type[Gauge | Counter], str, str]] = {
     "dropped_steps": (Counter, "reason", "Steps never served."),
     "served_windows": (Counter, "source", "Windows that samplers have taken."),
     "archive_fill_ratio": (Gauge, "archive", "Windows held over capacity."),
+    "marked_windows": (Counter, "mark", "Windows that the scorer has marked."),
     "limiter_waits": (Counter, "side", "Times that the limiter began to hold a side back."),
 }
 # Each is millpond_fleet_NAME, from the field NAME of an actor's status.

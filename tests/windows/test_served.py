@@ -53,6 +53,7 @@ def test_metrics_show_fills_sources_stale_updates_and_waits(serve):
     expected = {
         ("millpond_table_fill_ratio", "w"): 1,
         ("millpond_table_archive_fill_ratio", "rare", "w"): 0.12,
+        ("millpond_table_marked_windows_total", "rare", "w"): 12,
         ("millpond_table_served_windows_total", "ring", "w"): 4,
         ("millpond_table_served_windows_total", "event", "w"): 2,
         ("millpond_table_served_windows_total", "rare", "w"): 2,

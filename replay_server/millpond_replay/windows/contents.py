@@ -57,6 +57,7 @@ class Contents:
             capacity * (Ring.bytes_a_step(spec) + Index.bytes_a_step(scorer is not None)),
             len(marks) * each * Archive.bytes_a_window(kept, window),
         )
+        self.marked = dict.fromkeys(marks, 0)
         self.ring = Ring(spec, capacity, window, self._device)
         self.index = Index(capacity, settings.alpha, scorer is not None, self._device)
         self.archives = {mark: Archive(kept, window, each, self._device) for mark in marks}
@@ -126,6 +127,7 @@ class Contents:
             return
         self.index.ranks[slots] = rank
         for mark, archive in self.archives.items():
+            self.marked[mark] += int(marks[mark].sum())
             chance = torch.rand(len(slots), generator=self._generator, device=self._device)
             kept = slots[marks[mark] & (chance < self._settings.keep_prob)][-archive.capacity :]
             if len(kept):

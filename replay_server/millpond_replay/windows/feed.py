@@ -46,6 +46,7 @@ class WindowFeed(Feed):
             "sampled_steps": sum(store.served.values()) * store.settings.window,
             "served_windows": store.served,
             "archive_fill_ratio": dict.fromkeys(store.marks, 0.0) | fills,
+            "marked_windows": contents.marked if contents else dict.fromkeys(store.marks, 0),
             "priority_updates": store.updates,
             "stale_updates": store.stale_updates,
             "limiter_waits": store.limiter.waits,
