@@ -63,6 +63,11 @@ def select(batch: Mapping[str, Any], selector: str, leading: int = 2) -> "Tensor
     return torch.cat([flat[..., part] for part in parts], -1) if parts else flat
 
 
+def flags(batch: Mapping[str, Any], selector: str) -> "Tensor":
+    """Whether each entry is set, which it is above 0.5."""
+    return select(batch, selector).float() > 0.5
+
+
 def norms(batch: Mapping[str, Any], selector: str, width: int) -> "Tensor":
     """The entries as vectors of `width`, and the length of each. NaN counts as 0."""
     entries = select(batch, selector).float().nan_to_num(0.0, float("inf"), -float("inf"))

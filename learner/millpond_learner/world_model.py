@@ -10,7 +10,7 @@ from torch.nn.functional import binary_cross_entropy_with_logits
 from millpond_core.batch import Batch
 from millpond_core.policies.dynamics import Dynamics
 from millpond_core.policies.settings import DynamicsSettings
-from millpond_core.selector import field_of, norms, select
+from millpond_core.selector import field_of, flags, norms, select
 from millpond_learner.off_policy import WindowAlgorithm
 from millpond_learner.settings import WorldModelSettings
 
@@ -61,7 +61,7 @@ class WorldModel(WindowAlgorithm):
 def _contacts(batch: Batch, settings: WorldModelSettings) -> Tensor:
     """[N, window, contacts], of which there may be none."""
     if settings.contacts:
-        return select(batch, settings.contacts).float() > 0.5
+        return flags(batch, settings.contacts)
     if settings.forces:
         return norms(batch, settings.forces, settings.force_width) > settings.contact_force
     mask: Tensor = batch.info.mask

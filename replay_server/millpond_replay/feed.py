@@ -68,6 +68,7 @@ class Feed(ABC):
     def serve(self, now: float, finished: bool) -> None:
         """Answers the samplers that wait, and sends batches ahead."""
 
-    @abstractmethod
     def _release(self, sampler: SamplerSession) -> None:
         """Takes back the batches that were sent ahead."""
+        while sampler.held:
+            self.store.release(sampler.held.pop()[1])

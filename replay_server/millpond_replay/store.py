@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral
+from typing import Any
 
 from millpond_core.arrays import resolve_device
 from millpond_core.chunk import Chunk
@@ -60,6 +61,10 @@ class Store(ABC):
 
     @abstractmethod
     def check_request(self, request: Request) -> None: ...
+
+    @abstractmethod
+    def release(self, held: Any, /) -> None:
+        """Takes back a batch that was sent ahead and never used."""
 
     @abstractmethod
     def _lanes_of(self, writer: Hashable) -> int | None: ...

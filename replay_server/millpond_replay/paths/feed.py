@@ -133,7 +133,3 @@ class PathFeed(Feed):
     def _recall(self, sampler: SamplerSession) -> None:
         self._release(sampler)
         sampler.peer.recall()
-
-    def _release(self, sampler: SamplerSession) -> None:
-        while sampler.held:
-            self.store.release(sampler.held.pop()[1])

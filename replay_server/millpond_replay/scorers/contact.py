@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from millpond_core.batch import Batch
-from millpond_core.selector import field_of, norms, select
+from millpond_core.selector import field_of, flags, norms, select
 from millpond_replay.scorers.base import Scorer
 from millpond_replay.scorers.settings import ContactSettings
 
@@ -58,7 +58,7 @@ class ContactScorer(Scorer):
             contacts = force > settings.contact_force
             impact = (live & (force > settings.impact_force).any(2)).any(1)
         if settings.contacts:
-            contacts = select(windows, settings.contacts).float() > 0.5
+            contacts = flags(windows, settings.contacts)
         if settings.vertical_speed:
             speed = select(windows, settings.vertical_speed).abs()
             jolt = (live & (speed > settings.jolt_speed).any(2)).any(1)
@@ -73,4 +73,4 @@ def _flag(windows: Batch, selector: str | None) -> Tensor:
     """[N, window]: whether any of the entries is set."""
     if selector is None:
         return torch.zeros_like(windows.info.mask)
-    return (select(windows, selector).float() > 0.5).any(2)
+    return flags(windows, selector).any(2)

@@ -85,7 +85,3 @@ class WindowFeed(Feed):
         else:
             return
         sampler.take = None
-
-    def _release(self, sampler: SamplerSession) -> None:
-        while sampler.held:
-            self.store.release(sampler.held.pop()[1])
