@@ -28,11 +28,12 @@ lint: .venv/.dev check-proto
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
-learning: .venv/.dev
+learning: .venv/.dev examples/gallery/gallery.so
 	$(BIN)/python benchmarks/learning.py
 	$(BIN)/python benchmarks/world_model.py
 
-bench: .venv/.dev
+bench: .venv/.dev benchmarks/n_body.so
+	$(BIN)/python benchmarks/runners.py
 	$(BIN)/python benchmarks/training_speed.py
 	$(BIN)/python benchmarks/actor_scaling.py
 
@@ -64,3 +65,6 @@ $(BIN)/python:
 	$(PYTHON) -m venv .venv-proto
 	.venv-proto/bin/python -m pip install --quiet --requirement $<
 	@touch $@
+
+%.so: %.c actor/millpond_actor/include/millpond.h
+	$(CC) -O2 -Wall -Wextra -shared -fPIC -Iactor/millpond_actor/include $< -o $@ -lm

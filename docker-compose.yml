@@ -79,6 +79,8 @@ services:
     environment:
       <<: [*common, *client]
       MILLPOND_LANES:
+      MILLPOND_LIBRARY:
+      MILLPOND_RUNNER:
       MILLPOND_WORKERS:
     volumes: [*files]
     depends_on: *server

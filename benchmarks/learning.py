@@ -25,8 +25,13 @@ class Goal:
     evaluated: bool = False  # instead: train to the end, and judge 100 episodes of each policy
     least_lag: float = 0.0  # the mean over a run's batches must be this or more
     judged: bool = True  # if not, it is there to compare with
+    ceiling: bool = False  # instead: no mean return in the whole run may reach the target
+    library: Path | None = None
 
 
+GALLERY = Path(__file__).parent.parent / "examples/gallery"
+GAME, LIBRARY = str(GALLERY / "gallery.toml"), GALLERY / "gallery.so"
+NO_MEMORY = {"policy.core": "none"}
 GOALS = {
     "cartpole": Goal("cartpole", 475, 5),
     "cartpole-4-actors": Goal("cartpole", 475, 5, {"run.actors": 4}),
@@ -40,6 +45,14 @@ GOALS = {
     "pendulum-to-the-end": Goal("pendulum", -200, 5, at_the_end=True),
     "dqn": Goal("cartpole-dqn", 475, 5, evaluated=True),
     "sac": Goal("pendulum-sac", -200, 5, evaluated=True),
+    "memory": Goal("cartpole-memory", 450, 3),
+    "memory-gru": Goal("cartpole-memory", 450, 3, {"policy.core": "gru"}),
+    "no-memory": Goal("cartpole-memory", 100, 3, NO_MEMORY, ceiling=True),
+    "gallery": Goal(GAME, 450, 3, evaluated=True, library=LIBRARY),
+    "gallery-no-memory": Goal(
+        GAME, 450, 1, NO_MEMORY, evaluated=True, judged=False, library=LIBRARY
+    ),
+    "snake": Goal("snake", 10, 1, at_the_end=True),
     "hopper": Goal("hopper", 2100, 5, at_the_end=True),
 }
 MOST_STALE = 0.02
@@ -58,9 +71,12 @@ def reaches(name: str, goal: Goal) -> bool:
                 seed=seed,
                 until_return=None if goal.at_the_end or goal.evaluated else goal.target,
                 overrides=goal.overrides,
+                library=goal.library,
                 out=out,
                 progress=False,
             )
+            if goal.ceiling:
+                run["mean_return"] = max(line["mean_return"] or 0 for line in read_metrics(out))
             if goal.evaluated:
                 run |= evaluate(Path(out), episodes=100, seed=0, deterministic=True)
             lags.append(statistics.mean(line["policy_lag"] for line in read_metrics(out)))
@@ -71,6 +87,8 @@ def reaches(name: str, goal: Goal) -> bool:
             f"dropped {run['dropped_steps'].get('stale', 0)} as stale",
             flush=True,
         )
+    if goal.ceiling:
+        return bool(max(returns) < goal.target)
     reached = (statistics.mean(returns) if goal.at_the_end else min(returns)) >= goal.target
     return not goal.judged or (reached and min(lags) >= goal.least_lag)
 

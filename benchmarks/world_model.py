@@ -9,7 +9,6 @@ import argparse
 import json
 import sys
 import tempfile
-from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +18,7 @@ import millpond
 from millpond import sources
 from millpond.config import Config
 from millpond_actor.driver import Driver
-from millpond_actor.environments import make_vector
+from millpond_actor.environments import open_vector
 from millpond_actor.rollout import Rollout
 from millpond_core.selector import select
 from millpond_replay.scorers.base import make_scorer
@@ -38,8 +37,8 @@ def with_a_plain_model() -> dict[str, Any]:
 def held_out(folder: Path) -> tuple[millpond.Batch, torch.Tensor]:
     """Every window of new episodes of the trained policy, and which of them are rare."""
     config = Config.parse(sources.read(folder / "config.toml"))
-    with closing(make_vector(config.env, config.env.lanes, HELD_OUT_SEED)) as vector:
-        driver = Driver(vector, millpond.load_policy(folder), torch.device("cpu"))
+    with open_vector(config.env) as vector:
+        driver = Driver(vector, millpond.load_policy(folder), torch.device("cpu"), HELD_OUT_SEED)
         columns, _ = Rollout(driver).collect(HELD_OUT_STEPS)
     settings = config.tables["windows"].model_dump(include={"window", "scorer"})
     table = millpond.WindowTable(

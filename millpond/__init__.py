@@ -14,11 +14,14 @@ if TYPE_CHECKING:
         register_scorer,
     )
     from millpond.training import train
+    from millpond.vectors import make_vector
+    from millpond_actor.timed import TimedActions
     from millpond_core.batch import Batch
     from millpond_core.client.client import Client
     from millpond_core.errors import (
         ChunkError,
         ConfigError,
+        EnvError,
         MillpondError,
         RunFinishedError,
         ServerUnavailableError,
@@ -26,6 +29,7 @@ if TYPE_CHECKING:
     from millpond_core.policies.base import Evaluation, Policy
     from millpond_core.policies.file import load_policy
     from millpond_core.policies.settings import PolicySettings
+    from millpond_core.spaces import Branching
     from millpond_core.spec import Field
     from millpond_learner.algorithm import Algorithm
     from millpond_learner.settings import LearnerSettings
@@ -38,9 +42,11 @@ if TYPE_CHECKING:
 __all__ = [
     "Algorithm",
     "Batch",
+    "Branching",
     "ChunkError",
     "Client",
     "ConfigError",
+    "EnvError",
     "Evaluation",
     "Field",
     "LearnerSettings",
@@ -53,8 +59,10 @@ __all__ = [
     "ScorerSettings",
     "Server",
     "ServerUnavailableError",
+    "TimedActions",
     "WindowTable",
     "load_policy",
+    "make_vector",
     "register_algorithm",
     "register_env",
     "register_policy",
@@ -65,9 +73,11 @@ __all__ = [
 _HOMES = {
     "Algorithm": "millpond_learner.algorithm",
     "Batch": "millpond_core.batch",
+    "Branching": "millpond_core.spaces",
     "ChunkError": "millpond_core.errors",
     "Client": "millpond_core.client.client",
     "ConfigError": "millpond_core.errors",
+    "EnvError": "millpond_core.errors",
     "Evaluation": "millpond_core.policies.base",
     "Field": "millpond_core.spec",
     "LearnerSettings": "millpond_learner.settings",
@@ -80,8 +90,10 @@ _HOMES = {
     "ScorerSettings": "millpond_replay.scorers.settings",
     "Server": "millpond_replay.server",
     "ServerUnavailableError": "millpond_core.errors",
+    "TimedActions": "millpond_actor.timed",
     "WindowTable": "millpond_replay.window_table",
     "load_policy": "millpond_core.policies.file",
+    "make_vector": "millpond.vectors",
     "register_algorithm": "millpond.registering",
     "register_env": "millpond.registering",
     "register_policy": "millpond.registering",

@@ -33,6 +33,7 @@ def train(
     set_: flags.Set = None,
     out: flags.Out = None,
     plugin: flags.Plugin = None,
+    library: flags.Library = None,
     listen: flags.Listen = "127.0.0.1:0",
     token: flags.Token = None,
     token_file: flags.TokenFile = None,
@@ -51,6 +52,7 @@ def train(
         overrides=flags.overrides(context),
         out=out,
         plugins=plugin or (),
+        library=library,
         listen=listen,
         **vars(flags.server_access(context)),
         tls_ca=tls_ca,
@@ -64,6 +66,7 @@ def train(
         + ("." if mean is None else f", with a mean return of {mean:.1f}.")
     )
     plugins = "".join(f" --plugin {each}" for each in plugin or ())
+    plugins += f" --library {library}" if library else ""
     print(f"Try it: millpond evaluate {summary['out']}{plugins}")
 
 
@@ -136,16 +139,19 @@ def actor(
     tls_ca: flags.TlsCa = None,
     tls_name: flags.TlsName = None,
     lanes: Annotated[int | None, flag("lanes", "Environments, if not env.lanes.", min=1)] = None,
-    workers: Annotated[int, flag("workers", "Threads that step an EnvPool vector.", min=1)] = 1,
+    runner: flags.Runner = None,
+    workers: flags.Workers = None,
+    library: flags.Library = None,
     linger: Annotated[bool, flag("linger", "After the run, stay until the server stops.")] = False,
     metrics: flags.Metrics = None,
     plugin: flags.Plugin = None,
 ) -> None:
     """Join a run, and step its environment until it finishes."""
-    _prepare(plugin, threads=1)
+    _prepare(plugin, threads=1, library=library)
     from millpond import services
 
-    services.actor(server, flags.client_access(context), lanes, workers, metrics, linger)
+    access, changes = flags.client_access(context), flags.actor_changes(context)
+    services.actor(server, access, lanes, changes, metrics, linger)
 
 
 @app.command()
@@ -180,19 +186,63 @@ def evaluate(
     episodes: Annotated[int, flag("episodes", "Episodes to play.", min=1)] = 20,
     seed: Annotated[int, flag("seed", "Seeds the episodes.", min=0, max=2**63 - 1)] = 0,
     stochastic: Annotated[bool, flag("stochastic", "Draw actions, as in training.")] = False,
+    video: Annotated[
+        Path | None, flag("video", "Save an episode as .gif, .webp or .mp4.", metavar="FILE")
+    ] = None,
     as_json: flags.Json = False,
     plugin: flags.Plugin = None,
+    library: flags.Library = None,
 ) -> None:
     """Play episodes with a run's policy."""
-    _prepare(plugin, threads=1)
+    _prepare(plugin, threads=1, library=library)
     from millpond import services
 
-    result = services.evaluate(folder, episodes, seed, not stochastic)
+    result = services.evaluate(folder, episodes, seed, not stochastic, video)
     text = (
         "mean return {mean_return:.1f} (deviation {std_return:.1f}, from {min_return:.1f} to "
         "{max_return:.1f}) over {episodes} episodes of {mean_length:.0f} steps on average"
     )
     print(json.dumps(result, indent=2) if as_json else text.format(**result))
+
+
+@app.command()
+def check_env(
+    context: typer.Context,
+    target: Annotated[
+        str | None,
+        typer.Argument(
+            help="An environment's id, a TOML file or a preset; by default the library's id.",
+            metavar="ID|CONFIG",
+        ),
+    ] = None,
+    lanes: Annotated[int, flag("lanes", "Environments to step.", min=1)] = 8,
+    length: Annotated[int, flag("length", "Steps of each lane.", min=1)] = 1000,
+    runner: flags.Runner = None,
+    workers: flags.Workers = None,
+    set_: flags.Set = None,
+    as_json: flags.Json = False,
+    plugin: flags.Plugin = None,
+    library: flags.Library = None,
+) -> None:
+    """Try an environment, and say what it is and what is wrong with it."""
+    in_library = _prepare(plugin, threads=1, library=library)
+    if not (target := target or in_library):
+        raise ConfigError("check-env needs an environment's id, a config, or --library")
+    from millpond import env_report
+
+    changes = {f"actor.{key}": value for key, value in flags.actor_changes(context).items()}
+    overrides = sources.parse_assignments(set_ or ()) | changes | {"env.lanes": lanes}
+    report = env_report.try_env(target, overrides, length)
+    print(json.dumps(report, indent=2) if as_json else env_report.describe(report))
+    raise typer.Exit(process.EXIT_FAILURE if report["problems"] else 0)
+
+
+@app.command()
+def header(plugin: flags.Plugin = None) -> None:
+    """Print millpond.h, for a simulator in C or C++."""
+    from millpond_actor.vectors.library import HEADER
+
+    print(HEADER.read_text(), end="")
 
 
 @app.command()
@@ -212,11 +262,19 @@ def presets(
         raise ConfigError(f'unknown preset "{name}"{suggest(name, known)}')
 
 
-def _prepare(plugins: list[str] | None, threads: int | None) -> None:
+def _prepare(
+    plugins: list[str] | None, threads: int | None, library: Path | None = None
+) -> str | None:
+    """Returns the id of the library's environment."""
     process.prepare(threads)
     from millpond_core.plugins import load_plugins
 
     load_plugins(plugins or ())
+    if library is None:
+        return None
+    from millpond_actor.environments import register_library
+
+    return register_library(library)
 
 
 def main() -> None:
@@ -224,6 +282,6 @@ def main() -> None:
     try:
         app(prog_name="millpond")
     except MillpondError as error:
-        print(f"error: {error}", file=sys.stderr)
+        print(*getattr(error, "__notes__", ()), f"error: {error}", sep="\n", file=sys.stderr)
         codes = {ConfigError: process.EXIT_CONFIG, ServerUnavailableError: process.EXIT_NO_SERVER}
         sys.exit(codes.get(type(error), process.EXIT_FAILURE))

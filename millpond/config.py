@@ -101,7 +101,12 @@ class Config:
                 f"{ours}.batch_size = {learner.batch_size} is above "
                 f"{its}.capacity = {table.capacity}"
             )
-        if isinstance(learner, ImpalaSettings) and learner.batch_size % self.actor.chunk_length:
+        recurrent = getattr(self.policy, "core", None) is not None
+        if recurrent and learner.policy_kind and not learner.takes_memory:
+            raise ConfigError(f"{learner.algorithm} cannot train a policy with a core; ppo can")
+        if (
+            recurrent or isinstance(learner, ImpalaSettings)
+        ) and learner.batch_size % self.actor.chunk_length:
             raise ConfigError(
                 f"{ours}.batch_size = {learner.batch_size} is not a whole number of sequences "
                 f"of actor.chunk_length = {self.actor.chunk_length}"

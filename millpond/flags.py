@@ -37,6 +37,14 @@ Plugin = Annotated[
     list[str] | None,
     flag("plugin", "A module or file that registers your own code. Repeatable.", metavar="MODULE"),
 ]
+Library = Annotated[
+    Path | None, flag("library", "A simulator built against millpond.h.", metavar="FILE")
+]
+Runner = Annotated[
+    str | None,
+    flag("runner", "sequential, threads or processes, if not actor.runner.", metavar="NAME"),
+]
+Workers = Annotated[int | None, flag("workers", "Threads or processes of the runner.", min=1)]
 Server = Annotated[str, flag("server", "The replay server.", metavar="HOST:PORT")]
 Listen = Annotated[str, flag("listen", "Where the replay server listens.", metavar="HOST:PORT")]
 Metrics = Annotated[str | None, flag("metrics", "Serve Prometheus metrics.", metavar="HOST:PORT")]
@@ -71,6 +79,12 @@ def overrides(context: typer.Context) -> dict[str, Any]:
             assignments = value if name == "set_" else [f"{sources.SHORTCUTS[name]}={value}"]
             chosen |= sources.parse_assignments(assignments)
     return from_variables | from_flags
+
+
+def actor_changes(context: typer.Context) -> dict[str, Any]:
+    """The keys of [actor] that this machine's flags set."""
+    changes = {key: context.params[key] for key in ("runner", "workers") if context.params[key]}
+    return {"workers": 1} | changes if changes.get("runner") == "sequential" else changes
 
 
 def server_access(context: typer.Context) -> ServerAccess:

@@ -18,7 +18,8 @@ from millpond_core.tree import dotted, flatten
 
 # How long a run goes on, and on what hardware: all that may change when it is resumed.
 _FREE_KEYS = re.compile(
-    r"run\.(steps|until_return|actors)|(actor|(tables|learners)\.[^.]+)\.(device|threads)"
+    r"run\.(steps|until_return|actors)|actor\.(device|runner|workers)"
+    r"|(tables|learners)\.[^.]+\.(device|threads)"
 )
 
 

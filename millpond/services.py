@@ -13,6 +13,7 @@ from prometheus_client import CollectorRegistry, disable_created_metrics
 from millpond import sources
 from millpond.config import Config, parse_tables
 from millpond.folders import learner_folder, make_folder
+from millpond_actor.settings import ActorSettings, EnvSettings
 from millpond_core import run_folder
 from millpond_core.access import ClientAccess, ServerAccess
 from millpond_core.address import Address
@@ -91,16 +92,17 @@ def actor(
     server: str,
     access: ClientAccess,
     lanes: int | None,
-    workers: int,
+    changes: dict[str, Any],
     metrics: str | None,
     linger: bool,
 ) -> None:
     Address.parse(server)
+    ActorSettings.parse(changes, "actor")
 
     from millpond_actor.loop import run_actor
 
     with _joined(server, access, metrics) as (client, registry):
-        run_actor(client, lanes, workers, registry)
+        run_actor(client, lanes, changes, registry)
         if linger:
             log.info("staying until the server stops")
             with suppress(ServerUnavailableError):
@@ -123,14 +125,19 @@ def _joined(
         yield client, registry
 
 
-def evaluate(folder: Path, episodes: int, seed: int, deterministic: bool) -> dict[str, Any]:
+def evaluate(
+    folder: Path, episodes: int, seed: int, deterministic: bool, video: Path | None = None
+) -> dict[str, Any]:
     for name in (run_folder.CONFIG, run_folder.POLICY):
         if not (folder / name).is_file():
             raise ConfigError(f"{folder} is not the folder of a trained run: it has no {name}")
 
     from millpond_actor import evaluate
-    from millpond_actor.settings import EnvSettings
+    from millpond_core.manifest import read_manifest
     from millpond_core.policies.file import load_policy
 
     env = EnvSettings.parse(sources.read(folder / run_folder.CONFIG).get("env", {}), "env")
-    return evaluate.evaluate(load_policy(folder), env, episodes, seed, deterministic)
+    policy = load_policy(folder)
+    if video:
+        evaluate.film(policy, env, seed, deterministic, video)
+    return evaluate.evaluate(policy, env, episodes, seed, deterministic, read_manifest(folder))

@@ -13,7 +13,7 @@ from millpond.config import Config
 from millpond.folders import claim_folder, make_folder
 from millpond.progress import ProgressView
 from millpond.supervisor import Supervisor
-from millpond_actor.environments import check_exists
+from millpond_actor.environments import check_exists, register_library
 from millpond_core import run_folder
 from millpond_core.access import ClientAccess, ServerAccess
 from millpond_core.address import Address
@@ -36,6 +36,7 @@ def train(
     out: str | Path | None = None,
     overrides: Mapping[str, Any] | None = None,
     plugins: Sequence[str | Path] = (),
+    library: str | Path | None = None,
     listen: str = "127.0.0.1:0",
     token: str | None = None,
     insecure: bool = False,
@@ -54,6 +55,8 @@ def train(
     started = time.monotonic()
     plugins = [plugins] if isinstance(plugins, str | Path) else plugins
     load_plugins(plugins)
+    if library:
+        register_library(library)
     given = {
         "env": env,
         "actors": actors,
@@ -75,7 +78,8 @@ def train(
 
     shared = [f"--plugin={plugin}" for plugin in plugins]
     configured = [str((folder / run_folder.CONFIG).resolve()), f"--out={folder}"]
-    spare_cores = (process.cores() - settings.run.actors - 1) // len(settings.learners)
+    acting = settings.run.actors * settings.actor.workers
+    spare_cores = (process.cores() - acting - 1) // len(settings.learners)
     threads = min(max(spare_cores, 1), _MOST_LEARNER_THREADS)
     if progress:
         print(f"Training on {settings.env.id}, with a replay server at {address}")
@@ -96,6 +100,7 @@ def train(
             )
             for name in settings.learners
         ]
+        shared += [f"--library={library}"] if library else []
         for number in range(settings.run.actors):
             services.start(f"actor-{number}", ["actor", *shared, *next(scrapes)])
         while not all(learner.process.poll() == 0 for learner in learners):

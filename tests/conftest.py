@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from millpond import Client, PathTable, Server
-from support import start_command
+from support import GALLERY, compiled, start_command
 
 torch.set_num_threads(1)
 
@@ -24,6 +24,12 @@ def serve():
             return client
 
         yield start
+
+
+@pytest.fixture(scope="session")
+def gallery(tmp_path_factory):
+    """The example game's library."""
+    return compiled(GALLERY / "gallery.c", tmp_path_factory.mktemp("gallery"))
 
 
 @pytest.fixture

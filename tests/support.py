@@ -13,8 +13,12 @@ import pytest
 import torch
 from prometheus_client.parser import text_string_to_metric_families
 
+from millpond_actor.vectors.library import HEADER
+
 ROOT = Path(__file__).parent.parent
 PLUGIN = str(ROOT / "tests/plugins/odd_things.py")
+WALKERS = str(ROOT / "tests/plugins/walkers.py")
+GALLERY = ROOT / "examples/gallery"
 NO_CUDA = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 DEVICES = ["cpu", pytest.param("cuda", marks=NO_CUDA)]
 WEIGHTS = {"w": torch.zeros(1)}
@@ -84,6 +88,15 @@ def run_command(*arguments, **options):
 def logged(process, pattern):
     """The first group of `pattern`, in the next line of the process's output that has it."""
     return next(found[1] for line in process.stdout if (found := re.search(pattern, line)))
+
+
+def compiled(source, folder, *flags):
+    """A shared library, built as the manual says."""
+    library = folder / f"{source.stem}{len(list(folder.glob('*.so')))}.so"
+    compiler = "c++" if source.suffix == ".cpp" else "cc"
+    options = ["-O1", "-Wall", "-Wextra", "-Werror", "-shared", "-fPIC", f"-I{HEADER.parent}"]
+    subprocess.run([compiler, *options, *flags, source, "-o", library, "-lm"], check=True)
+    return library
 
 
 def make_certificate(folder, names="DNS:localhost,IP:127.0.0.1"):

@@ -2,16 +2,19 @@
 
 import logging
 import time
-from contextlib import closing, suppress
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
 
 import numpy as np
 import torch
 from prometheus_client import CollectorRegistry, Counter, Gauge
 
 from millpond_actor.driver import Driver
-from millpond_actor.environments import make_vector
+from millpond_actor.environments import open_vector
 from millpond_actor.rollout import Rollout
-from millpond_actor.settings import Assignment
+from millpond_actor.settings import ActorSettings, Assignment
+from millpond_actor.vectors.seeds import Numbering
 from millpond_core.arrays import resolve_device
 from millpond_core.client.client import Client
 from millpond_core.client.writer import Writer
@@ -22,13 +25,15 @@ from millpond_core.proto import replay_pb2 as pb
 log = logging.getLogger("millpond")
 
 
-def first_seed(run_seed: int, reserved: int) -> int:
-    """Runs with neighbouring seeds share no lanes, and a lane's seed fits EnvPool's int32."""
-    base = int(np.random.SeedSequence(run_seed).generate_state(1)[0])
-    return (base + reserved) % 2**30
+def first_seed(run_seed: int) -> int:
+    """Far from those of runs with neighbouring seeds, and well below those of evaluation."""
+    return int(np.random.SeedSequence(run_seed).generate_state(1)[0]) % 2**30
 
 
-def run_actor(client: Client, lanes: int | None, workers: int, metrics: CollectorRegistry) -> None:
+def run_actor(
+    client: Client, lanes: int | None, changes: Mapping[str, Any], metrics: CollectorRegistry
+) -> None:
+    """`changes` are to the run's [actor] section."""
     connection = client._connection
     log.info("waiting for a learner to publish the run's settings")
     if (run := connection.wait_for_run(lambda run: run.settings)) is None:
@@ -36,10 +41,14 @@ def run_actor(client: Client, lanes: int | None, workers: int, metrics: Collecto
         return
     job = Assignment.from_json(run.settings)
     lanes = lanes or job.env.lanes
-    seed = first_seed(job.seed, connection.reserve_seeds(lanes))
-    torch.manual_seed(seed)
-    with closing(make_vector(job.env, lanes, seed, workers)) as vector:
-        connection.update_run(pb.Run(spaces=vector.spaces.to_json().encode()))
+    actor = ActorSettings.parse(job.actor.to_section() | dict(changes), "actor")
+    with open_vector(job.env.model_copy(update={"lanes": lanes}), actor) as vector:
+        environment = pb.Environment(**vector.identity._asdict(), lanes=lanes)
+        spaces = vector.spaces.to_json().encode()
+        connection.update_run(pb.Run(spaces=spaces, environment=environment))
+        vector.numbering = Numbering(first_seed(job.seed), connection.reserve_seeds)
+        seed = int(vector.numbering.take(1)[1][0])
+        torch.manual_seed(seed)
         device = resolve_device(job.actor.device)
         policy = make_policy(job.policy, vector.spaces).to(device).eval()
         rollout = Rollout(Driver(vector, policy, device))

@@ -2,7 +2,7 @@
 
 import json
 from dataclasses import dataclass
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, TypeAlias
 
 from pydantic import Field, field_validator
 
@@ -11,6 +11,7 @@ from millpond_core.policies.settings import POLICIES, PolicySettings
 from millpond_core.settings import DEVICE_PATTERN, Settings
 
 FORMAT_VERSION = 1
+Runner: TypeAlias = Literal["auto", "sequential", "threads", "processes"]
 
 
 class EnvSettings(Settings):
@@ -18,6 +19,7 @@ class EnvSettings(Settings):
     backend: Literal["gymnasium", "envpool"] = "gymnasium"
     lanes: int = Field(64, ge=1)
     kwargs: dict[str, Any] = Field(default_factory=dict)
+    options: dict[str, Any] = Field(default_factory=dict)
     record_info: tuple[str, ...] = ()
 
     @field_validator("id")
@@ -32,6 +34,8 @@ class EnvSettings(Settings):
 class ActorSettings(Settings):
     chunk_length: int = Field(32, ge=1)
     device: str = Field("cpu", pattern=DEVICE_PATTERN)
+    runner: Runner = "auto"
+    workers: int = Field(1, ge=1)
 
 
 @dataclass(frozen=True)

@@ -65,6 +65,13 @@ class Batch(Mapping[str, Any]):
         return f"Batch({map_tree(lambda leaf: list(leaf.shape), self._columns)})"
 
 
+def real_steps(batch: Batch) -> torch.Tensor:
+    """False on padding alone, where the mask is false on censored steps too."""
+    real: torch.Tensor = batch.info.mask | batch.get("censored", False)
+    # Padding has no version, which tells them apart where `censored` was not fetched.
+    return real | (batch.info.version >= 0) if isinstance(batch.info, PathInfo) else real
+
+
 @dataclass(frozen=True)
 class FlatBatch:
     """A batch as it leaves a table and as it travels: three groups of tensors by path."""

@@ -24,6 +24,14 @@ class ServerUnavailableError(MillpondError):
     """The server could not be reached, or the connection to it broke."""
 
 
+class EnvError(MillpondError):
+    """An environment failed, or was given an action or a seed that it cannot take."""
+
+    def __init__(self, message: str, lane: int | None = None) -> None:
+        super().__init__(message)
+        self.lane = lane
+
+
 def suggest(name: str, known: Iterable[str]) -> str:
     """The end of an "unknown name" message: the nearest match, or else the choices."""
     by_lower = {choice.lower(): choice for choice in known}

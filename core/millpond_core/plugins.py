@@ -59,13 +59,20 @@ class Registry(Generic[S]):
         return self._entries[name]
 
 
+loaded: list[str] = []
+"""The plugins of this process, for those that it starts."""
+
+
 def load_plugins(plugins: Iterable[str | Path]) -> None:
     """Imports each module or file, once. Errors inside one keep their traceback."""
     for plugin in map(str, plugins):
         if plugin.endswith(".py") or "/" in plugin:
-            _load_file(Path(plugin).resolve())
+            plugin = str(Path(plugin).resolve())
+            _load_file(Path(plugin))
         else:
             _load_module(plugin)
+        if plugin not in loaded:
+            loaded.append(plugin)
 
 
 def _load_module(name: str) -> None:

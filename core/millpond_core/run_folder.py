@@ -5,6 +5,7 @@ from typing import Any
 
 CHECKPOINT = "checkpoint.safetensors"
 CONFIG = "config.toml"
+ENVIRONMENT = "environment.json"
 EPOCH = "replay-epoch.json"
 LOCK = ".lock"
 METRICS = "metrics.jsonl"

@@ -52,7 +52,8 @@ class Settings(BaseModel):
             raise ValueError("should be a number")
         if isinstance(value, str) and value.lower() == "none" and NoneType in get_args(annotation):
             return None  # TOML has no null
-        is_choice = get_origin(annotation) is Literal or info.field_name == "device"
+        origins = map(get_origin, (annotation, *get_args(annotation)))
+        is_choice = Literal in origins or info.field_name == "device"
         if isinstance(value, str) and is_choice:
             return value.lower()
         return value

@@ -41,5 +41,11 @@ def map_tree(function: Callable[..., Any], tree: Tree, *others: Tree) -> Tree:
     }
 
 
+def at(tree: Tree, path: Path) -> Tree:
+    for key in path:
+        tree = tree[key]
+    return tree
+
+
 def dotted(path: Path) -> str:
     return ".".join(map(str, path))

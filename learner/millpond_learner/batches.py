@@ -6,7 +6,7 @@ from functools import partial
 
 import torch
 
-from millpond_core.batch import Batch
+from millpond_core.batch import Batch, real_steps
 from millpond_core.tree import map_tree
 
 
@@ -18,12 +18,6 @@ def _map(function: Callable[..., torch.Tensor], *batches: Batch) -> Batch:
 
 def joined(batches: Sequence[Batch]) -> Batch:
     return _map(lambda *parts: torch.cat(parts), *batches)
-
-
-def real_steps(batch: Batch) -> torch.Tensor:
-    """False on padding alone, where the mask is false on censored steps too."""
-    real: torch.Tensor = batch.info.mask | batch.get("censored", False)
-    return real
 
 
 def single_steps(batch: Batch) -> Batch:
@@ -46,7 +40,15 @@ def with_advantage(batch: Batch, advantage: torch.Tensor) -> Batch:
 
 
 def minibatches(batch: Batch, size: int) -> Iterator[Batch]:
-    """Every step once, shuffled. The last one may be short."""
-    mask = batch.info.mask
-    for index in torch.randperm(len(mask)).to(mask.device).split(size):
-        yield _map(partial(torch.index_select, dim=0, index=index), batch)
+    """Every step once, shuffled, in as many whole sequences as fit `size` if the batch has
+    sequences. The last one may be short.
+    """
+    mask, state = batch.info.mask, batch.info.state
+    axis, length = mask.ndim - 1, mask.numel() // mask.shape[-1]
+    steps = Batch(batch, dataclasses.replace(batch.info, state=None))
+    for index in torch.randperm(mask.shape[-1]).to(mask.device).split(max(size // length, 1)):
+        part = _map(partial(torch.index_select, dim=axis, index=index), steps)
+        if state is not None:
+            chosen = map_tree(partial(torch.index_select, dim=0, index=index), state)
+            part.info = dataclasses.replace(part.info, state=chosen)
+        yield part

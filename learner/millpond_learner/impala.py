@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from millpond_core.batch import Batch
+from millpond_core.batch import Batch, real_steps
 from millpond_core.errors import MillpondError
 from millpond_core.policies.base import Policy
 from millpond_core.tree import map_tree
 from millpond_learner import losses
-from millpond_learner.batches import real_steps, single_steps
+from millpond_learner.batches import single_steps
 from millpond_learner.gradient_algorithm import GradientAlgorithm
 from millpond_learner.settings import ImpalaSettings
 from millpond_learner.vtrace import vtrace
@@ -30,11 +30,12 @@ class Impala(GradientAlgorithm):
         batch = next(batches)
         steps = single_steps(batch)
         share = losses.shares(steps.info.mask)
-        log_prob, entropies, value = self.policy.evaluate(steps)
+        evaluation = self.policy.evaluate(steps)
+        log_prob, entropies, value = evaluation
         if value is None:
             raise MillpondError("IMPALA needs a critic, but the policy's evaluate() gave no value")
         entropy = losses.mean(entropies, share)
-        log_ratio = log_prob.detach() - steps["log_prob"]
+        log_ratio = losses.log_ratio(log_prob.detach(), steps["log_prob"], steps.info.mask)
         ratio = log_ratio.exp() if settings.correction else torch.ones_like(log_ratio)
         returns, advantage = targets(self.policy, settings, batch, value.detach(), ratio)
         if settings.normalize_advantage:
@@ -46,11 +47,10 @@ class Impala(GradientAlgorithm):
         self._optimizer.step(
             policy_loss + settings.value_coef * value_loss - settings.entropy_coef * entropy
         )
-        figures = torch.stack(
-            [policy_loss, value_loss, entropy, losses.approximate_kl(log_ratio, share)]
-        )
-        names = ("policy_loss", "value_loss", "entropy", "kl")
-        return dict(zip(names, figures.tolist(), strict=True)) | {"learning_rate": rate}
+        figures = {"policy_loss": policy_loss, "value_loss": value_loss, "entropy": entropy}
+        figures |= self._divergences(evaluation, steps, share)
+        numbers = torch.stack([*figures.values()]).tolist()
+        return dict(zip(figures, numbers, strict=True)) | {"learning_rate": rate}
 
 
 @torch.no_grad()

@@ -14,6 +14,7 @@ from millpond_core.arrays import resolve_device
 from millpond_core.batch import Batch
 from millpond_core.client.client import Client
 from millpond_core.errors import ConfigError, MillpondError
+from millpond_core.manifest import read_manifest, write_manifest
 from millpond_core.policies.base import Policy, make_policy
 from millpond_core.policies.file import save_policy
 from millpond_core.policies.settings import PolicySettings
@@ -62,10 +63,12 @@ def run_learner(client: Client, job: Job, metrics: CollectorRegistry) -> None:
 def _train(client: Client, job: Job, report: Report, saved: Any) -> None:
     device = resolve_device(job.learner.device)
     if job.name == MAIN:
-        client._connection.update_run(pb.Run(settings=job.for_actors))
+        environment = read_manifest(job.folder) if saved else None
+        client._connection.update_run(pb.Run(settings=job.for_actors, environment=environment))
     log.info("waiting for an actor to report the environment's spaces")
     if (run := client._connection.wait_for_run(lambda run: run.spaces)) is None:
         return _too_late(job)
+    write_manifest(job.folder, run.environment)
 
     def example() -> Batch:
         with client.sample(job.learner.table, 1, shares={}) as batches:

@@ -1,4 +1,4 @@
-"""Losses as pure functions. All inputs are [size], and `share` comes from `shares(mask)`."""
+"""Losses as pure functions. All inputs have one shape, and `share` comes from `shares(mask)`."""
 
 import torch
 from torch import Tensor
@@ -17,7 +17,12 @@ def mean(values: Tensor, share: Tensor) -> Tensor:
             f"a policy must give one number a step, {list(share.shape)}, but what it gave "
             f"led to {list(values.shape)}"
         )
-    return values.to(share.dtype).dot(share)
+    return values.to(share.dtype).flatten().dot(share.flatten())
+
+
+def log_ratio(log_prob: Tensor, acted: Tensor, mask: Tensor) -> Tensor:
+    """Zero on masked steps, where its exponential could otherwise overflow into the loss."""
+    return (log_prob - acted).where(mask, 0)
 
 
 def standardized(values: Tensor, share: Tensor) -> Tensor:

@@ -20,7 +20,8 @@ class PPO(GradientAlgorithm):
 
     def sample_options(self) -> dict[str, Any]:
         fields = [*self.policy.reads, "log_prob", "value"]
-        return {"size": self.settings.batch_size, "fields": fields}
+        length = self.settings._paths.length if self._recurrent else None
+        return {"size": self.settings.batch_size, "fields": fields, "length": length}
 
     def update(self, batches: Iterator[Batch], progress: float) -> dict[str, float]:
         settings = self.settings
@@ -34,20 +35,21 @@ class PPO(GradientAlgorithm):
         for minibatch in itertools.chain.from_iterable(epochs):
             loss, figures = self._loss(minibatch)
             # Lag alone can put a batch past the limit, so the first step is always taken.
-            if history and settings.target_kl is not None and figures[-1] > settings.target_kl:
+            if history and settings.target_kl is not None and figures["kl"] > settings.target_kl:
                 break
             self._optimizer.step(loss)
-            history.append(figures)
+            history.append(torch.stack([*figures.values()]).detach())
         means = torch.stack(history).mean(dim=0).tolist()
-        named = dict(zip(("policy_loss", "value_loss", "entropy", "kl"), means, strict=True))
+        named = dict(zip(figures, means, strict=True))
         return named | {"learning_rate": rate, "gradient_steps": len(history)}
 
-    def _loss(self, batch: Batch) -> tuple[torch.Tensor, torch.Tensor]:
+    def _loss(self, batch: Batch) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
         settings, info, share = self.settings, batch.info, losses.shares(batch.info.mask)
-        log_prob, entropies, value = self.policy.evaluate(batch)
+        evaluation = self.policy.evaluate(batch)
+        log_prob, entropies, value = evaluation
         if value is None:
             raise MillpondError("PPO needs a critic, but the policy's evaluate() gave no value")
-        log_ratio = log_prob - batch["log_prob"]
+        log_ratio = losses.log_ratio(log_prob, batch["log_prob"], info.mask)
         policy_loss = losses.clipped_surrogate(log_ratio, info.advantage, share, settings.clip)
         if settings.value_clip is None:
             value_loss = losses.value_loss(value, info.returns, share)
@@ -59,6 +61,5 @@ class PPO(GradientAlgorithm):
         entropy = losses.mean(entropies, share)
         if settings.entropy_coef:
             loss = loss - settings.entropy_coef * entropy
-        with torch.no_grad():
-            kl = losses.approximate_kl(log_ratio, share)
-            return loss, torch.stack([policy_loss, value_loss, entropy, kl])
+        figures = {"policy_loss": policy_loss, "value_loss": value_loss, "entropy": entropy}
+        return loss, figures | self._divergences(evaluation, batch, share)

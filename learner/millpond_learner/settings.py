@@ -31,6 +31,7 @@ class LearnerSettings(Settings):
     policy_kind: ClassVar[str | None] = None  # the built-in one that it trains
     needs_critic: ClassVar[bool] = False
     needs_whole_episodes: ClassVar[bool] = False
+    takes_memory: ClassVar[bool] = False  # it can train a policy with recurrent state
     _paths: Paths = PrivateAttr()  # set with the whole config, so that no key is there twice
 
     algorithm: str = "ppo"
@@ -57,6 +58,7 @@ class GradientSettings(OptimizerSettings):
 
 class PPOSettings(GradientSettings):
     needs_critic = True
+    takes_memory = True
 
     epochs: int = Field(4, ge=1)
     minibatch_size: int = Field(512, ge=1)

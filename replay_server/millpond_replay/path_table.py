@@ -1,6 +1,6 @@
 """The path table, as users make it."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Literal
 
 import torch
@@ -30,7 +30,7 @@ class PathTable(Table):
         capacity: int = 100_000,
         *,
         gamma: float = 0.99,
-        lam: float = 0.95,
+        lam: float | Mapping[str, float] = 0.95,
         returns: Literal["gae", "monte_carlo"] = "gae",
         whole_episodes: bool = False,
         normalize: bool = False,

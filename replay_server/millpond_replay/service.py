@@ -162,6 +162,13 @@ class Service(ReplayServicer):
             await changed.wait()
 
     async def UpdateRun(self, change: pb.Run, context: Context) -> pb.Run:
+        if change.HasField("environment") and self._run.HasField("environment"):
+            for part in ("id", "version", "config_hash"):
+                ours, theirs = (getattr(run.environment, part) for run in (self._run, change))
+                if ours != theirs:
+                    clash = f"this environment has {part} {theirs!r}, but the run's has {ours!r}"
+                    await _abort(context, MillpondError(clash))
+            change.ClearField("environment")
         clashes = {
             "settings": "this server already has a run with other settings",
             "spaces": "this actor's observation or action space is not that of the run",

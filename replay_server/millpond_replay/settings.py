@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from numbers import Real
 from typing import Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from millpond_core.errors import ConfigError, suggest
 from millpond_core.settings import DEVICE_PATTERN, MAIN, Settings
@@ -30,6 +30,20 @@ class PathSettings(TableSettings):
     normalize: bool = False
     max_lag: int | None = Field(None, ge=0)
     policy: str = MAIN
+
+    @field_validator("lam", mode="before")
+    @classmethod
+    def _from_a_half_life(cls, lam: Any) -> Any:
+        if not isinstance(lam, Mapping):
+            return lam
+        ticks = lam.get("half_life")
+        if (
+            len(lam) != 1
+            or type(ticks) is bool
+            or not (isinstance(ticks, Real) and float(ticks) > 0)
+        ):
+            raise ValueError("should be a number, or { half_life = TICKS } with TICKS above 0")
+        return 0.5 ** (1 / float(ticks))
 
 
 class WindowSettings(TableSettings):

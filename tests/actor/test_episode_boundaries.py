@@ -26,7 +26,7 @@ def one_batch(client, mode, size, length=None, weights=None, policy=None, **kwar
     batches = client.sample("paths", size, length=length, timeout=30)
     client.publish(weights or {})
     with ThreadPoolExecutor(1) as pool:
-        actor = pool.submit(run_actor, client, None, 1, CollectorRegistry())
+        actor = pool.submit(run_actor, client, None, {}, CollectorRegistry())
         try:
             return next(batches)
         finally:
@@ -51,6 +51,17 @@ def test_the_step_from_3_to_0_is_never_served(mode, ending, reuse, serve):
     last = {"terminated": 3, "truncated": 3 + 133 / 2}[ending]
     assert batch.info.returns[obs == 2].unique().tolist() == [last]
     assert client.status()["mean_return"] == 6
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_each_step_says_which_episode_it_is_of(mode, serve):
+    batch = one_batch(serve(max_lag=0), mode, 90)
+    ids, obs = batch["episode_id"], batch["obs"][:, 0]
+    assert batch["episode_start"].equal(obs == 0)
+    assert [sorted(obs[ids == id].tolist()) for id in ids.unique()] == [[0, 1, 2]] * 30
+    assert len({*batch["seed"].tolist()}) == (30 if mode in (None, "Disabled") else 3)
+    assert (batch["seed"].dtype, batch["config_hash"].dtype) == (torch.uint32, torch.uint64)
+    assert len({*batch["config_hash"].tolist()}) == 1
 
 
 @pytest.mark.parametrize("mode", MODES)

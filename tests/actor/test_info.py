@@ -1,4 +1,5 @@
 from contextlib import closing
+from functools import partial
 
 import gymnasium
 import numpy as np
@@ -9,11 +10,14 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
 from millpond import ConfigError
 from millpond_actor.driver import Driver
-from millpond_actor.environments import make_vector
+from millpond_actor.environments import open_vector
 from millpond_actor.rollout import Rollout
 from millpond_actor.settings import EnvSettings
+from millpond_actor.vectors.base import Identity
 from millpond_actor.vectors.gymnasium_vector import GymnasiumVector
 from millpond_actor.vectors.info import InfoPicker
+from millpond_actor.vectors.lane_vector import LaneVector
+from millpond_actor.vectors.lanes import GymnasiumLane
 from millpond_core.policies.base import make_policy
 from millpond_core.policies.settings import ActorCriticSettings
 
@@ -34,6 +38,9 @@ class Telling(gymnasium.Env):
         self.count += 1
         info = {"count": self.count, "feet": {"down": [self.count, 0]}, "word": "x", "value": 1}
         info["drifting"] = 1 if self.count == 1 else 0.5
+        if self.count == 2:
+            info["ticks"] = 7
+        info["raw_reward"] = 2**62 + self.count
         if self.length == 2:
             info["seldom"] = 1
         return np.full(1, self.count, np.float32), 0, self.count == self.length, False, info
@@ -46,11 +53,15 @@ def collect(vector, length):
 
 
 def telling(mode, *names):
+    if mode is None:
+        lengths = iter([2, 3])
+        make = partial(GymnasiumLane, lambda: Telling(next(lengths)), InfoPicker(names).keys)
+        return LaneVector(make, 2, Identity("Telling", runner="sequential"), InfoPicker(names), {})
     envs = SyncVectorEnv([lambda: Telling(2), lambda: Telling(3)], autoreset_mode=mode)
-    return GymnasiumVector(envs, 0, InfoPicker(names))
+    return GymnasiumVector(envs, Identity("Telling"), InfoPicker(names))
 
 
-@pytest.mark.parametrize("mode", AutoresetMode)
+@pytest.mark.parametrize("mode", [*AutoresetMode, None])
 def test_each_step_has_its_own_info_and_never_a_resets(mode):
     columns = collect(telling(mode, "count", "feet.down"), 14)
     real = ~columns.get("skip", np.zeros((14, 2), bool))
@@ -58,11 +69,13 @@ def test_each_step_has_its_own_info_and_never_a_resets(mode):
     assert (
         columns["count"][real].tolist() == columns["feet"]["down"][real][:, 0].tolist() == reached
     )
+    assert columns["ticks"][real].tolist() == [7 if count == 2 else 1 for count in reached]
+    assert columns["raw_reward"][real].tolist() == [2**62 + int(count) for count in reached]
 
 
 def test_envpools_info_is_recorded_across_its_resets():
-    env = EnvSettings(id="CartPole-v1", backend="envpool", record_info=["elapsed_step"])
-    columns = collect(make_vector(env, 1, 0), 100)
+    env = EnvSettings(id="CartPole-v1", backend="envpool", lanes=1, record_info=["elapsed_step"])
+    columns = collect(open_vector(env), 100)
     steps, ended = columns["elapsed_step"][:, 0], columns["terminated"][:, 0]
     assert ended.any()
     assert steps[1:].tolist() == np.where(ended, 1, steps + 1)[:-1].tolist()
@@ -79,6 +92,7 @@ def test_envpools_info_is_recorded_across_its_resets():
         ("drifting", "was int64.* is now float64"),
     ],
 )
-def test_an_entry_that_cannot_be_recorded_as_it_is_is_named(name, reason):
+@pytest.mark.parametrize("mode", [AutoresetMode.DISABLED, None])
+def test_an_entry_that_cannot_be_recorded_as_it_is_is_named(name, reason, mode):
     with pytest.raises(ConfigError, match=reason):
-        collect(telling(AutoresetMode.DISABLED, name), 4)
+        collect(telling(mode, name), 4)

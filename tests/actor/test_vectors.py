@@ -5,12 +5,13 @@ import gymnasium
 import numpy as np
 import pytest
 
-from millpond import ConfigError
-from millpond_actor.environments import check_exists, make_vector
+from millpond import ConfigError, make_vector
+from millpond_actor.environments import check_exists
 from millpond_actor.evaluate import evaluate
 from millpond_actor.loop import first_seed
 from millpond_actor.settings import Assignment, EnvSettings
-from millpond_actor.vectors.base import copied, legal
+from millpond_actor.vectors.actions import legal
+from millpond_actor.vectors.base import Identity, copied
 from millpond_actor.vectors.gymnasium_vector import GymnasiumVector
 from millpond_actor.vectors.info import InfoPicker
 from millpond_core.plugins import load_plugins
@@ -22,11 +23,12 @@ from support import PLUGIN
 load_plugins([PLUGIN])
 
 CARTPOLES = {
-    "native": lambda: make_vector(EnvSettings(id="CartPole-v1"), 8, 0),
+    "native": lambda: make_vector("CartPole-v1", 8),
+    "threads": lambda: make_vector("CartPole-v1", 8, runner="threads", workers=3),
     "native next-step": lambda: GymnasiumVector(
-        gymnasium.make_vec("CartPole-v1", 8), 0, InfoPicker(())
+        gymnasium.make_vec("CartPole-v1", 8), Identity("CartPole-v1"), InfoPicker(())
     ),
-    "envpool": lambda: make_vector(EnvSettings(id="CartPole-v1", backend="envpool"), 8, 0, 2),
+    "envpool": lambda: make_vector("CartPole-v1", 8, backend="envpool", workers=2),
 }
 
 
@@ -34,7 +36,7 @@ CARTPOLES = {
 def test_every_cartpole_step_is_one_that_a_single_cartpole_would_take(name):
     rng, single, ends = np.random.default_rng(0), gymnasium.make("CartPole-v1").unwrapped, 0
     with closing(CARTPOLES[name]()) as vector:
-        obs, fresh = copied(vector.reset()), np.ones(8, bool)
+        obs, fresh = copied(vector.reset(0)), np.ones(8, bool)
         for _ in range(100):
             actions = rng.integers(0, 2, 8)
             step = vector.step(actions)
@@ -52,16 +54,14 @@ def test_every_cartpole_step_is_one_that_a_single_cartpole_would_take(name):
 
 
 def test_the_cartpole_vector_restarts_its_time_limit():
-    env = EnvSettings(id="CartPole-v1", kwargs={"max_episode_steps": 3})
-    vector = make_vector(env, 2, 0)
-    vector.reset()
+    vector = make_vector("CartPole-v1", 2, kwargs={"max_episode_steps": 3})
+    vector.reset(0)
     assert [vector.step(np.zeros(2, int)).truncated[0] for _ in range(6)] == [0, 0, 1, 0, 0, 1]
 
 
 def test_envpool_dict_observations_end_and_restart_by_lane():
-    env = EnvSettings(id="Snake-v1", backend="envpool")
-    with closing(make_vector(env, 4, 0)) as vector:
-        counts, ends = vector.reset()["step_count"].copy(), 0
+    with make_vector("Snake-v1", 4, backend="envpool") as vector:
+        counts, ends = vector.reset(0)["step_count"].copy(), 0
         for actions in np.random.default_rng(0).integers(0, 4, (100, 4)):
             step = vector.step(actions)
             ended = step.terminated | step.truncated
@@ -73,13 +73,13 @@ def test_envpool_dict_observations_end_and_restart_by_lane():
 
 def test_box_actions_are_clipped_for_the_environment_and_not_in_the_record():
     drawn = np.array([[-3.0, 0.6]])
-    assert legal(drawn, gymnasium.spaces.Box(-1, 1, (2,), np.float64)).tolist() == [[-1, 0.6]]
-    assert legal(drawn, gymnasium.spaces.Box(-1, 1, (2,), np.int8)).tolist() == [[-1, 1]]
+    assert legal(drawn, gymnasium.spaces.Box(-1, 1, (2,), np.float64), 1).tolist() == [[-1, 0.6]]
+    assert legal(drawn, gymnasium.spaces.Box(-1, 1, (2,), np.int8), 1).tolist() == [[-1, 1]]
     assert drawn.tolist() == [[-3.0, 0.6]]
 
 
 def test_runs_with_neighbouring_seeds_share_no_lanes():
-    seeds = [first_seed(run, lane) for run in range(20) for lane in range(256)]
+    seeds = [first_seed(run) + lane for run in range(20) for lane in range(256)]
     assert len(set(seeds)) == len(seeds)
     assert max(seeds) < 2**31
 

@@ -41,6 +41,10 @@ def test_rewards_are_normalised_with_the_tables_discount():
     assert parse("tables.paths.gamma=0.9").policy.reward_gamma == 0.9
 
 
+def test_lam_may_be_a_half_life_in_ticks():
+    assert parse("tables.paths.lam={half_life=20}").tables["paths"].lam ** 20 == pytest.approx(0.5)
+
+
 def test_the_server_reads_only_its_own_sections():
     assert list(parse_tables(sources.read({"policy": {"kind": "a plugin's"}}))) == ["paths"]
 
@@ -67,6 +71,9 @@ def test_the_server_reads_only_its_own_sections():
         ({"tables.more.kind": "path"}, 'no learner reads table "more"'),
         ({"learners.more.algorithm": "ppo"}, "serves each step only once"),
         ({"tables.paths.kind": "windows"}, 'did you mean "window"'),
+        ({"policy.core": "GRU", "learners.main.batch_size": 100}, "whole number of sequences"),
+        ({"tables.paths.lam": {"half_life": 0}}, "TICKS above 0"),
+        ({"actor.runner": "fibres"}, "'sequential', 'threads' or 'processes'"),
         ({"policy.kind": "q-network"}, 'ppo needs policy.kind = "actor-critic"'),
     ],
 )
@@ -82,6 +89,7 @@ def test_a_wrong_config_is_one_message_before_any_process(overrides, reason, tmp
     ("preset", "assignments", "reason"),
     [
         ("cartpole-impala", ["actor.chunk_length=5"], "not a whole number of sequences"),
+        ("cartpole-impala", ["policy.core=gru"], "cannot train a policy with a core"),
         ("cartpole-dqn", ["tables.windows.tolerance=50"], "raise the tolerance to 64"),
         ("ant-world-model", ["learners.main.table=windows"], 'no learner reads table "paths"'),
         ("ant-world-model", ["tables.windows.shares={event=0.7,rare=0.7}"], "add up to 1.4"),

@@ -10,6 +10,7 @@ from millpond_core.policies.base import make_policy
 from millpond_core.policies.settings import ActorCriticSettings
 from millpond_core.spaces import Spaces
 from millpond_learner.batches import minibatches
+from millpond_learner.impala import Impala
 from millpond_learner.optimizer import Optimizer
 from millpond_learner.ppo import PPO
 from millpond_learner.reinforce import Reinforce
@@ -75,7 +76,7 @@ def test_ppo_stops_early_past_the_kl_limit(target_kl, steps):
     assert chance_of_action_1(policy) > 0.5
 
 
-@pytest.mark.parametrize("kind", [PPO, Reinforce])
+@pytest.mark.parametrize("kind", [Impala, Reinforce])
 def test_a_recurrent_policy_is_refused_and_not_trained_without_its_state(kind):
     policy = fresh_policy()
     policy.initial_state = lambda lanes: torch.zeros(lanes, 8)

@@ -133,3 +133,14 @@ class LastSteps(millpond.Scorer):
 
     def score(self, windows):
         return windows["count"][:, 0], {"late": windows["count"][:, 0] > self.settings.above}
+
+
+@millpond.register_algorithm("referee")
+class Referee(millpond.Algorithm):
+    def update(self, batches, progress):
+        batch = next(batches)
+        barred = batch["obs"]["action_mask"] == 0
+        return {
+            "masked": barred.sum(),
+            "forbidden": barred.gather(1, batch["action"][:, None]).sum(),
+        }

@@ -1,12 +1,12 @@
 """EnvPool's C++ vectors."""
 
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
-import numpy.typing as npt
 
-from millpond_actor.vectors.base import Step, copied, legal
+from millpond_actor.vectors.base import Flags, Identity, Moved, Vector, copied
 from millpond_actor.vectors.info import InfoPicker
+from millpond_actor.vectors.seeds import Seeds
 from millpond_core.errors import ConfigError
 from millpond_core.spaces import Spaces
 from millpond_core.tree import Tree, flatten
@@ -24,38 +24,52 @@ def import_envpool() -> Any:
     return envpool
 
 
-class EnvPoolVector:
-    def __init__(
-        self,
-        id: str,
-        lanes: int,
-        seed: int,
-        workers: int,
-        kwargs: dict[str, Any],
-        picker: InfoPicker,
-    ) -> None:
-        self._pool = import_envpool().make_gymnasium(
-            id, num_envs=lanes, batch_size=lanes, num_threads=workers, seed=seed, **kwargs
-        )
-        self.lanes, self._picker = lanes, picker
-        self.spaces = Spaces(self._pool.observation_space, self._pool.action_space)
+class EnvPoolVector(Vector):
+    """A pool takes its seeds, of 31 bits, only as it is made. So each reset makes a new one."""
 
-    def reset(self) -> Tree:
+    def __init__(
+        self, identity: Identity, lanes: int, kwargs: dict[str, Any], picker: InfoPicker
+    ) -> None:
+        envpool = import_envpool()
+        spec = envpool.make_spec(identity.id, **kwargs)
+        spaces = Spaces(spec.gymnasium_observation_space, spec.gymnasium_action_space)
+        super().__init__(lanes, spaces, identity._replace(version=envpool.__version__))
+        self._kwargs = {"num_threads": identity.workers, **kwargs}
+        self._picker = picker
+        self._pool: Any = None
+
+    def _reset(self, seeds: Seeds) -> Tree:
+        self._close()
+        self._pool = import_envpool().make_gymnasium(
+            self.identity.id, num_envs=self.lanes, seed=(seeds % 2**31).tolist(), **self._kwargs
+        )
         return self._pool.reset()[0]
 
-    def step(self, actions: npt.NDArray[Any]) -> Step:
-        next_obs, reward, terminated, truncated, info = self._pool.step(
-            legal(actions, self.spaces.action)
-        )
-        obs, picked = next_obs, self._picker.pick((info, np.ones(self.lanes, bool)))
-        if len(ended := np.flatnonzero(terminated | truncated)):
-            # Resetting at once spares the step that EnvPool would otherwise spend on it.
-            obs = copied(next_obs)
-            firsts, info = self._pool.reset(ended.astype(np.int32))
-            columns = flatten(obs)
-            for path, first in flatten(firsts).items():
-                columns[path][info["env_id"]] = first
-        return Step(next_obs, reward, terminated, truncated, None, obs, picked)
+    def _step(self, actions: Tree) -> Moved:
+        next_obs, reward, terminated, truncated, info = self._pool.step(actions)
+        picked = self._picker.pick((info, np.ones(self.lanes, bool)))
+        return Moved(next_obs, reward, terminated, truncated, picked)
 
-    def close(self) -> None:
-        self._pool.close()
+    def _restart(self, ended: Flags, seeds: Seeds, next_obs: Tree) -> Tree:
+        # Resetting at once spares the step that EnvPool would otherwise spend on it.
+        obs = copied(next_obs)
+        firsts, info = self._pool.reset(np.flatnonzero(ended).astype(np.int32))
+        columns = flatten(obs)
+        for path, first in flatten(firsts).items():
+            columns[path][info["env_id"]] = first
+        return obs
+
+    def _render(self, lane: int) -> Any:
+        if self._kwargs.get("render_mode") != "rgb_array":
+            return None
+        try:
+            return self._pool.render([lane])[0]
+        except RuntimeError as error:
+            raise ConfigError(f'EnvPool cannot render "{self.identity.id}": {error}') from None
+
+    def _cannot(self, method: str) -> NoReturn:
+        raise ConfigError(f'EnvPool\'s "{self.identity.id}" cannot {method}')
+
+    def _close(self) -> None:
+        if self._pool is not None:
+            self._pool.close()

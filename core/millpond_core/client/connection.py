@@ -48,7 +48,12 @@ class Connection:
         return status_to_dict(self._call(self.stub.GetStatus, pb.GetStatusRequest(brief=brief)))
 
     def update_run(self, change: pb.Run) -> None:
-        self._call(self.stub.UpdateRun, change)
+        try:
+            self._call(self.stub.UpdateRun, change)
+        except ServerUnavailableError:
+            raise
+        except MillpondError as refusal:
+            raise ConfigError(str(refusal)) from None
 
     def reserve_seeds(self, count: int) -> int:
         return int(self._call(self.stub.ReserveSeeds, pb.ReserveSeedsRequest(count=count)).first)

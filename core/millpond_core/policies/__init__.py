@@ -1,1 +1,1 @@
-"""Policies. Only `settings` can be imported without torch."""
+"""Policies. Only `settings` and `inputs` can be imported without torch."""

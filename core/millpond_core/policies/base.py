@@ -1,6 +1,8 @@
 """What actors and learners ask of a policy."""
 
-from typing import Any, ClassVar, NamedTuple
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar
 
 import gymnasium
 from torch import Tensor, nn
@@ -12,12 +14,20 @@ from millpond_core.spaces import Spaces
 from millpond_core.tree import Tree
 
 
-class Evaluation(NamedTuple):
-    """Of a batch's recorded actions under the present weights. Each is [size]."""
+@dataclass(frozen=True)
+class Evaluation:
+    """Of a batch's recorded actions under the present weights. Each has the shape of its mask.
+
+    It unpacks as `log_prob, entropy, value`.
+    """
 
     log_prob: Tensor
     entropy: Tensor
     value: Tensor | None = None
+    log_prob_parts: Mapping[str, Tensor] | None = None
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter((self.log_prob, self.entropy, self.value))
 
 
 class Policy(nn.Module):
@@ -54,7 +64,7 @@ class Policy(nn.Module):
 
     def act(
         self, obs: Tree, state: Tree, *, deterministic: bool = False
-    ) -> tuple[Tensor, dict[str, Tree], Tree]:
+    ) -> tuple[Tree, dict[str, Tree], Tree]:
         """Actions for [lanes, ...] observations, fields to record, and the next state.
 
         PPO needs the fields `log_prob` and `value`.
@@ -67,6 +77,7 @@ class Policy(nn.Module):
         return value
 
     def evaluate(self, batch: Batch) -> Evaluation:
+        """A policy with recurrent state gets time-major sequences, and any other single steps."""
         raise NotImplementedError(f"{type(self).__name__} must define evaluate() to be trained")
 
     def observe(self, batch: Batch) -> None:

@@ -7,12 +7,14 @@ import torch
 from torch import Tensor, nn
 
 from millpond_core.batch import Batch
+from millpond_core.errors import ConfigError
 from millpond_core.policies.base import Policy
 from millpond_core.policies.encoders import Encoder
 from millpond_core.policies.networks import tower
 from millpond_core.policies.normalize import RunningMoments
 from millpond_core.policies.settings import DynamicsSettings, NetworkSettings
 from millpond_core.selector import select
+from millpond_core.spaces import Branching
 
 
 class Dynamics(Policy):
@@ -25,6 +27,8 @@ class Dynamics(Policy):
         action_space: gymnasium.Space[Any],
         settings: DynamicsSettings,
     ) -> None:
+        if isinstance(action_space, Branching):
+            raise ConfigError("the world model cannot take branching actions")
         super().__init__(observation_space, action_space, settings)
         size = settings.state_size
         self.states, self.changes = RunningMoments((size,)), RunningMoments((size,))

@@ -1,6 +1,7 @@
 """Observations, nested or not, as one vector of features."""
 
 import math
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -9,34 +10,37 @@ from gymnasium import spaces
 from torch import Tensor, nn
 
 from millpond_core.errors import ConfigError
+from millpond_core.policies.inputs import body_sets
+from millpond_core.policies.layers import initialized
 from millpond_core.policies.normalize import RunningMoments
+from millpond_core.policies.set_encoder import SetEncoder
 from millpond_core.policies.settings import NetworkSettings
-from millpond_core.tree import Tree, flatten
-
-
-def initialized(layer: nn.Linear | nn.Conv2d, gain: float = math.sqrt(2)) -> nn.Module:
-    assert layer.bias is not None
-    nn.init.orthogonal_(layer.weight, gain)
-    nn.init.zeros_(layer.bias)
-    return layer
+from millpond_core.tree import Path, Tree, flatten
 
 
 class Encoder(nn.Module):
-    """[N, ...] observations to [N, width]."""
+    """[N, ...] observations to [N, width], from all their entries but those `left_out`."""
 
-    def __init__(self, space: spaces.Space[Any], settings: NetworkSettings) -> None:
+    def __init__(
+        self, space: spaces.Space[Any], settings: NetworkSettings, left_out: Collection[Path] = ()
+    ) -> None:
         super().__init__()
-        leaves = dict(sorted(flatten(space).items()))
-        self._paths = list(leaves)
-        parts = [_part(leaf, settings) for leaf in leaves.values()]
-        if settings.encoder == "cnn" and not any(isinstance(part, _Image) for part in parts):
+        leaves, sets = dict(sorted(flatten(space).items())), body_sets(space, settings.sets)
+        in_sets = {path for mask, members in sets.items() for path in (mask, *members)}
+        self._paths = [path for path in leaves if path not in in_sets and path not in left_out]
+        parts = [_part(leaves[path], settings) for path in self._paths]
+        seen = {mask: [p for p in members if p not in left_out] for mask, members in sets.items()}
+        bodies = [SetEncoder(leaves, mask, each, settings) for mask, each in seen.items() if each]
+        self.parts, self.sets = nn.ModuleList(parts), nn.ModuleList(bodies)
+        self.width = sum(part.width for part in parts) + sum(each.width for each in bodies)
+        has_image = any(isinstance(part, _Image) for part in parts)
+        if settings.encoder == "cnn" and not (has_image or left_out):
             raise ConfigError(f'policy.encoder = "cnn" needs a Box of 2 or 3 axes, not {space}')
-        self.parts = nn.ModuleList(parts)
-        self.width = sum(part.width for part in parts)
 
     def forward(self, obs: Tree) -> Tensor:
         leaves = flatten(obs)
         features = [part(leaves[path]) for path, part in zip(self._paths, self.parts, strict=True)]
+        features += [bodies(leaves) for bodies in self.sets]
         return features[0] if len(features) == 1 else torch.cat(features, dim=1)
 
     def observe(self, obs: Tree) -> None:
@@ -44,6 +48,9 @@ class Encoder(nn.Module):
         for path, part in zip(self._paths, self.parts, strict=True):
             if isinstance(part, _Numbers) and part.moments is not None:
                 part.moments.update(leaves[path].reshape(-1, part.width))
+        for bodies in self.sets:
+            assert isinstance(bodies, SetEncoder)
+            bodies.observe(leaves)
 
 
 def _part(space: spaces.Space[Any], settings: NetworkSettings) -> "_Numbers | _OneHot | _Image":

@@ -1,6 +1,7 @@
 """What the built-in policies are made of: an encoder, and towers of linear layers."""
 
 import itertools
+from collections.abc import Collection
 from typing import Any
 
 import gymnasium
@@ -8,8 +9,12 @@ from torch import nn
 
 from millpond_core.batch import Batch
 from millpond_core.policies.base import Policy
-from millpond_core.policies.encoders import Encoder, initialized
+from millpond_core.policies.encoders import Encoder
+from millpond_core.policies.inputs import masked_choices
+from millpond_core.policies.layers import initialized
 from millpond_core.policies.settings import NetworkSettings
+from millpond_core.spaces import Spaces
+from millpond_core.tree import Path, Tree, at, nest
 
 
 class EncodedPolicy(Policy):
@@ -20,9 +25,16 @@ class EncodedPolicy(Policy):
         observation_space: gymnasium.Space[Any],
         action_space: gymnasium.Space[Any],
         settings: NetworkSettings,
+        unseen: Collection[Path] = (),
     ) -> None:
         super().__init__(observation_space, action_space, settings)
-        self.encoder = Encoder(observation_space, settings)
+        self.encoder = Encoder(observation_space, settings, unseen)
+        self._masked = masked_choices(Spaces(observation_space, action_space), settings.action_mask)
+
+    def allowed(self, obs: Tree) -> Tree | None:
+        """The action masks in `obs`, nested as actions are."""
+        masks = {choice.action: at(obs, choice.mask) != 0 for choice in self._masked}
+        return nest(masks) if masks else None
 
     def observe(self, batch: Batch) -> None:
         self.encoder.observe(batch["obs"])

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from millpond_core.errors import ConfigError
+from millpond_core.policies.heads import FORBIDDEN
 from millpond_core.policies.networks import EncodedPolicy, tower
 from millpond_core.policies.settings import QNetworkSettings
 from millpond_core.tree import Tree
@@ -34,9 +35,13 @@ class QNetwork(EncodedPolicy):
         self._lone_place = float(torch.rand(()))  # each actor has a seed of its own
 
     def q_values(self, obs: Tree) -> Tensor:
+        """Those of forbidden actions are the lowest of all, unless every action is forbidden."""
         output: Tensor = self.tower(self.encoder(obs))
         advantages = output[:, 1:]
-        return output[:, :1] + advantages - advantages.mean(1, keepdim=True)
+        values = output[:, :1] + advantages - advantages.mean(1, keepdim=True)
+        if (allowed := self.allowed(obs)) is None:
+            return values
+        return values.masked_fill(~allowed & allowed.any(1, keepdim=True), FORBIDDEN)
 
     def epsilons(self, lanes: int) -> Tensor:
         """From `epsilon` in the first lane down to `epsilon ** (1 + epsilon_spread)` in the last.
@@ -54,5 +59,6 @@ class QNetwork(EncodedPolicy):
         choice = values.argmax(1)
         if not deterministic:
             explores = (torch.rand(len(choice)) < self.epsilons(len(choice))).to(choice.device)
-            choice = torch.where(explores, torch.randint_like(choice, values.shape[1]), choice)
+            any_allowed = torch.rand_like(values).masked_fill(values == FORBIDDEN, -1).argmax(1)
+            choice = torch.where(explores, any_allowed, choice)
         return choice + self._start, {}, state

@@ -7,6 +7,8 @@ from pydantic import Field, PositiveInt
 from millpond_core.plugins import Registry
 from millpond_core.settings import Settings
 
+ACTION_MASK = "action_mask"
+
 
 class PolicySettings(Settings):
     """What every policy has. A policy with settings of its own subclasses this."""
@@ -14,6 +16,7 @@ class PolicySettings(Settings):
     kind: str = "actor-critic"
     normalize_reward: bool = False
     reward_gamma: float = Field(0.99, ge=0, le=1)
+    action_mask: str | None = ACTION_MASK
 
 
 class NetworkSettings(PolicySettings):
@@ -22,11 +25,17 @@ class NetworkSettings(PolicySettings):
     encoder: Literal["auto", "mlp", "cnn"] = "auto"
     cnn_features: int = Field(512, ge=1)
     normalize_obs: bool = False
+    sets: dict[str, str] = Field(default_factory=dict)
+    set_features: int = Field(64, ge=1)
 
 
 class ActorCriticSettings(NetworkSettings):
     critic: bool = True
     initial_log_std: float = 0.0
+    core: Literal["gru", "lstm"] | None = None
+    core_size: int = Field(64, ge=1)
+    critic_only: tuple[str, ...] = ()
+    conditions: tuple[str, ...] = ()
 
 
 class QNetworkSettings(NetworkSettings):

@@ -283,14 +283,32 @@ class WatchPolicyResponse(_message.Message):
     def __init__(self, version: _Optional[int] = ..., piece: _Optional[_Union[Piece, _Mapping]] = ...) -> None: ...
 
 class Run(_message.Message):
-    __slots__ = ("settings", "spaces", "finished")
+    __slots__ = ("settings", "spaces", "finished", "environment")
     SETTINGS_FIELD_NUMBER: _ClassVar[int]
     SPACES_FIELD_NUMBER: _ClassVar[int]
     FINISHED_FIELD_NUMBER: _ClassVar[int]
+    ENVIRONMENT_FIELD_NUMBER: _ClassVar[int]
     settings: bytes
     spaces: bytes
     finished: bool
-    def __init__(self, settings: _Optional[bytes] = ..., spaces: _Optional[bytes] = ..., finished: bool = ...) -> None: ...
+    environment: Environment
+    def __init__(self, settings: _Optional[bytes] = ..., spaces: _Optional[bytes] = ..., finished: bool = ..., environment: _Optional[_Union[Environment, _Mapping]] = ...) -> None: ...
+
+class Environment(_message.Message):
+    __slots__ = ("id", "version", "config_hash", "runner", "lanes", "workers")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    CONFIG_HASH_FIELD_NUMBER: _ClassVar[int]
+    RUNNER_FIELD_NUMBER: _ClassVar[int]
+    LANES_FIELD_NUMBER: _ClassVar[int]
+    WORKERS_FIELD_NUMBER: _ClassVar[int]
+    id: str
+    version: str
+    config_hash: int
+    runner: str
+    lanes: int
+    workers: int
+    def __init__(self, id: _Optional[str] = ..., version: _Optional[str] = ..., config_hash: _Optional[int] = ..., runner: _Optional[str] = ..., lanes: _Optional[int] = ..., workers: _Optional[int] = ...) -> None: ...
 
 class WatchRunRequest(_message.Message):
     __slots__ = ()

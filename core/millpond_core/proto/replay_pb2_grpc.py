@@ -132,7 +132,7 @@ class ReplayServicer(object):
 
     def UpdateRun(self, request, context):
         """Sets the parts of the run that are present. Settings and spaces can be set again only to the
-        same bytes.
+        same bytes, and the environment only to one of the same id, version and config_hash.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -146,7 +146,7 @@ class ReplayServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def ReserveSeeds(self, request, context):
-        """A block of numbers that no other caller gets, from which an actor seeds its lanes.
+        """A block of numbers that no other caller gets, with which an actor numbers and seeds episodes.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
