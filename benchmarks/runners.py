@@ -3,6 +3,7 @@
 import statistics
 import sys
 import time
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -11,36 +12,37 @@ import numpy as np
 import millpond
 
 LIBRARY = Path(__file__).with_name("n_body.so")
-LANES, STEPS, ROUNDS, TARGET = 32, 100, 9, 1.6
-RUNNERS: list[tuple[Any, int]] = [
-    ("sequential", 1),
-    ("threads", 1),
-    ("threads", 2),
-    ("processes", 2),
-]
+LANES, STEPS, ROUNDS, TARGET = 64, 10, 60, 1.6
+RUNNERS: list[tuple[Any, int]] = [("sequential", 1), ("threads", 2), ("processes", 2)]
 
 
-def rate(runner: Any, workers: int) -> float:
-    with millpond.make_vector(
-        "NBody", LANES, library=LIBRARY, runner=runner, workers=workers
-    ) as vector:
-        vector.reset(0)
-        started = time.perf_counter()
-        for _ in range(STEPS):
-            vector.step(np.zeros((LANES, 2)))
-        return LANES * STEPS / (time.perf_counter() - started)
+def rate(vector: Any) -> float:
+    started = time.perf_counter()
+    for _ in range(STEPS):
+        vector.step(np.zeros((LANES, 2)))
+    return LANES * STEPS / (time.perf_counter() - started)
 
 
 def main() -> None:
-    rounds = [[rate(*each) for each in RUNNERS] for _ in range(ROUNDS)]
-    medians = [statistics.median(rates) for rates in zip(*rounds, strict=True)]
-    one = max(medians[:2])
-    for (runner, workers), median, *rates in zip(RUNNERS, medians, *rounds, strict=True):
-        spread = f"{min(rates):,.0f} to {max(rates):,.0f}"
+    """Rounds are short and each has its own ratio, because a shared core's speed drifts."""
+    with ExitStack() as stack:
+        vectors = [
+            stack.enter_context(
+                millpond.make_vector("NBody", LANES, library=LIBRARY, runner=runner, workers=count)
+            )
+            for runner, count in RUNNERS
+        ]
+        for vector in vectors:
+            vector.reset(0)
+        rates = np.array([[rate(vector) for vector in vectors] for _ in range(ROUNDS)])
+    ratios = rates / rates[:, :1]
+    for (runner, count), own, gains in zip(RUNNERS, rates.T, ratios.T, strict=True):
+        low, middle, high = statistics.quantiles(gains)
         print(
-            f"{runner:<11}{workers}{median:>9,.0f} steps/s ({spread}), {median / one:.2f} times one"
+            f"{runner:<11}{count}{np.median(own):>9,.0f} steps/s, {middle:.2f} times one thread "
+            f"(quartiles {low:.2f} and {high:.2f})"
         )
-    sys.exit(0 if medians[2] >= TARGET * one else f"two threads miss {TARGET} times one")
+    sys.exit(0 if np.median(ratios[:, 1]) >= TARGET else f"two threads miss {TARGET} times one")
 
 
 if __name__ == "__main__":

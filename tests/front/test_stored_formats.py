@@ -32,7 +32,7 @@ def test_a_format_1_checkpoint_is_resumed(tmp_path, serve, launch):
     code, output = run_command(
         "learner", run / "config.toml", "--steps=1500", "--out", run, *joining
     )
-    assert (code, f"resuming after {steps:,} steps" in output) == (0, True)
+    assert (code, f"resuming after {steps:,} steps" in output) == (0, True), output
     after = (run / "metrics.jsonl").read_text().splitlines()
     assert after[: len(before)] == before
     assert steps <= json.loads(after[len(before)])["env_steps"] < 1500

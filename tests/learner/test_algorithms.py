@@ -41,11 +41,13 @@ def chance_of_action_1(policy):
 
 def test_minibatches_are_shuffled_and_keep_a_short_last_one():
     batch = rewarding_action_1(fresh_policy(), size=10)
+    batch = Batch({**batch, "hash": torch.arange(10).to(torch.uint64)}, batch.info)
     parts = list(minibatches(batch, 4))
     order = torch.cat([part.info.version for part in parts])
     assert [len(part["obs"]) for part in parts] == [4, 4, 2]
     assert sorted(order.tolist()) == list(range(10)) != order.tolist()
     assert torch.cat([part["obs"] for part in parts]).equal(batch["obs"][order])
+    assert torch.cat([part["hash"] for part in parts]).tolist() == order.tolist()
 
 
 @pytest.mark.parametrize("device", DEVICES)

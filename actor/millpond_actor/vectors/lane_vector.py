@@ -62,8 +62,9 @@ class LaneVector(Vector):
         runner, count = self.identity.runner, self.identity.workers
         groups = [range(lanes * n // count, lanes * (n + 1) // count) for n in range(count)]
         if runner != "processes":
+            # The caller takes the first group itself, and so waits for no thread to wake.
             for group in groups:
-                self._workers[(ThreadWorker if runner == "threads" else InlineWorker)(make)] = group
+                self._workers[(ThreadWorker if group.start else InlineWorker)(make)] = group
             return lambda size: mmap.mmap(-1, size)
         # Not /dev/shm, of which a container has 64 MB.
         if hasattr(os, "memfd_create"):

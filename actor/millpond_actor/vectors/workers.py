@@ -46,10 +46,10 @@ class InlineWorker:
         self._group = Group(make)
 
     def send(self, method: str, arguments: Arguments) -> None:
-        self._results = self._group.call(method, arguments)
+        self._asked = method, arguments
 
     def receive(self) -> dict[int, Any]:
-        return self._results
+        return self._group.call(*self._asked)
 
     def attach(self, board: Board, spaces: Spaces) -> None:
         self._group.attach(board)
