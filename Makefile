@@ -3,7 +3,8 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 GENERATED := millpond_core/proto
 
-.PHONY: train test test-learning test-deploy test-compose lint proto check-proto learning bench
+.PHONY: train test test-learning test-faults test-deploy test-compose chaos soak
+.PHONY: lint proto check-proto learning bench
 
 train: .venv/.base
 	$(BIN)/millpond train cartpole --until-return 475
@@ -13,6 +14,16 @@ test: .venv/.dev
 
 test-learning: .venv/.dev
 	$(BIN)/pytest -q -n 2 -m learning
+
+test-faults: .venv/.dev
+	$(BIN)/pytest -q -n 2 tests/faults
+
+# Needs iproute2, and root for its network namespaces.
+chaos: .venv/.dev
+	$(BIN)/pytest -q -s tests/long/test_chaos.py
+
+soak: .venv/.dev
+	$(BIN)/pytest -q -s tests/long/test_soak.py
 
 # Needs promtool, kustomize and iproute2, and root for its network namespaces.
 test-deploy: .venv/.dev

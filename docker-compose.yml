@@ -41,6 +41,7 @@ x-run: &run
 
 x-client: &client
   MILLPOND_SERVER: replay-server:7420
+  MILLPOND_RECONNECT_TIMEOUT:
   MILLPOND_TLS_CA:
   MILLPOND_TLS_NAME:
 
@@ -53,6 +54,7 @@ services:
       args:
         PACKAGES: ${MILLPOND_PACKAGES:-}
     command: replay-server
+    stop_grace_period: 5m # for its last snapshot
     environment:
       <<: [*common, *run, *client] # as a client too, for `docker compose exec ... millpond status`
       MILLPOND_LISTEN: 0.0.0.0:7420

@@ -11,12 +11,13 @@ from millpond.cli import main
 
 PATH_VARIABLE = "_MILLPOND_PARENT_PATH"
 GRACE_SECONDS = 5.0
+SERVER_GRACE_SECONDS = 300.0  # for its last snapshot
 
 
 def _leave_with_parent() -> None:
     os.read(sys.stdin.fileno(), 1)  # the parent never writes, so this returns when it has gone
     os.killpg(0, signal.SIGTERM)
-    time.sleep(GRACE_SECONDS)
+    time.sleep(SERVER_GRACE_SECONDS if sys.argv[1] == "replay-server" else GRACE_SECONDS)
     os.killpg(0, signal.SIGKILL)
 
 

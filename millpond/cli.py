@@ -2,8 +2,9 @@
 
 import json
 import sys
+from contextlib import closing
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -110,6 +111,7 @@ def learner(
     token_file: flags.TokenFile = None,
     tls_ca: flags.TlsCa = None,
     tls_name: flags.TlsName = None,
+    reconnect_timeout: flags.ReconnectTimeout = flags.RECONNECT_SECONDS,
     name: Annotated[str, flag("name", "Which [learners.NAME] this is.")] = "main",
     metrics: flags.Metrics = None,
     out: flags.Out = None,
@@ -127,7 +129,8 @@ def learner(
     from millpond.config import Config
 
     settings = Config.parse(sources.read(config, flags.overrides(context)))
-    services.learner(config, settings, name, server, flags.client_access(context), metrics, out)
+    joining = services.Joining(server, flags.client_access(context), reconnect_timeout, metrics)
+    services.learner(config, settings, name, joining, out)
 
 
 @app.command()
@@ -138,6 +141,7 @@ def actor(
     token_file: flags.TokenFile = None,
     tls_ca: flags.TlsCa = None,
     tls_name: flags.TlsName = None,
+    reconnect_timeout: flags.ReconnectTimeout = flags.RECONNECT_SECONDS,
     lanes: Annotated[int | None, flag("lanes", "Environments, if not env.lanes.", min=1)] = None,
     runner: flags.Runner = None,
     workers: flags.Workers = None,
@@ -147,11 +151,15 @@ def actor(
     plugin: flags.Plugin = None,
 ) -> None:
     """Join a run, and step its environment until it finishes."""
+    from millpond import keeper
+
+    process.prepare(threads=1)
+    pulse = keeper.keep()
     _prepare(plugin, threads=1, library=library)
     from millpond import services
 
-    access, changes = flags.client_access(context), flags.actor_changes(context)
-    services.actor(server, access, lanes, changes, metrics, linger)
+    joining = services.Joining(server, flags.client_access(context), reconnect_timeout, metrics)
+    services.actor(joining, lanes, flags.actor_changes(context), linger, pulse)
 
 
 @app.command()
@@ -167,17 +175,30 @@ def status(
 ) -> None:
     """Show a replay server's tables, actors and policies."""
     _prepare(None, threads=1)  # it has no use for plugins, which may be slow to import
-    from contextlib import closing
-
     from millpond.status_view import show_status
-    from millpond_core.client.connection import Connection
 
-    with closing(Connection(server, flags.client_access(context), connect_timeout=3)) as connection:
+    with _connection(server, context) as connection:
         found = connection.status()
     if as_json:
         print(json.dumps(found, indent=2))
     else:
         show_status(found)
+
+
+@app.command()
+def snapshot(
+    context: typer.Context,
+    server: flags.Server = DEFAULT_ADDRESS,
+    token: flags.Token = None,
+    token_file: flags.TokenFile = None,
+    tls_ca: flags.TlsCa = None,
+    tls_name: flags.TlsName = None,
+    plugin: flags.Plugin = None,
+) -> None:
+    """Have a replay server take a snapshot now, and print its path there."""
+    _prepare(None, threads=1)
+    with _connection(server, context) as connection:
+        print(connection.take_snapshot())
 
 
 @app.command()
@@ -260,6 +281,12 @@ def presets(
         print(known[name], end="")
     else:
         raise ConfigError(f'unknown preset "{name}"{suggest(name, known)}')
+
+
+def _connection(server: str, context: typer.Context) -> "closing[Any]":
+    from millpond_core.client.connection import Connection
+
+    return closing(Connection(server, flags.client_access(context), connect_timeout=3))
 
 
 def _prepare(

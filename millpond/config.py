@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, Self, TypeVar
+from typing import Any, NoReturn, Self, TypeVar
 
 import tomli_w
 
@@ -21,10 +21,16 @@ from millpond_learner.settings import (
     RunSettings,
     WorldModelSettings,
 )
-from millpond_replay.settings import PathSettings, TableSettings, WindowSettings, parse_table
+from millpond_replay.settings import (
+    PathSettings,
+    ServerSettings,
+    TableSettings,
+    WindowSettings,
+    parse_table,
+)
 
 T = TypeVar("T")
-_SECTIONS = ("run", "env", "actor", "policy", "tables", "learners")
+_SECTIONS = ("run", "env", "actor", "policy", "server", "tables", "learners")
 _BUILT_IN = ("actor-critic", "dynamics", "q-network", "squashed-gaussian")
 
 
@@ -34,6 +40,7 @@ class Config:
     env: EnvSettings
     actor: ActorSettings
     policy: PolicySettings
+    server: ServerSettings
     tables: dict[str, TableSettings]
     learners: dict[str, LearnerSettings]
 
@@ -48,6 +55,7 @@ class Config:
             EnvSettings.parse(sections.get("env", {}), "env"),
             ActorSettings.parse(sections.get("actor", {}), "actor"),
             policy,
+            parse_server(sections),
             tables,
             learners,
         )
@@ -87,6 +95,8 @@ class Config:
             raise ConfigError(f'{learner.algorithm} needs policy.kind = "{learner.policy_kind}"')
         if name == MAIN and isinstance(learner, WorldModelSettings):
             raise ConfigError(f"actors follow {ours}, so a world model needs another name")
+        self.server.check("max_lanes", self.env.lanes, "config's actor", _refuse)
+        self.server.check("max_batch_size", learner.batch_size, f"config's {ours}", _refuse)
         if self.env.lanes > table.capacity:
             raise ConfigError(
                 f"env.lanes = {self.env.lanes} is above {its}.capacity = {table.capacity}"
@@ -119,14 +129,22 @@ class Config:
             raise ConfigError(f'{its}.policy must be "{MAIN}", the policy that actors follow')
 
 
+def parse_server(sections: Sections) -> ServerSettings:
+    return ServerSettings.parse(sections.get("server", {}), "server")
+
+
 def parse_tables(sections: Sections) -> dict[str, TableSettings]:
-    """All that a replay server reads."""
+    """With [server], all that a replay server reads."""
     if (version := sections.get("format", FORMAT_VERSION)) != FORMAT_VERSION:
         raise ConfigError(f"this config has format {version!r}, which needs a newer Millpond")
     for name in sections:
         if name not in (*_SECTIONS, "format"):
             raise ConfigError(f'unknown config section "{name}"{suggest(name, _SECTIONS)}')
     return _named(sections, "tables", parse_table)
+
+
+def _refuse(reason: str) -> NoReturn:
+    raise ConfigError(reason)
 
 
 def _policy(values: Any, learner: LearnerSettings, table: TableSettings) -> PolicySettings:

@@ -61,6 +61,10 @@ TlsName = Annotated[
     str | None,
     flag("tls-name", "The name in the server's certificate, if not its host.", metavar="NAME"),
 ]
+ReconnectTimeout = Annotated[
+    float, flag("reconnect-timeout", "Give up on the server after this.", metavar="SECONDS", min=0)
+]
+RECONNECT_SECONDS = 600.0
 Insecure = Annotated[bool, flag("insecure", "Listen beyond loopback with no token.")]
 Json = Annotated[bool, flag("json", "Print JSON.")]
 

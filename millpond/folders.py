@@ -1,25 +1,24 @@
 """Choosing a run's folder, and going back to one."""
 
-import fcntl
 import itertools
 import re
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 from millpond import sources
 from millpond.config import Config
 from millpond.sources import Source
 from millpond_core.errors import ConfigError
-from millpond_core.files import write_atomically
-from millpond_core.run_folder import CHECKPOINT, CONFIG, LOCK, METRICS, POLICY
+from millpond_core.files import locked, write_atomically
+from millpond_core.run_folder import CHECKPOINT, CONFIG, METRICS, POLICY
 from millpond_core.tree import dotted, flatten
 
-# How long a run goes on, and on what hardware: all that may change when it is resumed.
+# All that may change when a run is resumed: its length, its hardware, and the care that is taken.
 _FREE_KEYS = re.compile(
-    r"run\.(steps|until_return|actors)|actor\.(device|runner|workers)"
-    r"|(tables|learners)\.[^.]+\.(device|threads)"
+    r"run\.(steps|until_return|actors)|actor\.(?!chunk_length).*|server\..*"
+    r"|(tables|learners)\.[^.]+\.(device|threads|checkpoint_seconds|lease_seconds)"
 )
 
 
@@ -31,12 +30,30 @@ def make_folder(path: Path) -> Path:
     return path
 
 
-def claim_folder(out: str | Path | None, source: Source) -> Path:
-    """`out`, unless an earlier run's results are there; by default a new folder under runs/."""
-    if out is not None:
-        if any((Path(out) / name).exists() for name in (METRICS, POLICY, CHECKPOINT)):
+@contextmanager
+def run_folder_of(
+    role: str, out: str | Path | None, source: Source, config: Config
+) -> Iterator[Path]:
+    """`out`, if it is unused or has a checkpoint of this run; by default a new folder under runs/.
+
+    It gets the config, and no other process of this role can have it.
+    """
+    folder = _new_folder(source) if out is None else Path(out)
+    with locked(folder, role):
+        if (folder / CHECKPOINT).exists():
+            _check_same_run(folder, config)
+        elif any((folder / name).exists() for name in (METRICS, POLICY)):
             raise ConfigError(f"{out} holds the results of another run: choose another --out")
-        return make_folder(Path(out))
+        text, path = config.to_toml().encode(), folder / CONFIG
+        try:
+            if not (path.exists() and path.read_bytes() == text):
+                write_atomically(path, text)
+        except OSError as error:
+            raise ConfigError(f"cannot write {path}: {error.strerror}") from None
+        yield folder
+
+
+def _new_folder(source: Source) -> Path:
     name = Path(source).stem if isinstance(source, str | Path) else "run"
     stem = make_folder(Path("runs")) / f"{name}-{time.strftime('%Y%m%d-%H%M%S')}"
     for attempt in itertools.count(1):
@@ -47,27 +64,6 @@ def claim_folder(out: str | Path | None, source: Source) -> Path:
         except FileExistsError:
             continue
     return folder
-
-
-@contextmanager
-def learner_folder(out: Path | None, source: Source, config: Config) -> Iterator[Path]:
-    """As `claim_folder`, or one with a checkpoint of this run. No other learner can have it."""
-    resuming = out is not None and (out / CHECKPOINT).exists()
-    folder = out if out is not None and resuming else claim_folder(out, source)
-    try:
-        lock = (folder / LOCK).open("w")
-    except OSError as error:
-        raise ConfigError(f"cannot write to the folder {folder}: {error.strerror}") from None
-    with lock:
-        with suppress(OSError):  # some network file systems have no locks
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise ConfigError(f"another learner is writing to {folder}") from None
-        if resuming:
-            _check_same_run(folder, config)
-        write_atomically(folder / CONFIG, config.to_toml().encode())
-        yield folder
 
 
 def _check_same_run(folder: Path, config: Config) -> None:

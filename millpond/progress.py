@@ -3,6 +3,7 @@
 import json
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self
 
@@ -13,13 +14,22 @@ from rich.table import Column
 from millpond_core.run_folder import describe
 
 PLAIN_SECONDS = 2.0
+_TAIL_BYTES = 1 << 16
+
+
+def newest_line(metrics: Path) -> dict[str, Any] | None:
+    """It reads from the end, because a learner that resumes cuts the file back."""
+    with suppress(OSError, ValueError, IndexError), metrics.open("rb") as file:
+        file.seek(max(metrics.stat().st_size - _TAIL_BYTES, 0))
+        return dict(json.loads(file.read().split(b"\n")[-2]))
+    return None
 
 
 class ProgressView:
     """One live line on a terminal; elsewhere, a plain line every few seconds."""
 
     def __init__(self, metrics: Path, total_steps: int) -> None:
-        self._path, self._offset = metrics, 0
+        self._path, self._seen = metrics, newest_line(metrics)
         self._unprinted: dict[str, Any] | None = None
         self._printed_at = 0.0
         self._bar: Progress | None = None
@@ -32,7 +42,8 @@ class ProgressView:
             self._task = self._bar.add_task("starting the services", total=total_steps)
 
     def refresh(self, last: bool = False) -> None:
-        line = self._read_newest()
+        newest = newest_line(self._path)
+        line, self._seen = None if newest == self._seen else newest, newest
         if self._bar:
             if line:
                 self._bar.update(
@@ -56,12 +67,3 @@ class ProgressView:
         finally:
             if self._bar:
                 self._bar.stop()
-
-    def _read_newest(self) -> dict[str, Any] | None:
-        if not self._path.exists():
-            return None
-        with self._path.open("rb") as file:
-            file.seek(self._offset)
-            *lines, unfinished = file.read().split(b"\n")
-            self._offset = file.tell() - len(unfinished)
-        return json.loads(lines[-1]) if lines else None

@@ -6,13 +6,14 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from prometheus_client import CollectorRegistry, disable_created_metrics
 
 from millpond import sources
-from millpond.config import Config, parse_tables
-from millpond.folders import learner_folder, make_folder
+from millpond.config import Config, parse_server, parse_tables
+from millpond.folders import run_folder_of
+from millpond_actor.pulse import Pulse
 from millpond_actor.settings import ActorSettings, EnvSettings
 from millpond_core import run_folder
 from millpond_core.access import ClientAccess, ServerAccess
@@ -26,7 +27,15 @@ if TYPE_CHECKING:
     from millpond_core.client.client import Client
 
 log = logging.getLogger("millpond")
-CONNECT_SECONDS = 120.0
+
+
+class Joining(NamedTuple):
+    """How a learner or an actor reaches its server, and serves its metrics."""
+
+    server: str
+    access: ClientAccess
+    timeout: float
+    metrics: str | None
 
 
 def replay_server(
@@ -37,10 +46,10 @@ def replay_server(
     health: str | None,
     out: Path | None,
 ) -> None:
-    settings = parse_tables(sections)
+    settings, own = parse_tables(sections), parse_server(sections).model_dump()
     access.check_listening(Address.parse(listen))
-    if out:
-        make_folder(out)
+    if not out:
+        log.warning("with no --out, this server keeps no snapshots")
 
     from millpond_replay.path_table import PathTable
     from millpond_replay.server import Server
@@ -48,32 +57,30 @@ def replay_server(
 
     kinds = {"path": PathTable, "window": WindowTable}
     tables = [kinds[s.kind](name, **s.model_dump(exclude={"kind"})) for name, s in settings.items()]
-    with Server(tables, listen, **vars(access), metrics=metrics, health=health, out=out) as server:
-        with suppress(KeyboardInterrupt):
-            held = ", ".join(f"{table.name} on {table.device}" for table in tables)
-            log.info("listening on %s with %s", server.address, held)
-            while True:
-                time.sleep(0.1)  # a signal that lands on another thread does not cut a wait short
-        if out:
-            status = {"format": run_folder.FORMAT_VERSION, **server.status()}
-            write_atomically(out / run_folder.SERVER_STATUS, json.dumps(status, indent=2).encode())
+    server = Server(tables, listen, **vars(access), metrics=metrics, health=health, out=out, **own)
+    with server, suppress(KeyboardInterrupt):
+        held = ", ".join(f"{table.name} on {table.device}" for table in tables)
+        log.info("listening on %s with %s", server.address, held)
+        while True:
+            time.sleep(0.1)  # a signal that lands on another thread does not cut a wait short
+    if out:
+        status = {"format": run_folder.FORMAT_VERSION, **server.status()}
+        write_atomically(out / run_folder.SERVER_STATUS, json.dumps(status, indent=2).encode())
 
 
 def learner(
     source: str,
     config: Config,
     name: str,
-    server: str,
-    access: ClientAccess,
-    metrics: str | None,
+    joining: Joining,
     out: Path | None,
 ) -> None:
     if name not in config.learners:
         raise ConfigError(f'the config has no learner "{name}"{suggest(name, config.learners)}')
-    Address.parse(server)
+    Address.parse(joining.server)
     settings = config.learners[name]
-    with learner_folder(
-        out if out is None or name == MAIN else out / name, source, config
+    with run_folder_of(
+        "learner", out if out is None or name == MAIN else out / name, source, config
     ) as folder:
         log.info("writing to %s", folder)
 
@@ -83,44 +90,40 @@ def learner(
 
         if settings.threads:
             torch.set_num_threads(settings.threads)
-        job = Job(name, settings, config.policy, config.run, config.assignment.to_json(), folder)
-        with _joined(server, access, metrics) as (client, registry):
+        for_actors = config.assignment.to_json(), config.assignment.fingerprint
+        job = Job(name, settings, config.policy, config.run, *for_actors, folder)
+        with _joined(joining) as (client, registry):
             run_learner(client, job, registry)
 
 
 def actor(
-    server: str,
-    access: ClientAccess,
-    lanes: int | None,
-    changes: dict[str, Any],
-    metrics: str | None,
-    linger: bool,
+    joining: Joining, lanes: int | None, changes: dict[str, Any], linger: bool, pulse: Pulse
 ) -> None:
-    Address.parse(server)
+    Address.parse(joining.server)
     ActorSettings.parse(changes, "actor")
 
     from millpond_actor.loop import run_actor
 
-    with _joined(server, access, metrics) as (client, registry):
-        run_actor(client, lanes, changes, registry)
+    with _joined(joining) as (client, registry):
+        run_actor(client, lanes, changes, registry, pulse)
         if linger:
             log.info("staying until the server stops")
             with suppress(ServerUnavailableError):
-                while client._connection.status(brief=True)["finished"]:
+                while client._connection.status(brief=True, retry=False)["finished"]:
                     time.sleep(1)
 
 
 @contextmanager
-def _joined(
-    server: str, access: ClientAccess, metrics: str | None
-) -> Iterator[tuple["Client", CollectorRegistry]]:
+def _joined(joining: Joining) -> Iterator[tuple["Client", CollectorRegistry]]:
     from millpond_core.client.client import Client
 
     disable_created_metrics()  # type: ignore[no-untyped-call]
-    registry = CollectorRegistry()
+    registry, (server, access, seconds, metrics) = CollectorRegistry(), joining
     with (
         serve_metrics(registry, metrics),
-        Client(server, **vars(access), connect_timeout=CONNECT_SECONDS) as client,
+        Client(
+            server, **vars(access), connect_timeout=seconds, reconnect_timeout=seconds
+        ) as client,
     ):
         yield client, registry
 

@@ -85,6 +85,11 @@ def _summary(status: dict[str, Any]) -> Iterator[str]:
             f"{mark} {fill:.0%} full" for mark, fill in table["archive_fill_ratio"].items()
         ]:
             yield f"archives of {name}: {', '.join(fills)}"
+    if (age := status["snapshot_age_seconds"]) is not None or status["failed_snapshots"]:
+        newest = "none" if age is None else f"the newest is {age:,.0f} s old"
+        yield f"snapshots: {newest}, and {status['failed_snapshots']} have failed"
+    if failures := sum(actor["env_failures"] for actor in status["fleet"].values()):
+        yield f"environments rebuilt after a failure: {failures:,}"
     yield f"run: {'finished' if status['finished'] else 'not finished'}"
     for name, table in {} if status["finished"] else status["tables"].items():
         fed = any(name in actor["tables"] for actor in status["fleet"].values())

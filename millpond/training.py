@@ -3,15 +3,15 @@
 import json
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import ExitStack
 from itertools import count, repeat
 from pathlib import Path
 from typing import Any
 
 from millpond import process, sources
 from millpond.config import Config
-from millpond.folders import claim_folder, make_folder
-from millpond.progress import ProgressView
+from millpond.folders import make_folder, run_folder_of
+from millpond.progress import ProgressView, newest_line
 from millpond.supervisor import Supervisor
 from millpond_actor.environments import check_exists, register_library
 from millpond_core import run_folder
@@ -50,7 +50,8 @@ def train(
     """Does what `millpond train` does, and returns summary.json with the run's folder as `out`.
 
     `config` is a preset's name, a TOML file, or a mapping of sections. `overrides` maps dotted
-    keys to values. A service that fails raises a `MillpondError` with the end of its log.
+    keys to values. A service that is killed is started again. One that fails raises a
+    `MillpondError` with the end of its log.
     """
     started = time.monotonic()
     plugins = [plugins] if isinstance(plugins, str | Path) else plugins
@@ -67,26 +68,29 @@ def train(
     shortcuts = {sources.SHORTCUTS[key]: value for key, value in given.items() if value is not None}
     settings = Config.parse(sources.read(config, {**(overrides or {}), **shortcuts}))
     check_exists(settings.env)
-    resolved = settings.to_toml().encode()
+    settings.to_toml()
     guard = ServerAccess(token, insecure, tls_cert, tls_key)
     joining = ClientAccess(token, tls_ca or tls_cert, tls_name) if tls_cert else ClientAccess(token)
     guard.check_listening(Address.parse(listen))
     address = Address.parse(listen).check_free()  # chosen here, so that all can start at once
     scrapes = _metrics_flags(metrics)
-    folder = claim_folder(out, config)
-    write_atomically(folder / run_folder.CONFIG, resolved)
-
     shared = [f"--plugin={plugin}" for plugin in plugins]
-    configured = [str((folder / run_folder.CONFIG).resolve()), f"--out={folder}"]
     acting = settings.run.actors * settings.actor.workers
     spare_cores = (process.cores() - acting - 1) // len(settings.learners)
     threads = min(max(spare_cores, 1), _MOST_LEARNER_THREADS)
-    if progress:
-        print(f"Training on {settings.env.id}, with a replay server at {address}")
-        print(f"The policy and logs go to {folder}; Ctrl-C stops and saves.", flush=True)
-    view = ProgressView(folder / run_folder.METRICS, settings.run.steps) if progress else None
-    access = vars(guard) | vars(joining)
-    with view or nullcontext(), Supervisor(make_folder(folder / "logs"), access) as services:
+    with ExitStack() as stack:
+        folder = stack.enter_context(run_folder_of("run", out, config, settings))
+        configured = [str((folder / run_folder.CONFIG).resolve()), f"--out={folder}"]
+        view, earlier = None, newest_line(folder / run_folder.METRICS)
+        if progress:
+            verb = "Resuming" if earlier else "Training"
+            print(f"{verb} on {settings.env.id}, with a replay server at {address}")
+            print(f"The policy and logs go to {folder}; Ctrl-C stops and saves.", flush=True)
+            view = stack.enter_context(
+                ProgressView(folder / run_folder.METRICS, settings.run.steps)
+            )
+        access = vars(guard) | vars(joining)
+        services = stack.enter_context(Supervisor(make_folder(folder / "logs"), access))
         serving = [f"--listen={address}", *next(scrapes)]
         if any(getattr(table, "scorer", None) for table in settings.tables.values()):
             serving += shared
@@ -110,7 +114,7 @@ def train(
             time.sleep(_POLL_SECONDS)
 
     summary = json.loads((folder / run_folder.SUMMARY).read_bytes())
-    summary["wall_seconds"] = time.monotonic() - started
+    summary["wall_seconds"] = time.monotonic() - started + (earlier or {}).get("wall_seconds", 0)
     write_atomically(folder / run_folder.SUMMARY, json.dumps(summary, indent=2).encode() + b"\n")
     return {**summary, "out": str(folder)}
 

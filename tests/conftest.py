@@ -14,10 +14,10 @@ def serve():
     """Starts a real server with one table, "paths", or with the tables given. Gives a client."""
     with ExitStack() as stack:
 
-        def start(*tables, **settings):
+        def start(*tables, server=None, **settings):
             tables = tables or [PathTable("paths", **{"device": "cpu"} | settings)]
-            server = stack.enter_context(Server(tables, "127.0.0.1:0", metrics="127.0.0.1:0"))
-            client = Client(server.address)
+            server = Server(tables, "127.0.0.1:0", metrics="127.0.0.1:0", **server or {})
+            client = Client(stack.enter_context(server).address)
             # As if by an exception, so that a writer left waiting does not hold the test up.
             stack.callback(client.__exit__, Exception, None, None)
             client.server = server

@@ -1,5 +1,6 @@
 """What many tests need."""
 
+import json
 import os
 import re
 import subprocess
@@ -53,6 +54,16 @@ def eventually(condition, seconds=90):
 
 def table_status(client, name="paths"):
     return client.status()["tables"][name]
+
+
+def lines_of(folder):
+    """The whole lines of a run's metrics."""
+    path = folder / "metrics.jsonl"
+    return [json.loads(line) for line in path.read_text().split("\n")[:-1]] if path.exists() else []
+
+
+def holds(folder, secret):
+    return any(secret in file.read_bytes() for file in folder.rglob("*") if file.is_file())
 
 
 def fetch(url):

@@ -1,14 +1,31 @@
 """A policy at the controls of a vector."""
 
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 
+from millpond_actor.pulse import Pulse
 from millpond_actor.vectors.base import Flags, Step, Vector, copied
+from millpond_actor.vectors.lanes import Failure
 from millpond_core.arrays import to_numpy, to_tensor
+from millpond_core.errors import MillpondError
 from millpond_core.policies.base import Policy, has_state
 from millpond_core.tree import Tree, map_tree
+
+T = TypeVar("T")
+
+
+def calling(pulse: Pulse, call: Callable[..., T], *arguments: Any) -> T:
+    """Calls into an environment. Whatever kind of vector it is in, its failure is an `EnvError`."""
+    try:
+        with pulse:
+            return call(*arguments)
+    except MillpondError:
+        raise
+    except (Exception, SystemExit) as error:
+        raise Failure.of(error).error("") from None
 
 
 class Move(NamedTuple):
@@ -24,10 +41,16 @@ class Driver:
     """Keeps each lane's observation and recurrent state. Call it under `torch.inference_mode`."""
 
     def __init__(
-        self, vector: Vector, policy: Policy, device: torch.device, seed: int | None = None
+        self,
+        vector: Vector,
+        policy: Policy,
+        device: torch.device,
+        seed: int | None = None,
+        pulse: Pulse | None = None,
     ) -> None:
         self.vector, self.policy, self._device = vector, policy, device
-        self._obs = copied(vector.reset(seed))
+        self._pulse = pulse or Pulse()
+        self._obs = copied(calling(self._pulse, vector.reset, seed))
         self._first = np.ones(vector.lanes, bool)
         self.state = self._initial_state()
 
@@ -40,7 +63,7 @@ class Driver:
         options = {"deterministic": True} if deterministic else {}
         action, fields, state = self.policy.act(self.tensors(obs), self.state, **options)
         action_array = map_tree(to_numpy, action)
-        step = self.vector.step(action_array)
+        step = calling(self._pulse, self.vector.step, action_array)
         self._obs, self.state = copied(step.obs), state
         self._first = step.terminated | step.truncated
         if step.skip is not None:

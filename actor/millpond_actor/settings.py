@@ -1,7 +1,9 @@
 """The actor's sections of a config, and the form in which a learner hands them on."""
 
+import hashlib
 import json
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from typing import Any, Literal, Self, TypeAlias
 
 from pydantic import Field, field_validator
@@ -36,6 +38,8 @@ class ActorSettings(Settings):
     device: str = Field("cpu", pattern=DEVICE_PATTERN)
     runner: Runner = "auto"
     workers: int = Field(1, ge=1)
+    hang_seconds: float | None = Field(300.0, gt=0)
+    max_failures: int = Field(5, ge=1)
 
 
 @dataclass(frozen=True)
@@ -47,6 +51,25 @@ class Assignment:
     policy: PolicySettings
     tables: list[str]
     seed: int
+
+    @property
+    def fingerprint(self) -> str:
+        """Of what may not change when a run is resumed. Defaults are left out, so that a later
+        version with more keys gives the same.
+        """
+        parts = [
+            each.model_dump(mode="json", exclude_defaults=True) for each in (self.env, self.policy)
+        ]
+        text = json.dumps([*parts, self.tables, self.seed], sort_keys=True)
+        return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+    def changed(self, lanes: int | None, actor: Mapping[str, Any]) -> Self:
+        """As one actor's flags have it."""
+        return replace(
+            self,
+            env=self.env.model_copy(update={"lanes": lanes or self.env.lanes}),
+            actor=ActorSettings.parse(self.actor.to_section() | dict(actor), "actor"),
+        )
 
     def to_json(self) -> bytes:
         sections = {name: getattr(self, name).to_section() for name in ("env", "actor", "policy")}

@@ -138,10 +138,7 @@ class Trial:
             if not np.isfinite(values)[live].all():
                 raise MillpondError(f"{name} holds a number that is not finite")
             if ((values < low) | (values > high))[live].any():
-                # A Box's bounds are not relied on, but a choice is used as an index.
-                found = self.notes if isinstance(space, spaces.Box) else self.problems
-                if (fault := f"{name} leaves its space, {space}") not in found:
-                    found.append(fault)
+                self.notes += {f"{name} leaves its space, {space}"} - {*self.notes}
 
     def _look_for_repeats(self, plays: list[_Play]) -> None:
         after_resets = list(zip(*map(_firsts, plays), strict=True))

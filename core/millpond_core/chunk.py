@@ -9,6 +9,7 @@ from typing import Self
 import numpy as np
 
 from millpond_core.arrays import BFLOAT16, DTYPE_NAMES, Array, as_words, to_numpy, to_tensor
+from millpond_core.limits import Limits
 from millpond_core.spec import RESERVED, Field, Spec, base_of, refuse
 from millpond_core.tree import Path, Tree, dotted, flatten
 
@@ -72,6 +73,14 @@ class Chunk:
 
     def __contains__(self, name: str) -> bool:
         return (name,) in self.columns
+
+    def check_limits(self, limits: Limits) -> None:
+        spec = self.spec
+        size = self.length * sum(field.nbytes for field in spec.fields.values())
+        size += sum(field.nbytes for field in spec.state.values())
+        limits.check("max_fields", len(spec.fields) + len(spec.state), "chunk", refuse)
+        limits.check("max_lanes", self.lanes, "chunk", refuse)
+        limits.check("max_decoded_bytes", self.lanes * size, "chunk", refuse)
 
     def _check_shapes(self) -> tuple[int, int]:
         for name in ("terminated", "truncated"):

@@ -97,6 +97,16 @@ def decode_batch(envelope: pb.Envelope, payload: Array) -> FlatBatch:
     return FlatBatch(fields, state, info, tuple(envelope.sources))
 
 
+def encode_arrays(arrays: Mapping[Path, Array]) -> tuple[bytes, bytes]:
+    """Their descriptors, and their payload."""
+    packer = _Packer()
+    return pb.Envelope(fields=packer.describe(arrays)).SerializeToString(), packer.payload()
+
+
+def decode_arrays(descriptors: bytes, payload: Array) -> dict[Path, Array]:
+    return _views(payload, pb.Envelope.FromString(descriptors).fields)
+
+
 def encode_spec(spec: Spec) -> pb.Envelope:
     fields, state = (
         [pb.Field(path=path, dtype=each.dtype, shape=each.shape) for path, each in group.items()]

@@ -1,6 +1,7 @@
 """The errors that Millpond raises on purpose. Each message is meant for the user as it stands."""
 
 import difflib
+import signal
 from collections.abc import Iterable
 
 
@@ -30,6 +31,13 @@ class EnvError(MillpondError):
     def __init__(self, message: str, lane: int | None = None) -> None:
         super().__init__(message)
         self.lane = lane
+
+
+def how_it_ended(code: int) -> str:
+    """Of a process, by its return code."""
+    if code >= 0:
+        return f"exited with {code}"
+    return f"was killed by {signal.Signals(-code).name if -code in [*signal.Signals] else -code}"
 
 
 def suggest(name: str, known: Iterable[str]) -> str:

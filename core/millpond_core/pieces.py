@@ -1,6 +1,6 @@
 """Payloads of any size, as messages small enough for gRPC to move at full speed."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Generic, TypeVar
 
 import numpy as np
@@ -36,7 +36,8 @@ def split(head: Carrier, payload: bytes) -> Iterator[Carrier]:
 class Joiner(Generic[Carrier]):
     """Undoes `split`. Messages with no piece pass straight through, with an empty payload."""
 
-    def __init__(self) -> None:
+    def __init__(self, check: Callable[[int], None] = check_size) -> None:
+        self._check: Callable[[int], None] = check
         self._head: Carrier | None = None
         self._payload = _NOTHING
         self._filled = 0
@@ -46,7 +47,7 @@ class Joiner(Generic[Carrier]):
         if not message.HasField("piece"):
             return message, _NOTHING
         if self._head is None:
-            check_size(message.piece.payload_size)
+            self._check(message.piece.payload_size)
             self._head, self._filled = message, 0
             self._payload = np.empty(message.piece.payload_size, np.uint8)
         elif message.piece.payload_size:

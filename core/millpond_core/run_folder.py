@@ -6,15 +6,15 @@ from typing import Any
 CHECKPOINT = "checkpoint.safetensors"
 CONFIG = "config.toml"
 ENVIRONMENT = "environment.json"
-EPOCH = "replay-epoch.json"
-LOCK = ".lock"
+LEDGER = "replay-ledger.json"
 METRICS = "metrics.jsonl"
 POLICY = "policy.safetensors"
+SNAPSHOTS = "snapshots"
 SUMMARY = "summary.json"
 SERVER_STATUS = "replay-server.json"
 
 FORMAT_VERSION = 1
-"""Of the config and of the JSON files. Policies and checkpoints have versions of their own."""
+"""Of the config and of the JSON files. The other files have versions of their own."""
 
 
 def describe(line: Mapping[str, Any]) -> str:

@@ -59,7 +59,8 @@ class Intake:
         self._status, figures = None, status["tables"][table]
         if figures["kind"] == "window":
             before, self._inserted = self._inserted, figures["inserted_steps"]
-            self._count(0 if before is None else figures["inserted_steps"] - before)
+            # A server that was killed counts on from its last snapshot.
+            self._count(0 if before is None else max(figures["inserted_steps"] - before, 0))
         return status
 
     @property
@@ -70,7 +71,7 @@ class Intake:
         return (self.steps - self._first[1]) / (self._last_at - self._first[0])
 
     def close(self) -> None:
-        self._asker.shutdown()
+        self._asker.shutdown(wait=False)  # it may be waiting for a server that has gone
 
     def _count(self, steps: int) -> None:
         self.steps += steps

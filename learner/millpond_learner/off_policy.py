@@ -32,8 +32,9 @@ class WindowAlgorithm(Algorithm):
             batch = next(batches)
             errors, figures = self.learn(batch)
             history.append(torch.stack([*figures.values()]).detach())
-            # An error that is not finite shows in the weights, which stop the run with its cause.
-            batches.update_priorities(batch.info.key, errors.detach().nan_to_num() + LEAST_PRIORITY)
+            # A window whose error is not finite cost this step, and should not be drawn again.
+            priorities = errors.detach().nan_to_num(0, 0, 0) + LEAST_PRIORITY
+            batches.update_priorities(batch.info.key, priorities)
         means = torch.stack(history).mean(0).tolist()
         return dict(zip(figures, means, strict=True)) | {"learning_rate": rate}
 

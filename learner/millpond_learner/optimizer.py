@@ -23,6 +23,12 @@ class Optimizer:
             (torch.zeros_like(p), torch.zeros_like(p), torch.zeros((), device=p.device))
             for p in self._parameters
         ]
+        self._skips: list[Tensor] = []
+
+    def count_steps(self) -> tuple[int, int]:
+        """Those skipped and those tried, since the last call."""
+        skips, self._skips = self._skips, []
+        return int(torch.stack(skips).sum()) if skips else 0, len(skips)
 
     def schedule(self, progress: float) -> float:
         """Sets the learning rate for this point of the run, and returns it."""
@@ -39,7 +45,9 @@ class Optimizer:
                 tensor.copy_(values)
 
     def step(self, loss: Tensor) -> None:
-        """Parameters that the loss does not depend on stay as they are."""
+        """Parameters that the loss does not depend on stay as they are, and so do all of them if
+        the loss or a gradient is not finite.
+        """
         found = torch.autograd.grad(loss, self._parameters, allow_unused=True)
         used = [
             (parameter, _laid_out_like(parameter, gradient), *moments)
@@ -50,14 +58,15 @@ class Optimizer:
         ]
         parameters, gradients, firsts, seconds, counts = map(list, zip(*used, strict=True))
         with torch.no_grad():
-            excess = None
-            if (limit := self._settings.max_grad_norm) is not None:
-                norm = torch.cat([gradient.reshape(-1) for gradient in gradients]).norm()
-                excess = (norm.float() / limit).clamp(min=1)
+            norm = torch.cat([gradient.reshape(-1) for gradient in gradients]).norm().float()
+            limit = self._settings.max_grad_norm
+            excess = None if limit is None else (norm / limit).clamp(min=1)
+            self._skips.append((~(norm + loss).isfinite()).float())
             adam(
                 *(parameters, gradients, firsts, seconds, [], counts),
                 fused=True,
                 grad_scale=excess,  # the kernel divides the gradients by it
+                found_inf=self._skips[-1],
                 lr=self._rate,
                 beta1=0.9,
                 beta2=0.999,

@@ -5,6 +5,8 @@ import logging
 import math
 import os
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +23,7 @@ LOG_SECONDS = 5.0
 class Report:
     def __init__(self, folder: Path, table: str, registry: CollectorRegistry) -> None:
         self.latest: dict[str, Any] = {}
-        self._folder, self._table = folder, table
+        self._folder, self._table, self._unwritable = folder, table, set[str]()
         self._started = self._logged = time.monotonic()
 
         def counter(name: str, meaning: str) -> Counter:
@@ -32,6 +34,7 @@ class Report:
 
         self._counters = {
             "updates": counter("updates", "Updates made."),
+            "skipped_updates": counter("skipped_updates", "Those not finite, wholly or in part."),
             "env_steps": counter("steps", "Steps trained on."),
             "blocked_seconds": counter("blocked_seconds", "Time spent waiting for batches."),
         }
@@ -49,7 +52,9 @@ class Report:
         if self.state_dict()["bytes"] > state["bytes"]:
             os.truncate(self._folder / METRICS, state["bytes"])
 
-    def add(self, intake: Intake, status: dict[str, Any], version: int, figures: Any) -> None:
+    def add(
+        self, intake: Intake, status: dict[str, Any], version: int, figures: Any, skipped: bool
+    ) -> None:
         table = status["tables"][self._table]
         figures = {name: float(value) for name, value in figures.items()}
         line = {
@@ -60,7 +65,9 @@ class Report:
             "mean_return": status["mean_return"],
             "episodes": status["episodes"],
             "updates": self.latest.get("updates", 0) + 1,
+            "skipped_updates": self.latest.get("skipped_updates", 0) + skipped,
             "policy_version": version,
+            "reserved_seeds": status["reserved_seeds"],
             "actors": status["actors"],
             "fill_ratio": table["fill_ratio"],
             "policy_lag": table["policy_lag"],
@@ -75,14 +82,28 @@ class Report:
         for name, value in figures.items():
             self._figures.labels(name).set(value)
         self.latest = line
-        with (self._folder / METRICS).open("a") as file:
-            file.write(json.dumps(line) + "\n")
+        with self.trying_to_write(METRICS), (self._folder / METRICS).open("ab", 0) as file:
+            text, size = json.dumps(line).encode() + b"\n", file.tell()
+            if file.write(text) < len(text):
+                file.truncate(size)
         if time.monotonic() - self._logged >= LOG_SECONDS:
             self._logged = time.monotonic()
             log.info("%s", describe(line))
 
+    @contextmanager
+    def trying_to_write(self, name: str) -> Iterator[None]:
+        """A full disk costs the file's new contents and one warning, and the run goes on."""
+        try:
+            yield
+        except OSError as error:
+            if name not in self._unwritable:
+                log.warning("cannot write %s: %s", self._folder / name, error.strerror)
+            self._unwritable.add(name)
+        else:
+            self._unwritable.discard(name)
+
     def summarize(self, stopped_by: str) -> None:
-        passing = ("figures", "fill_ratio", "policy_lag")
+        passing = ("figures", "fill_ratio", "policy_lag", "reserved_seeds")
         summary = {key: value for key, value in self.latest.items() if key not in passing}
         text = json.dumps(summary | {"stopped_by": stopped_by}, indent=2) + "\n"
         write_atomically(self._folder / SUMMARY, text.encode())

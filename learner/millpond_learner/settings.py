@@ -39,6 +39,7 @@ class LearnerSettings(Settings):
     batch_size: int = Field(2048, ge=1)
     device: str = Field("auto", pattern=DEVICE_PATTERN)
     threads: int | None = Field(None, ge=1)
+    checkpoint_seconds: float = Field(30.0, gt=0)
 
 
 class OptimizerSettings(LearnerSettings):

@@ -15,7 +15,7 @@ class Episodes:
     def __init__(self) -> None:
         self.count = 0
         self.mean_return: float | None = None
-        self._recent: deque[float] = deque(maxlen=RECENT)
+        self.recent: deque[float] = deque(maxlen=RECENT)
         _finish(np.zeros(1), np.zeros((1, 1)), np.zeros((1, 1), bool))  # compiles it
 
     def add(self, chunk: Chunk, running: Array) -> None:
@@ -30,9 +30,13 @@ class Episodes:
         reward = np.ascontiguousarray(np.where(chunk.real, raw, 0), np.float64)
         returns = _finish(running, reward, np.ascontiguousarray(chunk.ended))
         if len(returns):
-            self._recent.extend(returns[-RECENT:].tolist())
-            self.mean_return = sum(self._recent) / len(self._recent)
-            self.count += len(returns)
+            self.extend(len(returns), returns)
+
+    def extend(self, count: int, returns: Array) -> None:
+        """A return is NaN, and left out of the mean, if the start of its episode went missing."""
+        self.recent.extend(returns[np.isfinite(returns)][-RECENT:].tolist())
+        self.mean_return = sum(self.recent) / len(self.recent) if self.recent else None
+        self.count += count
 
 
 @kernel

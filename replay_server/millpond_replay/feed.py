@@ -23,10 +23,10 @@ class Feed(ABC):
     def promised(self) -> int:
         return sum(lease.lanes * max(lease.length, 0) for lease in self.leases.copy())
 
-    def attach(self, sampler: SamplerSession) -> None:
+    def attach(self, sampler: SamplerSession, last_taken: int) -> None:
         self.store.check_request(sampler.request)
         self.samplers.append(sampler)
-        sampler.peer.opened(windows=self.store.settings.kind == "window")
+        sampler.peer.opened(self.store.settings.kind == "window", last_taken)
 
     def detach(self, sampler: SamplerSession, error: Exception | None) -> None:
         if sampler in self.samplers:

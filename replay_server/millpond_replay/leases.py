@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 
 from millpond_replay.feed import Feed
+from millpond_replay.records import Published
 from millpond_replay.sessions import Lease, Want, WriterSession
 
 
@@ -25,7 +26,7 @@ class Leases:
             writer.want = None
         self.revoke(writer, lambda _: True)
 
-    def grant(self, policies: Mapping[str, tuple[int, bytes]], now: float) -> None:
+    def grant(self, policies: Mapping[str, Published], now: float) -> None:
         """Goes down the line. A writer that has to wait is not overtaken at its tables."""
         busy: set[str] = set()
         for writer in list(self.line):
@@ -40,7 +41,7 @@ class Leases:
                 # One whose chunk is still on its way may be hung, and holds nobody up.
                 busy.update(() if ahead else writer.pacers)
                 continue
-            version, weights = policies[writer.policy]
+            version, weights, _ = policies[writer.policy]
             seconds = min(feed.store.settings.lease_seconds for feed in feeds)
             seconds = max(seconds, writer.lease_seconds)
             lease = Lease(want.lanes, length, version, now, seconds, want.after_sequence)

@@ -41,6 +41,7 @@ _BY_ACTOR: dict[str, tuple[type[Gauge | Counter], str]] = {
     "lanes": (Gauge, "The actor's environments."),
     "policy_version": (Gauge, "The version last sent to the actor."),
     "silent_seconds": (Gauge, "Time since the actor last sent or waited for anything."),
+    "env_failures": (Counter, "Times that the actor has had to rebuild its environment."),
     "steps": (Counter, "Steps stored from the actor."),
     "blocked_seconds": (Counter, "Time that the actor spent waiting for credit or room."),
 }
@@ -85,6 +86,11 @@ class StatusCollector(Collector):
         yield Counter("millpond_episodes", "Episodes that have ended.", status.episodes)
         yield Counter("millpond_server_busy_seconds", "Time spent on tables.", status.busy_seconds)
         yield Gauge("millpond_run_finished", "1 once the run is over, else 0.", status.finished)
+        yield Counter("millpond_snapshots", "Snapshots taken.", status.snapshots)
+        yield Counter("millpond_failed_snapshots", "Those given up.", status.failed_snapshots)
+        if status.HasField("snapshot_age_seconds"):
+            age = status.snapshot_age_seconds
+            yield Gauge("millpond_snapshot_age_seconds", "Since the newest one began.", age)
         if status.HasField("mean_return"):
             yield Gauge(
                 "millpond_episode_return", "Mean of the last 100 episodes.", status.mean_return

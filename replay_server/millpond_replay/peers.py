@@ -6,17 +6,18 @@ from typing import Any
 
 from millpond_core import codec
 from millpond_core.batch import FlatBatch
-from millpond_core.errors import ChunkError, RunFinishedError
-from millpond_core.limits import check_size
+from millpond_core.limits import Limits
 from millpond_core.pieces import split
 from millpond_core.proto import replay_pb2 as pb
 from millpond_core.spec import Spec
+from millpond_replay.records import Refusal, WriterRecord
 
 
 class Outbox:
     """Messages for one call. It ends at the first None or exception."""
 
-    def __init__(self) -> None:
+    def __init__(self, limits: Limits) -> None:
+        self._limits = limits
         self.queue: asyncio.Queue[Iterable[Any] | Exception | None] = asyncio.Queue()
         self._loop = asyncio.get_running_loop()
 
@@ -29,20 +30,21 @@ class Outbox:
 
 
 class WriterOutbox(Outbox):
-    def opened(self, last_sequence: int, specs: dict[str, Spec]) -> None:
-        encoded = {name: codec.encode_spec(spec) for name, spec in specs.items()}
-        opened = pb.WriteResponse.Opened(last_sequence=last_sequence, specs=encoded)
+    def opened(self, record: WriterRecord, specs: dict[str, Spec], lineage: int) -> None:
+        opened = pb.WriteResponse.Opened(
+            last_sequence=record.last_stored,
+            specs={name: codec.encode_spec(spec) for name, spec in specs.items()},
+            refusals=[each._asdict() for each in record.refusals],
+            lineage=lineage,
+            limits={name: getattr(self._limits, name) for name in Limits.model_fields},
+        )
         self._send(pb.WriteResponse(opened=opened))
 
-    def answer(self, sequence: int, refusal: ChunkError | None) -> None:
+    def answer(self, sequence: int, refusal: Refusal | None) -> None:
         if refusal is None:
             self._send(pb.WriteResponse(ack=pb.WriteResponse.Ack(sequence=sequence)))
         else:
-            late = isinstance(refusal, RunFinishedError)
-            why = pb.WriteResponse.Refusal(
-                sequence=sequence, reason=str(refusal), run_finished=late
-            )
-            self._send(pb.WriteResponse(refusal=why))
+            self._send(pb.WriteResponse(refusal=refusal._asdict()))
 
     def credit(self, length: int, version: int, weights: bytes | None) -> None:
         credit = pb.WriteResponse.Credit(length=length, version=version)
@@ -53,12 +55,12 @@ class WriterOutbox(Outbox):
 
 
 class SamplerOutbox(Outbox):
-    def opened(self, windows: bool) -> None:
-        self._send(pb.SampleResponse(opened={"windows": windows}))
+    def opened(self, windows: bool, last_taken: int) -> None:
+        self._send(pb.SampleResponse(opened={"windows": windows, "last_taken": last_taken}))
 
     def batch(self, batch_id: int, batch: FlatBatch) -> None:
         envelope, payload = codec.encode_batch(batch)
-        check_size(len(payload))
+        self._limits.check("max_message_bytes", len(payload), "batch")
         head = pb.SampleResponse.Batch(id=batch_id, envelope=envelope)
         self._send(pb.SampleResponse(batch=head), payload)
 

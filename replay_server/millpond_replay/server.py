@@ -2,6 +2,8 @@
 
 import asyncio
 import functools
+import logging
+import math
 import threading
 from collections.abc import Coroutine, Iterable
 from contextlib import ExitStack
@@ -19,28 +21,34 @@ from prometheus_client import CollectorRegistry
 from millpond_core.access import ServerAccess
 from millpond_core.address import DEFAULT_ADDRESS, Address
 from millpond_core.errors import ConfigError
+from millpond_core.files import locked
 from millpond_core.metrics import serve_metrics
 from millpond_core.proto import replay_pb2 as pb
 from millpond_core.proto.replay_pb2_grpc import add_ReplayServicer_to_server
+from millpond_core.run_folder import SNAPSHOTS
 from millpond_core.status import status_to_dict
+from millpond_core.wire import KEEPALIVE
 from millpond_replay.auth import RequireToken
 from millpond_replay.broker import Broker
-from millpond_replay.epoch import next_epoch
+from millpond_replay.ledger import Ledger
 from millpond_replay.metrics import StatusCollector
 from millpond_replay.service import Service
+from millpond_replay.settings import ServerSettings
+from millpond_replay.snapshots.contents import restore
+from millpond_replay.snapshots.folder import SnapshotFolder
+from millpond_replay.snapshots.taker import Taker
 from millpond_replay.status import Monitor
 from millpond_replay.table import Table
 from millpond_replay.windows.store import WindowStore
 from millpond_replay.worker import Worker
 
 T = TypeVar("T")
+log = logging.getLogger("millpond")
 
 _SERVICE = pb.DESCRIPTOR.services_by_name["Replay"].full_name
 _OPTIONS = {
     "grpc.so_reuseport": 0,  # or a second server would silently share the port
-    "grpc.keepalive_time_ms": 30_000,
-    "grpc.http2.max_pings_without_data": 0,
-    "grpc.http2.ping_timeout_ms": 90_000,
+    **KEEPALIVE,
     "grpc.http2.min_ping_interval_without_data_ms": 1_000,  # lets clients ping
 }
 
@@ -51,7 +59,8 @@ class Server:
     Port 0 picks a free port; `address`, `metrics_address` and `health_address` say which. An
     address that is not loopback needs a `token`, or `insecure=True`. `tls_cert` and `tls_key` are
     PEM files. `health` is a further port that answers only gRPC health checks, and never with TLS.
-    In the folder `out` it counts its starts, so that no later one gives out a window's key again.
+    It keeps snapshots in the folder `out`, and starts from the newest there. `settings` are the
+    keys of a config's [server] section.
     """
 
     def __init__(
@@ -66,26 +75,39 @@ class Server:
         metrics: str | None = None,
         health: str | None = None,
         out: str | Path | None = None,
+        **settings: Any,
     ) -> None:
         listen, access = Address.parse(address), ServerAccess(token, insecure, tls_cert, tls_key)
         access.check_listening(listen)
         tables = list(tables)
         _check_tables(tables)
-        broker = Broker([table._store for table in tables])
-        if windows := [t._store for t in tables if isinstance(t._store, WindowStore)]:
-            epoch = next_epoch(out)
-            for store in windows:
-                store.keys.begin(epoch, store.inserted)
+        limits, run = ServerSettings.parse(settings, "server"), pb.Run()
+        listen.check_free()  # before a restore, which may be long
         with ExitStack() as stack:
             for table in tables:
                 table._served = True
                 stack.callback(setattr, table, "_served", False)
+            folder = None if out is None else Path(out).resolve()
+            if folder:
+                stack.enter_context(locked(folder, "replay server"))
+            broker = Broker([table._store for table in tables], limits, Ledger(folder))
+            snapshots = (
+                SnapshotFolder(folder / SNAPSHOTS, limits.snapshots_kept) if folder else None
+            )
+            saved_at = _resume(broker, run, tables, folder, snapshots)
+            stack.callback(broker.ledger.close)
+            stack.callback(broker.forget_writers, math.inf)
             worker = Worker(broker.pump)
             stack.callback(worker.close)
-            self._monitor = Monitor(broker, worker)
+            self._taker = Taker(snapshots, broker, run, worker)
+            self._taker.newest_at = saved_at
+            stack.callback(self._taker.close)
+            stack.callback(lambda: worker.call(broker.end_calls).result())
+            self._monitor = Monitor(broker, worker, self._taker)
             sampling = asyncio.run_coroutine_threadsafe(self._monitor.keep_history(), _loop())
             stack.callback(sampling.cancel)
-            self.address = _serve(stack, listen, access, Service(broker, worker, self._monitor))
+            service = Service(broker, worker, self._monitor, self._taker, run)
+            self.address = _serve(stack, listen, access, service)
             registry = CollectorRegistry()
             registry.register(StatusCollector(self._monitor))
             self.metrics_address = stack.enter_context(serve_metrics(registry, metrics))
@@ -99,8 +121,14 @@ class Server:
         """The same data as `Client.status`."""
         return status_to_dict(self._monitor.read())
 
+    def snapshot(self) -> Path:
+        """Takes one now, while writers and samplers go on, and returns its path."""
+        return self._taker.take()
+
     def close(self) -> None:
-        """Ends every call. The tables keep what they hold, and can be used in-process again."""
+        """Ends every call, and takes a last snapshot if it has a folder. The tables keep what they
+        hold, and can be used in-process again.
+        """
         self._stack.close()
 
     def __enter__(self) -> Self:
@@ -108,6 +136,34 @@ class Server:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+
+def _resume(
+    broker: Broker,
+    run: pb.Run,
+    tables: list[Table],
+    folder: Path | None,
+    snapshots: SnapshotFolder | None,
+) -> float | None:
+    """Restores the newest snapshot and returns its time, if there is one; and begins an epoch."""
+    saved_at = None
+    try:
+        if snapshots and (found := snapshots.newest_good()):
+            # A table that this process has kept is at least as new as its snapshot.
+            restore(broker, run, found, [table.name for table in tables if table._folder == folder])
+            saved_at = found.path.stat().st_mtime
+            held = ", ".join(f"{len(table):,} steps of {table.name}" for table in tables)
+            log.info("restored %s from %s", held, found.path)
+        broker.ledger.begin()
+        if snapshots:
+            snapshots.begin()
+    except OSError as error:
+        raise ConfigError(f"cannot use the snapshots in {folder}: {error}") from None
+    for table in tables:
+        table._folder = folder
+        if isinstance(store := table._store, WindowStore):
+            store.keys.begin(broker.ledger.epoch, store.inserted)
+    return saved_at
 
 
 def _serve(stack: ExitStack, listen: Address, access: ServerAccess, service: Service | None) -> str:

@@ -3,46 +3,70 @@
 import asyncio
 import math
 from collections.abc import AsyncIterator, Awaitable, Callable
-from functools import partial
-from typing import Any, NoReturn, TypeAlias
+from functools import partial, wraps
+from typing import Any, TypeAlias, TypeVar, cast
 from urllib.parse import unquote
 
-import grpc
 import numpy as np
 
 from millpond_core import codec
 from millpond_core.arrays import Array
 from millpond_core.chunk import Chunk
-from millpond_core.errors import ChunkError, MillpondError
+from millpond_core.errors import ChunkError, MillpondError, ServerUnavailableError
 from millpond_core.pieces import Joiner, split
 from millpond_core.priorities import checked_update
 from millpond_core.proto import replay_pb2 as pb
 from millpond_core.proto.replay_pb2_grpc import ReplayServicer
 from millpond_core.settings import MAIN
+from millpond_core.spec import refuse
+from millpond_core.wire import NAME_TAKEN
 from millpond_replay.broker import Broker
-from millpond_replay.peers import Outbox, SamplerOutbox, WriterOutbox
-from millpond_replay.sessions import SamplerSession, Want, WriterSession, on_failure
+from millpond_replay.calls import Context, abort, converse, first_of
+from millpond_replay.peers import SamplerOutbox, WriterOutbox
+from millpond_replay.run import merge
+from millpond_replay.sessions import Offer, Opening, SamplerSession, Want, WriterSession, on_failure
+from millpond_replay.snapshots.taker import Taker
 from millpond_replay.status import Monitor
 from millpond_replay.store import Request
 from millpond_replay.worker import Worker
 
-Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
+F = TypeVar("F", bound=Callable[..., Awaitable[None]])
 Post: TypeAlias = Callable[..., None]
 
 UNANSWERED_CHUNKS = 4
 """Past this many a writer's stream is not read, which is what holds the writer back."""
 
 
-class Service(ReplayServicer):
-    def __init__(self, broker: Broker, worker: Worker, monitor: Monitor) -> None:
-        self._broker, self._worker, self._monitor = broker, worker, monitor
-        self._run = pb.Run()
-        self._changed = asyncio.Event()  # of the run or a policy; replaced each time it is set
-        self._publishers: dict[str, Context] = {}
-        self._seeds_reserved = 0
+def _stream(method: F) -> F:
+    """Counts the call against max_streams."""
 
+    @wraps(method)
+    async def counted(self: "Service", request: Any, context: Context) -> None:
+        self._streams += 1
+        try:
+            self._limits.check("max_streams", self._streams, "server")
+            await method(self, request, context)
+        except MillpondError as error:
+            await abort(context, error)
+        finally:
+            self._streams -= 1
+
+    return cast(F, counted)
+
+
+class Service(ReplayServicer):
+    def __init__(
+        self, broker: Broker, worker: Worker, monitor: Monitor, taker: Taker, run: pb.Run
+    ) -> None:
+        self._broker, self._worker, self._monitor, self._taker = broker, worker, monitor, taker
+        self._run, self._limits = run, broker.settings
+        self._changed = asyncio.Event()  # of the run or a policy; replaced each time it is set
+        self._publishers: dict[str, tuple[str, Context]] = {}  # each with its id
+        self._streams = 0
+
+    @_stream
     async def Write(self, requests: AsyncIterator[pb.WriteRequest], context: Context) -> None:
-        broker, outbox = self._broker, WriterOutbox()
+        broker, outbox = self._broker, WriterOutbox(self._limits)
         writer = WriterSession(outbox, _host(context.peer()))
         post = self._poster(writer, partial(broker.end_writer, writer))
         window = asyncio.Semaphore(UNANSWERED_CHUNKS)
@@ -51,16 +75,20 @@ class Service(ReplayServicer):
             version = head.version if head.HasField("version") else None
             chunk: Chunk | ChunkError
             try:
+                described = len(head.envelope.fields) + len(head.envelope.state)
+                self._limits.check("max_fields", described - 1, "chunk", refuse)  # less "skip"
                 chunk = codec.decode_chunk(head.envelope, payload, version)
+                chunk.check_limits(self._limits)
             except ChunkError as refusal:
                 chunk = refusal
-            broker.offer(writer, head.sequence, chunk)
+            broker.offer(writer, Offer(head.sequence, chunk, head.in_doubt))
 
         async def read() -> None:
-            opening = (await _first(requests)).open
-            tables, policy = list(opening.tables), opening.policy or MAIN
-            post(broker.open_writer, opening.writer_id, opening.name, tables, policy)
-            joiner: Joiner[pb.WriteRequest] = Joiner()
+            said = (await first_of(requests)).open
+            names = said.writer_id, said.name, list(said.tables), said.policy or MAIN
+            past = said.resumes, said.answered, said.version, said.env_failures
+            post(broker.open_writer, Opening(*names, *past))
+            joiner: Joiner[pb.WriteRequest] = self._joiner("chunk")
             async for piece in requests:
                 if (whole := joiner.feed(piece)) is None:
                     continue
@@ -71,18 +99,21 @@ class Service(ReplayServicer):
                 elif message.HasField("want_credit"):
                     want = message.want_credit
                     post(broker.want_credit, Want(want.lanes, want.length, want.after_sequence))
+                elif message.HasField("leave"):
+                    post(broker.leave, True)
                 else:
-                    raise MillpondError('after "open" a writer sends "chunk" or "want_credit"')
+                    raise MillpondError('after "open" come "chunk", "want_credit" or "leave"')
             post(broker.leave)
 
         def sent(message: pb.WriteResponse) -> None:
             if message.WhichOneof("kind") in ("ack", "refusal"):
                 window.release()
 
-        await _converse(context, outbox, read, partial(post, broker.end_writer), sent)
+        await converse(context, outbox, read, partial(post, broker.end_writer), sent)
 
+    @_stream
     async def Sample(self, requests: AsyncIterator[pb.SampleRequest], context: Context) -> None:
-        broker, outbox = self._broker, SamplerOutbox()
+        broker, outbox = self._broker, SamplerOutbox(self._limits)
         sampler = SamplerSession(outbox)
         post = self._poster(sampler, partial(broker.end_sampler, sampler))
 
@@ -94,7 +125,8 @@ class Service(ReplayServicer):
             broker.update(sampler, *checked_update(*arrays))
 
         async def read() -> None:
-            opening = (await _first(requests)).open
+            opening = (await first_of(requests)).open
+            sampler.id, sampler.batches_sent = opening.sampler_id, opening.last_batch % 2**61
             post(broker.open_sampler, opening.table, _request(opening))
             async for message in requests:
                 if message.HasField("take"):
@@ -109,10 +141,11 @@ class Service(ReplayServicer):
                     raise MillpondError('after "open" a sampler sends "take", "used" or "update"')
             post(broker.end_sampler, None)
 
-        await _converse(context, outbox, read, partial(post, broker.end_sampler))
+        await converse(context, outbox, read, partial(post, broker.end_sampler))
 
+    @_stream
     async def TopPriorities(self, asked: pb.TopPrioritiesRequest, context: Context) -> None:
-        outbox = SamplerOutbox()
+        outbox = SamplerOutbox(self._limits)
 
         def answer() -> None:
             with on_failure(outbox.end):
@@ -123,36 +156,42 @@ class Service(ReplayServicer):
         async def ask() -> None:
             self._worker.post(answer)
 
-        await _converse(context, outbox, ask, outbox.end)
+        await converse(context, outbox, ask, outbox.end)
 
+    @_stream
     async def Publish(self, requests: AsyncIterator[pb.PublishRequest], context: Context) -> None:
-        def publish(name: str, payload: Array) -> int:
-            return self._broker.publish(name, payload.tobytes())
+        def publish(name: str, head: pb.PublishRequest, payload: Array) -> int:
+            origin = head.publisher_id and f"{head.publisher_id}/{head.sequence}"
+            self._broker.learn_of(name, head.after_version)
+            return self._broker.publish(name, payload.tobytes(), origin)
 
-        joiner: Joiner[pb.PublishRequest] = Joiner()
+        joiner: Joiner[pb.PublishRequest] = self._joiner("policy")
+        claimed = set()
         try:
             async for piece in requests:
                 if (whole := joiner.feed(piece)) is None:
                     continue
-                name = whole[0].name or MAIN
-                if self._publishers.setdefault(name, context) is not context:
-                    raise MillpondError(
-                        f'policy "{name}" has another publisher, which is still live'
-                    )
-                job = self._worker.call(partial(publish, name, whole[1]))
-                version = await asyncio.wrap_future(job)
+                name, id = whole[0].name or MAIN, whole[0].publisher_id
+                holder, call = self._publishers.get(name, (id, context))
+                if call is not context and not (id and id == holder):
+                    raise MillpondError(f'policy "{name}" {NAME_TAKEN}')
+                if call is not context and name in claimed:
+                    raise ServerUnavailableError("this publisher has connected again")
+                self._publishers[name] = id, context
+                claimed.add(name)
+                version = await self._on_worker(partial(publish, name, *whole))
                 self._announce()
                 await context.write(pb.PublishResponse(version=version))
-        except MillpondError as error:
-            await _abort(context, error)
         finally:
-            self._publishers = {n: c for n, c in self._publishers.items() if c is not context}
+            self._publishers = {n: c for n, c in self._publishers.items() if c[1] is not context}
 
+    @_stream
     async def WatchPolicy(self, request: pb.WatchPolicyRequest, context: Context) -> None:
-        sent = 0
+        name, sent = request.name or MAIN, request.after_version
+        await self._on_worker(partial(self._broker.learn_of, name, sent))
         while True:
             changed, finished = self._changed, self._run.finished
-            version, weights = self._broker.policies.get(request.name or MAIN, (0, b""))
+            version, weights, _ = self._broker.policies.get(name, (0, b"", ""))
             if version > sent:
                 sent = version
                 for message in split(pb.WatchPolicyResponse(version=version), weights):
@@ -162,27 +201,17 @@ class Service(ReplayServicer):
             await changed.wait()
 
     async def UpdateRun(self, change: pb.Run, context: Context) -> pb.Run:
-        if change.HasField("environment") and self._run.HasField("environment"):
-            for part in ("id", "version", "config_hash"):
-                ours, theirs = (getattr(run.environment, part) for run in (self._run, change))
-                if ours != theirs:
-                    clash = f"this environment has {part} {theirs!r}, but the run's has {ours!r}"
-                    await _abort(context, MillpondError(clash))
-            change.ClearField("environment")
-        clashes = {
-            "settings": "this server already has a run with other settings",
-            "spaces": "this actor's observation or action space is not that of the run",
-        }
-        for part, clash in clashes.items():
-            ours, theirs = getattr(self._run, part), getattr(change, part)
-            if ours and theirs and ours != theirs:
-                await _abort(context, MillpondError(clash))
+        try:
+            merge(self._run, change)
+        except MillpondError as error:
+            await abort(context, error)
         if change.finished:
-            await asyncio.wrap_future(self._worker.call(self._broker.finish))
-        self._run.MergeFrom(change)
+            await self._on_worker(self._broker.finish)
+            self._run.finished = True
         self._announce()
         return self._run
 
+    @_stream
     async def WatchRun(self, request: pb.WatchRunRequest, context: Context) -> None:
         while True:
             changed, state = self._changed, self._run.SerializeToString()
@@ -194,12 +223,27 @@ class Service(ReplayServicer):
     async def ReserveSeeds(
         self, request: pb.ReserveSeedsRequest, context: Context
     ) -> pb.ReserveSeedsResponse:
-        first = self._seeds_reserved
-        self._seeds_reserved += request.count
-        return pb.ReserveSeedsResponse(first=first)
+        if request.at_least >= 2**61:
+            await abort(context, MillpondError(f"{request.at_least} seeds cannot have been used"))
+        reserve = partial(self._broker.ledger.reserve_seeds, request.count, request.at_least)
+        return pb.ReserveSeedsResponse(first=await self._on_worker(reserve))
+
+    async def TakeSnapshot(
+        self, request: pb.TakeSnapshotRequest, context: Context
+    ) -> pb.TakeSnapshotResponse:
+        try:
+            return pb.TakeSnapshotResponse(path=str(await asyncio.to_thread(self._taker.take)))
+        except MillpondError as error:
+            await abort(context, error)
 
     async def GetStatus(self, request: pb.GetStatusRequest, context: Context) -> pb.Status:
         return self._monitor.totals() if request.brief else self._monitor.read()
+
+    def _joiner(self, noun: str) -> Joiner[Any]:
+        return Joiner(lambda size: self._limits.check("max_message_bytes", size, noun))
+
+    async def _on_worker(self, job: Callable[[], Any]) -> Any:
+        return await asyncio.wrap_future(self._worker.call(job))
 
     def _announce(self) -> None:
         self._changed.set()
@@ -231,46 +275,3 @@ def _request(opening: pb.SampleRequest.Open) -> Request:
 def _host(peer: str) -> str:
     """Of a peer as gRPC names it: "ipv4:10.0.0.1:5555", or "ipv6:%5B::1%5D:5555"."""
     return unquote(peer).partition(":")[2].rpartition(":")[0].strip("[]")
-
-
-async def _first(requests: AsyncIterator[Any]) -> Any:
-    async for message in requests:
-        if message.HasField("open"):
-            return message
-        break
-    raise MillpondError('the first message of a stream must be "open"')
-
-
-async def _converse(
-    context: Context,
-    outbox: Outbox,
-    read: Callable[[], Awaitable[None]],
-    end: Callable[[Exception | None], None],
-    sent: Callable[[Any], None] = lambda message: None,
-) -> None:
-    """Reads in a task of its own, and writes from this one: concurrent writes fail."""
-
-    async def read_to_the_end() -> None:
-        with on_failure(end):
-            await read()
-
-    reader = asyncio.create_task(read_to_the_end())
-    try:
-        while (item := await outbox.queue.get()) is not None:
-            if isinstance(item, Exception):
-                await _abort(context, item)
-            for message in item:
-                await context.write(message)
-                sent(message)
-    except (asyncio.InvalidStateError, grpc.aio.InternalError):
-        pass  # the client has gone
-    finally:
-        reader.cancel()
-        end(None)
-
-
-async def _abort(context: Context, error: Exception) -> NoReturn:
-    # Details travel as a header, and gRPC drops headers of more than a few kilobytes.
-    if isinstance(error, MillpondError):
-        await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error)[:2000])
-    await context.abort(grpc.StatusCode.INTERNAL, f"the replay server failed: {error!r}"[:2000])

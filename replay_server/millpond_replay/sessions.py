@@ -8,32 +8,51 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
-from millpond_core.arrays import Array
 from millpond_core.batch import FlatBatch
 from millpond_core.chunk import Chunk
 from millpond_core.errors import ChunkError, MillpondError
 from millpond_core.spec import Spec
+from millpond_replay.records import Refusal, WriterRecord
 from millpond_replay.store import Request
 
 log = logging.getLogger("millpond")
 
 
 class WriterPeer(Protocol):
-    def opened(self, last_sequence: int, specs: dict[str, Spec]) -> None: ...
-    def answer(self, sequence: int, refusal: ChunkError | None) -> None: ...
+    def opened(self, record: WriterRecord, specs: dict[str, Spec], lineage: int) -> None: ...
+    def answer(self, sequence: int, refusal: Refusal | None) -> None: ...
     def credit(self, length: int, version: int, weights: bytes | None) -> None: ...
     def finished(self) -> None: ...
     def end(self, error: Exception | None) -> None: ...
 
 
 class SamplerPeer(Protocol):
-    def opened(self, windows: bool) -> None: ...
+    def opened(self, windows: bool, last_taken: int) -> None: ...
     def batch(self, batch_id: int, batch: FlatBatch) -> None: ...
     def recall(self) -> None: ...
     def taken(self) -> None: ...
     def again(self) -> None: ...
     def starved(self, reason: str) -> None: ...
     def end(self, error: Exception | None) -> None: ...
+
+
+class Opening(NamedTuple):
+    """What a writer says as it connects."""
+
+    id: str
+    name: str
+    tables: list[str]
+    policy: str
+    resumes: bool
+    answered: int
+    version: int
+    env_failures: int
+
+
+class Offer(NamedTuple):
+    sequence: int
+    chunk: Chunk | ChunkError
+    in_doubt: bool
 
 
 class Want(NamedTuple):
@@ -65,12 +84,15 @@ class WriterSession:
     pacers: list[str] = field(default_factory=list)  # those of the tables that hold it back
     policy: str = ""
     answered: int = 0  # the last sequence number with an ack or a refusal
-    pending: deque[tuple[int, Chunk | ChunkError]] = field(default_factory=deque)
+    pending: deque[Offer] = field(default_factory=deque)
     want: Want | None = None
     leases: list[Lease] = field(default_factory=list)
     lease_seconds: float = 0.0  # what this writer has shown that it needs
     version_sent: int = 0
-    running_returns: Array | None = None
+    record: WriterRecord = field(default_factory=WriterRecord)
+    resumes: bool = False  # its lanes outlive the call
+    for_good: bool = False  # it has said that it will not be back
+    env_failures: int = 0
     lanes: int = 0
     steps: int = 0
     blocked_seconds: float = 0.0
@@ -88,6 +110,7 @@ class Take(NamedTuple):
 @dataclass(eq=False)
 class SamplerSession:
     peer: SamplerPeer
+    id: str = ""
     table: str = ""
     request: Request = field(default_factory=lambda: Request(None))
     held: deque[tuple[int, Any]] = field(default_factory=deque)  # ids, and the feed's notes

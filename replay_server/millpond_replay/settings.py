@@ -1,4 +1,4 @@
-"""The server's sections of a config: [tables.NAME]."""
+"""The server's sections of a config: [server] and [tables.NAME]."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -8,10 +8,17 @@ from typing import Any, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from millpond_core.errors import ConfigError, suggest
+from millpond_core.limits import Limits
 from millpond_core.settings import DEVICE_PATTERN, MAIN, Settings
 from millpond_replay.scorers.settings import SCORERS
 
 RING, EVENT = "ring", "event"
+
+
+class ServerSettings(Limits):
+    snapshot_seconds: float | None = Field(300.0, gt=0, le=1e9)
+    snapshots_kept: int = Field(3, ge=1)
+    writer_grace_seconds: float = Field(30.0, ge=0)
 
 
 class TableSettings(Settings):

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from millpond_core.proto import replay_pb2 as pb
 from millpond_replay.broker import Broker
 from millpond_replay.sessions import WriterSession
+from millpond_replay.snapshots.taker import Taker
 from millpond_replay.worker import Worker
 
 RECENT_SECONDS = 10
@@ -24,8 +25,8 @@ class _Moment(NamedTuple):
 
 
 class Monitor:
-    def __init__(self, broker: Broker, worker: Worker) -> None:
-        self._broker, self._worker = broker, worker
+    def __init__(self, broker: Broker, worker: Worker, taker: Taker) -> None:
+        self._broker, self._worker, self._taker = broker, worker, taker
         self._history = deque([self._now()], maxlen=RECENT_SECONDS)
 
     async def keep_history(self) -> None:
@@ -37,7 +38,7 @@ class Monitor:
         self._history.append(self._now())
 
     def totals(self) -> pb.Status:
-        broker = self._broker
+        broker, taker = self._broker, self._taker
         return pb.Status(
             tables={name: pb.Status.Table(**feed.figures()) for name, feed in broker.feeds.items()},
             policy_versions={name: newest[0] for name, newest in broker.policies.copy().items()},
@@ -47,6 +48,10 @@ class Monitor:
             mean_return=broker.episodes.mean_return,
             finished=broker.finished,
             busy_seconds=self._worker.busy_seconds,
+            snapshots=taker.taken,
+            failed_snapshots=taker.failed,
+            snapshot_age_seconds=taker.newest_at and max(time.time() - taker.newest_at, 0.0),
+            reserved_seeds=broker.ledger.seeds,
         )
 
     def read(self) -> pb.Status:
@@ -101,6 +106,7 @@ def _actor(writer: WriterSession, then: _Moment, now: _Moment) -> pb.Status.Acto
         tables=writer.tables,
         lanes=writer.lanes,
         steps=steps,
+        env_failures=writer.env_failures,
         policy_version=writer.version_sent,
         waiting_for="room" if writer.pending else "credit" if writer.want else "",
         blocked_seconds=blocked,

@@ -51,6 +51,18 @@ class Store(ABC):
                 f"has a capacity of {self.settings.capacity}"
             )
 
+    def holds_back(self, chunk: Chunk) -> bool:
+        """Whether the chunk would overwrite steps that a snapshot has yet to copy."""
+        return False
+
+    @abstractmethod
+    def adopt(self, spec: Spec) -> None:
+        """Takes a spec, having had none."""
+
+    @abstractmethod
+    def open_writers(self) -> list[Hashable]:
+        """Those whose lanes have not been ended."""
+
     @abstractmethod
     def insert(self, writer: Hashable, chunk: Chunk) -> None:
         """The chunk has passed `check`."""

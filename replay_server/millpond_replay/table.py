@@ -3,6 +3,7 @@
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Sequence
+from pathlib import Path
 
 import torch
 
@@ -24,6 +25,7 @@ class Table(ABC):
         self._changed = threading.Condition()
         self._stalled = False  # no batch can leave before more steps come
         self._served = False
+        self._folder: Path | None = None  # of the server that last had it
 
     @property
     def name(self) -> str:

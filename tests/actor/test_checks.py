@@ -101,14 +101,14 @@ class Pushy(millpond.Policy):
 
 def start_run(client, **kwargs):
     env = EnvSettings(id="Walker", lanes=2, kwargs=kwargs)
-    job = Assignment(env, ActorSettings(), PolicySettings(kind="pushy"), ["paths"], 0)
+    job = Assignment(env, ActorSettings(max_failures=1), PolicySettings(kind="pushy"), ["paths"], 0)
     client._connection.update_run(pb.Run(settings=job.to_json()))
     client.publish({})
 
 
 def test_nothing_of_a_chunk_with_no_ticks_in_a_step_is_sent(serve):
     start_run(client := serve(), fault="ticks")
-    with pytest.raises(ChunkError, match='"ticks" at step 0 of lane 1 is 0'):
+    with pytest.raises(millpond.EnvError, match='"ticks" at step 0 of lane 1 is 0'):
         run_actor(client, None, {}, CollectorRegistry())
     assert table_status(client)["inserted_steps"] == table_status(client)["refused_chunks"] == 0
 

@@ -163,10 +163,13 @@ def test_timeouts_say_which_table_waits_for_what_and_lose_nothing(serve):
 
 
 def test_a_server_that_goes_away_is_an_error_and_not_an_end():
-    with Server([Table("paths")], "127.0.0.1:0") as server, Client(server.address) as client:
+    with (
+        Server([Table("paths")], "127.0.0.1:0") as server,
+        Client(server.address, reconnect_timeout=0.5) as client,
+    ):
         batches = client.sample("paths", 1)
         server.close()
-        with pytest.raises(ServerUnavailableError, match=server.address):
+        with pytest.raises(ServerUnavailableError, match=f"after 0.5 s .*{server.address}"):
             next(batches)
     with pytest.raises(ServerUnavailableError, match="no replay server answered"):
         Client(server.address, connect_timeout=0)

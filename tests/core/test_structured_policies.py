@@ -44,6 +44,11 @@ def test_a_set_is_encoded_the_same_in_any_order_and_with_any_padding(mask, sets)
     assert (moved != features).any(1).tolist() == [False, True, True, True]
 
 
+def test_a_choice_outside_its_space_sets_no_feature():
+    encoder = Encoder(spaces.MultiDiscrete([2, 2], start=[5, 0]), NetworkSettings())
+    assert encoder(torch.tensor([[6, 2], [0, 0]])).tolist() == [[0, 1, 0, 0], [0, 0, 1, 0]]
+
+
 def test_branching_actions_match_torch_distributions():
     torch.manual_seed(0)
     head, count = make_head(ACTIONS, 0.0), 20_000

@@ -10,6 +10,7 @@ import time
 from contextlib import ExitStack
 from urllib.parse import urlencode
 
+import numpy as np
 import pytest
 
 import millpond
@@ -130,7 +131,7 @@ def test_a_run_of_a_users_plugin_is_scaled_watched_crashed_and_finished(project,
         assert len(pages) == count
         if count == 4:
             seeds = sorted(map(int, re.findall(r"seeded from (\d+)", compose("logs", "actor"))))
-            assert [seed - seeds[0] for seed in seeds] == [0, 2, 4, 6]
+            assert (len(seeds), np.diff(seeds).min() >= 1024) == (4, True)
     assert compose.containers("learner")[0]["State"]["StartedAt"] == learner["State"]["StartedAt"]
 
     soon(lambda: any(fill > 0 for _, fill in compose.query("millpond_table_fill_ratio")))

@@ -166,7 +166,7 @@ def test_the_manual_names_every_config_key_and_public_name():
     keys = set(millpond.__all__)
     for preset in sources.presets():
         config = parse(source=preset)
-        parts = [config.run, config.env, config.actor, config.policy]
+        parts = [config.run, config.env, config.actor, config.policy, config.server]
         for part in (*parts, *config.tables.values(), *config.learners.values()):
             keys.update(part.to_section())
     keys.update(ContactSettings.model_fields, EventSettings.model_fields)

@@ -1,20 +1,13 @@
 """A learner that is started again on its folder."""
 
-import json
-
 import pytest
 
 import millpond
 from millpond import ConfigError, sources
 from millpond.config import Config
-from millpond.folders import learner_folder
+from millpond.folders import run_folder_of
 from millpond_learner.checkpoint import load_checkpoint
-from support import eventually, logged, run_command
-
-
-def lines_of(folder):
-    path = folder / "metrics.jsonl"
-    return [json.loads(line) for line in path.read_text().split("\n")[:-1]] if path.exists() else []
+from support import eventually, lines_of, logged, run_command
 
 
 def test_a_stopped_and_then_killed_learner_goes_on_and_a_finished_one_stays_done(
@@ -60,7 +53,7 @@ def test_a_stopped_and_then_killed_learner_goes_on_and_a_finished_one_stays_done
 def test_only_a_runs_length_and_hardware_may_change(tmp_path):
     def enter(**overrides):
         config = Config.parse(sources.read("cartpole", overrides))
-        with learner_folder(tmp_path, "cartpole", config):
+        with run_folder_of("learner", tmp_path, "cartpole", config):
             (tmp_path / "checkpoint.safetensors").touch()
 
     enter()

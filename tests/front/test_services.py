@@ -8,7 +8,7 @@ import sys
 import pytest
 
 import millpond
-from support import ROOT, eventually, logged, run_command, scrape
+from support import ROOT, eventually, holds, logged, run_command, scrape
 
 ENV_PLUGIN = ("--plugin", ROOT / "examples/own_env.py")
 
@@ -52,7 +52,7 @@ def test_services_started_by_hand_train_with_a_token_and_show_metrics(tmp_path, 
     assert (
         table["sampled_steps"] == json.loads((tmp_path / "summary.json").read_text())["env_steps"]
     )
-    assert not any(b"sesame" in file.read_bytes() for file in tmp_path.iterdir())
+    assert not holds(tmp_path, b"sesame")
 
 
 @pytest.mark.learning

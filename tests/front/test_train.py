@@ -132,15 +132,6 @@ def test_ctrl_c_on_a_terminal_saves_the_policy_and_leaves_no_process(tmp_path, m
     assert millpond.load_policy(tmp_path).action_space.n == 2
 
 
-def test_a_killed_server_is_named_and_not_those_that_lost_it(tmp_path, marked, launch):
-    run = start_long_run(launch, tmp_path, marked)
-    children = processes_naming(f"TEST_RUN_MARK={tmp_path}")
-    (server,) = (pid for pid, command in children.items() if "child replay-server" in command)
-    os.kill(server, signal.SIGKILL)
-    assert "error: replay-server was killed by SIGKILL" in run.communicate(timeout=60)[0]
-    assert run.returncode == 1
-
-
 def test_services_leave_even_when_train_is_killed(tmp_path, marked, launch):
     start_long_run(launch, tmp_path, marked).kill()
     assert eventually(lambda: not processes_naming(f"TEST_RUN_MARK={tmp_path}"))

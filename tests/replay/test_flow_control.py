@@ -82,7 +82,7 @@ def test_a_sampler_that_takes_one_batch_and_closes_loses_nothing(serve):
 
 
 def test_a_killed_client_gives_back_its_batches_and_closes_its_paths(serve):
-    client = serve(whole_episodes=True)
+    client = serve(whole_episodes=True, server={"writer_grace_seconds": 0.5})
     program = f"""
 import millpond, numpy as np
 client = millpond.Client({client.server.address!r})
@@ -105,7 +105,7 @@ def test_open_paths_without_values_are_dropped_and_counted(serve):
     client = serve(whole_episodes=True)
     with client.writer("paths") as writer:
         writer.write(chunk(5, values=False, terminated=lane(0, 1, 0, 0, 0)))
-    assert table_status(client)["dropped_steps"] == {"stale": 0, "writer_lost": 3}
+    assert table_status(client)["dropped_steps"] == {"stale": 0, "writer_lost": 3, "server_lost": 0}
     assert ids(next(client.sample("paths"))) == [0, 1]
 
 

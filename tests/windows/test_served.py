@@ -149,7 +149,7 @@ def test_a_chunk_that_one_table_refuses_is_in_neither(serve):
         ("w", {"size": 8, "beta": -1}, "beta must be"),
         ("w", {}, "give their number as size"),
         ("w", {"size": 8, "length": 2}, "no length"),
-        ("free", {"size": 2**31}, "2 GiB"),
+        ("free", {"size": 2**31}, "server.max_batch_size"),
         ("paths", {"size": 8, "shares": {}}, "shares and beta are for windows"),
     ],
 )
@@ -201,9 +201,10 @@ def test_no_start_of_a_server_gives_out_a_key_again(tmp_path):
                 batches.update_priorities(keys, [7] * len(keys))
             top = client.top_priorities("w", 9).info
             keys += [key for key in top.key.tolist() if key not in keys]
-    assert (len(keys), top.priority.tolist()) == (6, [7, 7, 1, 1])
-    assert top.key[:2].sort().values.tolist() == sorted(keys[2:4])
-    assert json.loads((tmp_path / "replay-epoch.json").read_text())["epoch"] == keys[-1] >> 46
-    (tmp_path / "replay-epoch.json").write_text("{")
-    with pytest.raises(ConfigError, match="replay-epoch.json"):
+    # The last two came in at the highest priority so far.
+    assert (len(keys), top.priority.tolist()) == (6, [7] * 6)
+    assert len({key >> 46 for key in keys}) == 3
+    assert json.loads((tmp_path / "replay-ledger.json").read_text())["epoch"] == keys[-1] >> 46
+    (tmp_path / "replay-ledger.json").write_text("{")
+    with pytest.raises(ConfigError, match="replay-ledger.json"):
         Server([kept], "127.0.0.1:0", out=tmp_path)

@@ -6,7 +6,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 
@@ -154,12 +154,7 @@ class LaneVector(Vector):
         self._in_call = False
         for lane, result in results.items():
             if type(result) is Failure:
-                self._raise(method, lane, result)
+                raise result.error(
+                    f'lane {lane} of "{self.identity.id}" failed in {method}: ', lane
+                )
         return results
-
-    def _raise(self, method: str, lane: int, failure: Failure) -> NoReturn:
-        where = f'lane {lane} of "{self.identity.id}" failed in {method}: {failure.summary}'
-        error = ConfigError(where) if failure.of_config else EnvError(where, lane)
-        if failure.traceback:
-            error.add_note(failure.traceback.rstrip())
-        raise error

@@ -11,7 +11,7 @@ import numpy as np
 from gymnasium.wrappers import TimeLimit
 
 from millpond_actor.vectors.board import Board
-from millpond_core.errors import ConfigError, MillpondError
+from millpond_core.errors import ConfigError, EnvError, MillpondError
 from millpond_core.spaces import Spaces
 from millpond_core.tree import Tree, dotted, flatten, nest
 
@@ -54,6 +54,13 @@ class Failure(NamedTuple):
             of_config = isinstance(error, ConfigError | gymnasium.error.DependencyNotInstalled)
             return cls(str(error), "", of_config)
         return cls(f"{type(error).__name__}: {error}", "".join(traceback.format_exception(error)))
+
+    def error(self, prefix: str, lane: int | None = None) -> MillpondError:
+        text = prefix + self.summary
+        error = ConfigError(text) if self.of_config else EnvError(text, lane)
+        if self.traceback:
+            error.add_note(self.traceback.rstrip())
+        return error
 
 
 class Group:

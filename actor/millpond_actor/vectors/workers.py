@@ -2,7 +2,6 @@
 
 import os
 import queue
-import signal
 import socket
 import subprocess
 import sys
@@ -17,6 +16,7 @@ import cloudpickle
 from millpond_actor.vectors.board import Board
 from millpond_actor.vectors.lanes import Failure, Group, Lane
 from millpond_core import plugins
+from millpond_core.errors import how_it_ended
 from millpond_core.spaces import Spaces
 
 Arguments: TypeAlias = Mapping[int, tuple[Any, ...]]
@@ -122,10 +122,7 @@ class ProcessWorker:
             results: dict[int, Any] = self._pipe.recv()
         except (EOFError, OSError):
             self.join(CLOSE_SECONDS)
-            code, lanes = self._process.returncode, self._asked
-            how = (
-                f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with {code}"
-            )
+            how, lanes = how_it_ended(self._process.returncode), self._asked
             summary = f"the process of lanes {lanes[0]} to {lanes[-1]} {how}"
             return dict.fromkeys(lanes, Failure(summary))
         return results

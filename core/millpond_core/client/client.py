@@ -10,6 +10,7 @@ from pathlib import Path
 from types import TracebackType
 from typing import Any, Self
 
+import grpc
 import torch
 
 from millpond_core import codec
@@ -17,13 +18,13 @@ from millpond_core.access import ClientAccess
 from millpond_core.address import DEFAULT_ADDRESS
 from millpond_core.arrays import resolve_device
 from millpond_core.batch import Batch
-from millpond_core.client.connection import Connection
+from millpond_core.client.connection import Connection, Outage
+from millpond_core.client.publisher import Publisher
 from millpond_core.client.sampler import Sampler
-from millpond_core.client.stream import Stream
 from millpond_core.client.writer import PolicyVersion, Writer
 from millpond_core.errors import ConfigError, MillpondError
 from millpond_core.limits import check_size
-from millpond_core.pieces import Joiner, split
+from millpond_core.pieces import Joiner
 from millpond_core.proto import replay_pb2 as pb
 from millpond_core.settings import MAIN
 from millpond_core.weights import dump_weights, load_weights
@@ -31,6 +32,8 @@ from millpond_core.weights import dump_weights, load_weights
 
 class Client:
     """A connection to a replay server, which it waits `connect_timeout` seconds for.
+
+    If it loses the server it reconnects and goes on, for up to `reconnect_timeout` seconds.
 
     `tls_ca` turns TLS on: it is a PEM file of the certificates to trust. The server's must be for
     the host in `address`, or else for `tls_name`.
@@ -47,12 +50,15 @@ class Client:
         tls_ca: str | Path | None = None,
         tls_name: str | None = None,
         connect_timeout: float = 30.0,
+        reconnect_timeout: float = 60.0,
     ) -> None:
         self._connection = Connection(
-            address, ClientAccess(token, tls_ca, tls_name), connect_timeout
+            address, ClientAccess(token, tls_ca, tls_name), connect_timeout, reconnect_timeout
         )
         self._streams: list[Writer | Sampler] = []
-        self._publishers: dict[str, _Publisher] = {}
+        self._publishers: dict[str, Publisher] = {}
+        self._versions: dict[str, int] = {}  # the newest that it knows to have been given out
+        self._env_failures = 0
         self._lock = threading.Lock()
         self._closed = False
 
@@ -80,6 +86,7 @@ class Client:
             lanes=lanes,
             chunk_length=chunk_length,
             timeout=timeout,
+            env_failures=self._env_failures,
         )
         self._keep(writer)
         return writer
@@ -123,11 +130,14 @@ class Client:
         _check_counts(count=count)
         connection = self._open_connection()
         request = pb.TopPrioritiesRequest(table=table, count=count, fields=_fields(fields))
-        call = connection.stub.TopPriorities(request, metadata=connection.metadata)
-        joiner: Joiner[pb.SampleResponse] = Joiner()
-        with connection.translating():
+
+        def ask() -> Batch:
+            call = connection.stub.TopPriorities(request, metadata=connection.metadata)
+            joiner: Joiner[pb.SampleResponse] = Joiner()
             ((head, payload),) = filter(None, map(joiner.feed, call))
-        return codec.decode_batch(head.batch.envelope, payload).nested(torch.device("cpu"))
+            return codec.decode_batch(head.batch.envelope, payload).nested(torch.device("cpu"))
+
+        return connection.retrying(ask)
 
     def publish(self, weights: Mapping[str, torch.Tensor], *, name: str = MAIN) -> int:
         """Makes a state dict the newest version of a policy, and returns that version."""
@@ -135,21 +145,36 @@ class Client:
         check_size(len(payload))
         with self._lock:
             if name not in self._publishers or self._publishers[name].stream.ended:
-                self._publishers[name] = _Publisher(self._open_connection())
-            return self._publishers[name].publish(name, payload)
+                self._publishers[name] = Publisher(self._open_connection(), name)
+            self._versions[name] = self._publishers[name].publish(
+                payload, self._versions.get(name, 0)
+            )
+            return self._versions[name]
 
     def watch(self, name: str = MAIN) -> Iterator[PolicyVersion]:
         """The newest version of a policy, then each newer one, until the run finishes."""
         connection = self._open_connection()
-        request = pb.WatchPolicyRequest(name=name)
-        call = connection.stub.WatchPolicy(request, metadata=connection.metadata)
-        joiner: Joiner[pb.WatchPolicyResponse] = Joiner()
-        try:
-            with connection.translating():
+        request, outage = pb.WatchPolicyRequest(name=name), Outage()
+        while True:
+            call = connection.stub.WatchPolicy(request, metadata=connection.metadata)
+            joiner: Joiner[pb.WatchPolicyResponse] = Joiner()
+            try:
                 for head, payload in filter(None, map(joiner.feed, call)):
+                    connection.note_answer(outage)
+                    request = pb.WatchPolicyRequest(name=name, after_version=head.version)
                     yield PolicyVersion(head.version, load_weights(payload.tobytes()))
-        finally:
-            call.cancel()
+                return
+            except grpc.RpcError as error:
+                connection.back_off(outage, error)
+                # A server with no newer policy sends nothing to show that it is back.
+                connection.status(brief=True)
+                connection.note_answer(outage)
+            finally:
+                call.cancel()
+
+    def snapshot(self) -> str:
+        """Has the server take a snapshot, and returns its path there once it is whole."""
+        return self._open_connection().take_snapshot()
 
     def finish(self) -> None:
         """Marks the run finished: `next_policy` gives None, and samplers end when they run dry."""
@@ -189,24 +214,6 @@ class Client:
     def _keep(self, stream: Writer | Sampler) -> None:
         with self._lock:
             self._streams = [*(each for each in self._streams if not each._closed), stream]
-
-
-class _Publisher:
-    """A Publish call, held open because that keeps other publishers off the name."""
-
-    def __init__(self, connection: Connection) -> None:
-        self._sent = self._answered = self._version = 0
-        self.stream = Stream(connection, connection.stub.Publish, self._receive)
-
-    def publish(self, name: str, payload: bytes) -> int:
-        self._sent += 1
-        self.stream.send_all(split(pb.PublishRequest(name=name), payload))
-        self.stream.wait(lambda: self._answered == self._sent)
-        return self._version
-
-    def _receive(self, message: pb.PublishResponse) -> None:
-        self._answered += 1
-        self._version = message.version
 
 
 def _names(names: str | Sequence[str]) -> list[str]:

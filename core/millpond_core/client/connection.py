@@ -1,9 +1,13 @@
 """A channel to the server, and the calls on it that carry no tensors."""
 
+import logging
+import random
+import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Callable
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any, TypeVar
 
 import grpc
 
@@ -14,26 +18,57 @@ from millpond_core.errors import ConfigError, MillpondError, ServerUnavailableEr
 from millpond_core.proto import replay_pb2 as pb
 from millpond_core.proto.replay_pb2_grpc import ReplayStub
 from millpond_core.status import status_to_dict
+from millpond_core.wire import KEEPALIVE, SERVER_FAULT
+
+T = TypeVar("T")
+log = logging.getLogger("millpond")
 
 _OPTIONS = {
     "grpc.enable_http_proxy": 0,  # http_proxy would redirect even 127.0.0.1
     "grpc.use_local_subchannel_pool": 1,
     "grpc.initial_reconnect_backoff_ms": 100,
     "grpc.max_reconnect_backoff_ms": 250,
-    # A silent server is noticed in seconds only with all three.
-    "grpc.keepalive_time_ms": 5_000,
-    "grpc.http2.max_pings_without_data": 0,
-    "grpc.http2.ping_timeout_ms": 10_000,
+    "grpc.min_reconnect_backoff_ms": 5_000,  # in fact, how long one attempt may take
+    "grpc.dns_min_time_between_resolutions_ms": 1_000,  # a restarted container may have moved
+    **KEEPALIVE,
 }
 _CALL_SECONDS = 30.0
 _TLS_CHECK_SECONDS = 1.0
+_FINAL = (
+    grpc.StatusCode.INVALID_ARGUMENT,
+    grpc.StatusCode.RESOURCE_EXHAUSTED,
+    grpc.StatusCode.UNIMPLEMENTED,
+    grpc.StatusCode.PERMISSION_DENIED,
+)
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.02, 1.0
+
+
+@dataclass
+class Outage:
+    """One caller's time without the server."""
+
+    since: float | None = None
+    pause: float = _FIRST_PAUSE
 
 
 class Connection:
-    def __init__(self, address: str, access: ClientAccess, connect_timeout: float) -> None:
+    """Its calls are made again until `reconnect_timeout` has passed without an answer."""
+
+    def __init__(
+        self,
+        address: str,
+        access: ClientAccess,
+        connect_timeout: float,
+        reconnect_timeout: float = 0.0,
+    ) -> None:
+        for name, seconds in (("connect", connect_timeout), ("reconnect", reconnect_timeout)):
+            if not (isinstance(seconds, Real) and float(seconds) >= 0):
+                raise ConfigError(f"{name}_timeout must be seconds from 0 up, not {seconds!r}")
         self.address = Address.parse(address)
         self.metadata = (("authorization", f"Bearer {access.token}"),) if access.token else ()
         self._access, self._channel = access, _open_channel(self.address, access)
+        self._patience, self._closed, self._lost = reconnect_timeout, threading.Event(), False
+        self._told, self._seeds_used = pb.Run(), 0
         self.stub = ReplayStub(self._channel)
         try:
             self._wait_for_server(connect_timeout)
@@ -42,55 +77,117 @@ class Connection:
             raise
 
     def close(self) -> None:
+        self._closed.set()
         self._channel.close()
 
-    def status(self, brief: bool = False) -> dict[str, Any]:
-        return status_to_dict(self._call(self.stub.GetStatus, pb.GetStatusRequest(brief=brief)))
+    def status(self, brief: bool = False, retry: bool = True) -> dict[str, Any]:
+        request = pb.GetStatusRequest(brief=brief)
+        status = self.retrying(lambda: self._call(self.stub.GetStatus, request), retry)
+        self._seeds_used = max(self._seeds_used, status.reserved_seeds)
+        return status_to_dict(status)
 
     def update_run(self, change: pb.Run) -> None:
-        try:
-            self._call(self.stub.UpdateRun, change)
-        except ServerUnavailableError:
-            raise
-        except MillpondError as refusal:
-            raise ConfigError(str(refusal)) from None
+        self.retrying(lambda: self._update_run(change))
+        self._told.MergeFrom(change)
 
-    def reserve_seeds(self, count: int) -> int:
-        return int(self._call(self.stub.ReserveSeeds, pb.ReserveSeedsRequest(count=count)).first)
+    def reserve_seeds(self, count: int, at_least: int = 0) -> int:
+        request = pb.ReserveSeedsRequest(count=count, at_least=max(at_least, self._seeds_used))
+        first: int = self.retrying(lambda: self._call(self.stub.ReserveSeeds, request)).first
+        self._seeds_used = first + count
+        return first
+
+    def take_snapshot(self) -> str:
+        request, call = pb.TakeSnapshotRequest(), self.stub.TakeSnapshot
+        return str(self.retrying(lambda: call(request, metadata=self.metadata)).path)
 
     def wait_for_run(self, wanted: Callable[[pb.Run], object]) -> pb.Run | None:
         """The run once `wanted` holds of it, or None if it is finished."""
-        call = self.stub.WatchRun(pb.WatchRunRequest(), metadata=self.metadata)
-        try:
-            with self.translating():
-                run: pb.Run = next(run for run in call if run.finished or wanted(run))
-        finally:
-            call.cancel()
-        return None if run.finished else run
+        outage = Outage()
+
+        def watch() -> pb.Run | None:
+            self.remind()
+            call = self.stub.WatchRun(pb.WatchRunRequest(), metadata=self.metadata)
+            run: pb.Run
+            try:
+                for run in call:
+                    self.note_answer(outage)
+                    if run.finished or wanted(run):
+                        return None if run.finished else run
+            finally:
+                call.cancel()
+            raise ServerUnavailableError(f"the replay server at {self.address} ended a call")
+
+        return self.retrying(watch, outage=outage)
+
+    def remind(self) -> None:
+        """Tells the server, which may be a new one, what this client knows of the run."""
+        if self._told.ByteSize():
+            self._update_run(self._told)
+        if self._seeds_used:
+            self._call(self.stub.ReserveSeeds, pb.ReserveSeedsRequest(at_least=self._seeds_used))
+
+    def retrying(
+        self, attempt: Callable[[], T], retry: bool = True, outage: Outage | None = None
+    ) -> T:
+        outage = outage or Outage()
+        while True:
+            try:
+                result = attempt()
+            except grpc.RpcError as error:
+                if not retry:
+                    raise self.translate(error) from None
+                self.back_off(outage, error)
+            else:
+                self.note_answer(outage)
+                return result
+
+    def back_off(
+        self, outage: Outage, error: grpc.RpcError, stop: threading.Event | None = None
+    ) -> None:
+        """Waits before the next attempt, or raises the error if there is to be none."""
+        failure, now, stop = self.translate(error), time.monotonic(), stop or self._closed
+        if not isinstance(failure, ServerUnavailableError) or stop.is_set() or not self._patience:
+            raise failure from None
+        outage.since = outage.since or now
+        if (left := outage.since + self._patience - now) <= 0:
+            raise ServerUnavailableError(
+                f"gave up after {self._patience:g} s (--reconnect-timeout): {failure}"
+            ) from None
+        if not self._lost:
+            self._lost = True
+            log.warning("%s; trying again for up to %g s", failure, self._patience)
+        # Scattered, so that a fleet does not come back all at once.
+        if stop.wait(min(outage.pause * random.uniform(0.5, 1), left)) or self._closed.is_set():
+            raise failure from None
+        outage.pause = min(2 * outage.pause, _LONGEST_PAUSE)
+
+    def note_answer(self, outage: Outage) -> None:
+        if outage.since is not None:
+            if self._lost:
+                log.warning("reached the replay server again")
+            self._lost, outage.since, outage.pause = False, None, _FIRST_PAUSE
 
     def translate(self, error: grpc.RpcError) -> MillpondError:
-        if error.code() in (
-            grpc.StatusCode.UNAVAILABLE,
-            grpc.StatusCode.CANCELLED,
-            grpc.StatusCode.DEADLINE_EXCEEDED,
-        ):
-            return ServerUnavailableError(
-                f"lost the replay server at {self.address}: {error.details()}"
-            )
-        if error.code() == grpc.StatusCode.UNAUTHENTICATED:
+        code = error.code()
+        if code == grpc.StatusCode.UNAUTHENTICATED:
             return ConfigError(error.details())
-        return MillpondError(error.details())
+        # A connection that is cut can also end a call as INTERNAL or UNKNOWN.
+        if code in _FINAL or (error.details() or "").startswith(SERVER_FAULT):
+            return MillpondError(error.details())
+        return ServerUnavailableError(
+            f"lost the replay server at {self.address}: {error.details()}"
+        )
 
-    @contextmanager
-    def translating(self) -> Iterator[None]:
+    def _update_run(self, change: pb.Run) -> None:
         try:
-            yield
+            self._call(self.stub.UpdateRun, change)
         except grpc.RpcError as error:
-            raise self.translate(error) from None
+            if error.code() == grpc.StatusCode.INVALID_ARGUMENT:
+                raise ConfigError(error.details()) from None
+            raise
 
     def _call(self, method: Any, request: object) -> Any:
-        with self.translating():
-            return method(request, metadata=self.metadata, timeout=_CALL_SECONDS)
+        return method(request, metadata=self.metadata, timeout=_CALL_SECONDS)
 
     def _wait_for_server(self, seconds: float) -> None:
         deadline = time.monotonic() + seconds

@@ -1,6 +1,7 @@
 """The reading end of a stream of batches."""
 
 import time
+import uuid
 from collections import deque
 from typing import Any, Self
 
@@ -16,6 +17,7 @@ from millpond_core.priorities import checked_update
 from millpond_core.proto import replay_pb2 as pb
 
 _KEYS_A_MESSAGE = 1 << 16
+_CHECK_SECONDS = 0.1
 
 
 class Sampler:
@@ -35,12 +37,13 @@ class Sampler:
         self._device, self._timeout = device, timeout
         self._held: deque[tuple[int, Batch]] = deque()
         self._answer: Batch | pb.SampleResponse | None = None
-        self._table = opening.table
-        self._opened = self._windows = self._taking = self._closed = False
-        self._joiner: Joiner[pb.SampleResponse] = Joiner()
-        self._stream = Stream(connection, connection.stub.Sample, self._receive)
-        self._stream.send(pb.SampleRequest(open=opening))
-        self._stream.wait(lambda: self._opened)
+        self._table, self._opening = opening.table, opening
+        opening.sampler_id = str(uuid.uuid4())
+        self._taking: int | None = None  # the batch of the take that is open
+        self._unsent: list[pb.SampleRequest] = []  # updates made between calls
+        self._opened = self._windows = self._closed = False
+        self._stream = Stream(connection, connection.stub.Sample, self._greet, self._receive)
+        self._stream.start(lambda: self._opened)
 
     def __iter__(self) -> Self:
         return self
@@ -49,14 +52,15 @@ class Sampler:
         self._check_open()
         started = time.monotonic()
         while True:
-            if self._windows and self._held and not self._taking:
-                self._stream.send(pb.SampleRequest(used={}))
-                return self._held.popleft()[1]
-            if not self._taking:  # else an interrupted call left its question open
-                self._ask(time.monotonic() - started)
-            if not self._stream.wait(lambda: self._answer is not None):
-                raise StopIteration
-            answer, self._answer, self._taking = self._answer, None, False
+            with self._stream.lock:
+                if self._windows and self._held and self._taking is None:
+                    self._stream.send(pb.SampleRequest(used={}))
+                    return self._held.popleft()[1]
+                # An interrupted call may have left its question open.
+                if self._taking is None and self._opened:
+                    self._ask(time.monotonic() - started)
+                self._wait_for_answer(started)
+                answer, self._answer, self._taking = self._answer, None, None
             if isinstance(answer, Batch):
                 return answer
             if answer is not None and answer.HasField("starved"):
@@ -72,7 +76,11 @@ class Sampler:
         for start in range(0, len(keys), _KEYS_A_MESSAGE):
             part = slice(start, start + _KEYS_A_MESSAGE)
             update = {"keys": keys[part].tobytes(), "priorities": priorities[part].tobytes()}
-            self._stream.send(pb.SampleRequest(update=update))
+            with self._stream.lock:
+                connected = self._opened and not self._stream.interrupted
+                (self._stream.send if connected else self._unsent.append)(
+                    pb.SampleRequest(update=update)
+                )
 
     def close(self) -> None:
         """Returns once the table has every priority, and the batches that were prefetched."""
@@ -91,12 +99,38 @@ class Sampler:
             raise MillpondError("this sampler is closed")
 
     def _ask(self, waited: float) -> None:
-        with self._stream.lock:
-            take = pb.SampleRequest.Take(batch_id=self._held[0][0] if self._held else 0)
+        take = pb.SampleRequest.Take(batch_id=self._held[0][0] if self._held else 0)
         if self._timeout is not None:
             take.timeout_seconds = max(self._timeout - waited, 0.0)
-        self._taking = True
+        self._taking = take.batch_id
         self._stream.send(pb.SampleRequest(take=take))
+
+    def _wait_for_answer(self, started: float) -> None:
+        """Unless it is away the server keeps the time, so that no batch is taken as we give up."""
+        stream, timeout = self._stream, self._timeout
+        while not stream.wait(lambda: self._answer is not None, _CHECK_SECONDS):
+            if stream.ended:
+                raise StopIteration
+            if stream.interrupted and timeout is not None and time.monotonic() > started + timeout:
+                raise TimeoutError(f"no batch within {timeout:g} s: {stream.interrupted}")
+            if self._taking is None and self._opened:
+                return
+
+    def _greet(self) -> None:
+        self._opened = False
+        self._joiner: Joiner[pb.SampleResponse] = Joiner()
+        if self._windows:
+            self._held.clear()
+        self._stream.send(pb.SampleRequest(open=self._opening))
+
+    def _resume(self, opened: pb.SampleResponse.Opened) -> None:
+        if self._taking is not None and self._answer is None:
+            ours = self._held and self._held[0][0] == self._taking == opened.last_taken
+            self._answer = self._held[0][1] if ours else pb.SampleResponse(again={})
+        self._held.clear()
+        self._opened, self._windows = True, opened.windows
+        while self._unsent:
+            self._stream.send(self._unsent.pop(0))
 
     def _receive(self, piece: pb.SampleResponse) -> None:
         if (whole := self._joiner.feed(piece)) is None:
@@ -104,10 +138,11 @@ class Sampler:
         message, payload = whole
         match message.WhichOneof("kind"):
             case "opened":
-                self._opened, self._windows = True, message.opened.windows
+                self._resume(message.opened)
             case "batch":
                 batch = codec.decode_batch(message.batch.envelope, payload).nested(self._device)
                 self._held.append((message.batch.id, batch))
+                self._opening.last_batch = message.batch.id
             case "recall":
                 self._held.clear()
             case "taken":

@@ -1,4 +1,4 @@
-"""A bidirectional call that sends and receives in the background."""
+"""A bidirectional call that runs in the background, and is made again if it breaks."""
 
 import threading
 from collections import deque
@@ -7,41 +7,86 @@ from typing import Any
 
 import grpc
 
-from millpond_core.client.connection import Connection
+from millpond_core.client.connection import Connection, Outage
 from millpond_core.errors import MillpondError
 
 
-class Stream:
-    """`receive` runs on a background thread, with the lock that `wait` holds for its test."""
+class _Outgoing:
+    """The messages for one call."""
 
-    def __init__(self, connection: Connection, method: Any, receive: Callable[[Any], None]) -> None:
+    def __init__(self) -> None:
+        self.urgent: deque[Any] = deque()
+        self.bulk: deque[Iterator[Any]] = deque()
+        self.changed = threading.Condition()
+        self._open = True
+
+    def end(self, discard: bool = False) -> None:
+        with self.changed:
+            self._open = False
+            if discard:
+                self.urgent.clear()
+                self.bulk.clear()
+            self.changed.notify()
+
+    def __iter__(self) -> Iterator[Any]:
+        while True:
+            with self.changed:
+                self.changed.wait_for(lambda: self.urgent or self.bulk or not self._open)
+                if self.urgent:
+                    message = self.urgent.popleft()
+                elif not self.bulk:
+                    return
+                elif (message := next(self.bulk[0], None)) is None:
+                    self.bulk.popleft()
+                    continue
+            yield message
+
+
+class Stream:
+    """`greet` runs as each call begins, and must send again whatever had no answer.
+
+    It and `receive` run on a background thread, with the lock that `wait` holds for its test.
+    """
+
+    def __init__(
+        self,
+        connection: Connection,
+        method: Any,
+        greet: Callable[[], None],
+        receive: Callable[[Any], None],
+    ) -> None:
         self.lock = threading.RLock()
-        self._received = threading.Condition(self.lock)
-        self._queued = threading.Condition()
-        self._urgent: deque[Any] = deque()
-        self._bulk: deque[Iterator[Any]] = deque()
-        self._sending = True
-        self._error: Exception | None = None
         self.ended = False
-        self._call = method(self._requests(), metadata=connection.metadata)
-        self._reader = threading.Thread(
-            target=self._read, args=(connection, receive), name="millpond-stream", daemon=True
-        )
+        self.interrupted = ""  # why, while there is no call that works
+        self._connection, self._method = connection, method
+        self._greet, self._receive = greet, receive
+        self._received = threading.Condition(self.lock)
+        self._outgoing, self._closing = _Outgoing(), threading.Event()
+        self._call: Any = None
+        self._error: Exception | None = None
+        self._reader = threading.Thread(target=self._run, name="millpond-stream", daemon=True)
+
+    def start(self, opened: Callable[[], object]) -> None:
         self._reader.start()
+        try:
+            self.wait(opened)
+        except BaseException:
+            self.close(0)
+            raise
 
     def send(self, message: Any) -> None:
         """Sends one small message, ahead of any payload that is still queued."""
-        with self._queued:
-            self._urgent.append(message)
-            self._queued.notify()
+        with self.lock, self._outgoing.changed:
+            self._outgoing.urgent.append(message)
+            self._outgoing.changed.notify()
 
     def send_all(self, messages: Iterable[Any]) -> None:
-        with self._queued:
-            self._bulk.append(iter(messages))
-            self._queued.notify()
+        with self.lock, self._outgoing.changed:
+            self._outgoing.bulk.append(iter(messages))
+            self._outgoing.changed.notify()
 
     def wait(self, done: Callable[[], object], timeout: float | None = None) -> bool:
-        """Whether `done` held before the timeout or a clean end. Raises if the call broke."""
+        """Whether `done` held before the timeout or a clean end. Raises if the stream failed."""
         with self._received:
             self._received.wait_for(lambda: done() or self.ended, timeout)
             if done():
@@ -55,45 +100,51 @@ class Stream:
 
     def close(self, timeout: float | None) -> None:
         """Half-closes, gives the server `timeout` to end the call, and then cancels it."""
-        self._stop_sending()
+        with self.lock:
+            self._closing.set()
+            self._outgoing.end()
         try:
-            self._reader.join(timeout)
+            self._reader.join(0 if self.interrupted else timeout)
         finally:
-            self._call.cancel()
-        self._reader.join()
+            if self._call:
+                self._call.cancel()
 
-    def _stop_sending(self) -> None:
-        with self._queued:
-            self._sending = False
-            self._queued.notify()
-
-    def _requests(self) -> Iterator[Any]:
-        while True:
-            with self._queued:
-                self._queued.wait_for(lambda: self._urgent or self._bulk or not self._sending)
-                if self._urgent:
-                    message = self._urgent.popleft()
-                elif not self._bulk:
-                    return
-                elif (message := next(self._bulk[0], None)) is None:
-                    self._bulk.popleft()
-                    continue
-            yield message
-
-    def _read(self, connection: Connection, receive: Callable[[Any], None]) -> None:
-        error: Exception | None = None
+    def _run(self) -> None:
+        outage, error = Outage(), None
         try:
-            for message in self._call:
-                with self._received:
-                    receive(message)
-                    self._received.notify_all()
-        except grpc.RpcError as failure:
-            error = connection.translate(failure)
+            while True:
+                try:
+                    self._converse(outage)
+                    break
+                except grpc.RpcError as failure:
+                    with self.lock:
+                        self.interrupted = str(self._connection.translate(failure))
+                        self._outgoing.end(discard=True)
+                    self._connection.back_off(outage, failure, self._closing)
+        except MillpondError as failure:
+            error = failure
         except Exception as failure:
-            self._call.cancel()
             error = MillpondError(f"could not read the server's message: {failure}")
             error.__cause__ = failure
-        self._stop_sending()
+        if error and self._call:
+            self._call.cancel()
         with self._received:
+            self._outgoing.end(discard=True)
             self._error, self.ended = error, True
             self._received.notify_all()
+
+    def _converse(self, outage: Outage) -> None:
+        connection = self._connection
+        connection.remind()
+        with self.lock:
+            if self._closing.is_set():
+                return
+            self._outgoing = _Outgoing()
+            self._greet()
+            self._call = self._method(iter(self._outgoing), metadata=connection.metadata)
+        for message in self._call:
+            connection.note_answer(outage)
+            with self._received:
+                self.interrupted = ""
+                self._receive(message)
+                self._received.notify_all()

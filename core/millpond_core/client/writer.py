@@ -2,24 +2,25 @@
 
 import uuid
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from types import TracebackType
 from typing import NamedTuple, Self
 
-import numpy as np
 import torch
 
 from millpond_core import codec
-from millpond_core.arrays import Array, to_numpy
+from millpond_core.arrays import Array
 from millpond_core.chunk import Chunk
 from millpond_core.client.connection import Connection
+from millpond_core.client.steps import Steps, as_row
 from millpond_core.client.stream import Stream
 from millpond_core.errors import ChunkError, MillpondError, RunFinishedError
-from millpond_core.limits import check_size
+from millpond_core.limits import Limits
 from millpond_core.pieces import Joiner, split
 from millpond_core.proto import replay_pb2 as pb
 from millpond_core.spec import Spec, refuse
-from millpond_core.tree import Path, Tree, map_tree
+from millpond_core.tree import Tree, map_tree
 from millpond_core.weights import load_weights
 
 # How far a writer runs ahead of the server's acks.
@@ -30,6 +31,15 @@ _MAX_BYTES_AHEAD = 64 << 20
 class PolicyVersion(NamedTuple):
     version: int
     weights: dict[str, torch.Tensor]
+
+
+@dataclass
+class _Sent:
+    """A chunk that is kept until it has its answer."""
+
+    head: pb.WriteRequest.Chunk
+    payload: bytes
+    lineage: int | None = None  # of the first server that it went to
 
 
 class Writer:
@@ -52,26 +62,32 @@ class Writer:
         lanes: int | None,
         chunk_length: int,
         timeout: float | None,
+        env_failures: int = 0,
     ) -> None:
         self.credit = 0
         """Steps a lane that the last `next_policy` allowed and that are not yet written."""
         self._connection, self._tables, self._policy = connection, list(tables), policy
         self._lanes, self._chunk_length, self._timeout = lanes, chunk_length, timeout
         self._specs: dict[str, Spec] = {}
-        self._appended = _Steps()
-        self._sequence = 0
-        self._unanswered: deque[int] = deque()  # sizes in bytes
+        self._appended = Steps()
+        self._sequence = self._lineage = self._version_had = 0
+        self._limits = Limits()
+        self._unanswered: deque[_Sent] = deque()
         self._refusals: deque[ChunkError] = deque()
         self._newest: PolicyVersion | None = None
         self._grant: tuple[pb.WriteResponse.Credit, Array] | None = None
-        self._opened = self._asking = self._finished = self._closed = False
-        self._joiner: Joiner[pb.WriteResponse] = Joiner()
-        self._stream = Stream(connection, connection.stub.Write, self._receive)
-        opening = pb.WriteRequest.Open(
-            writer_id=str(uuid.uuid4()), tables=tables, policy=policy, name=name
+        self._want: pb.WriteRequest | None = None
+        self._opened = self._finished = self._closed = False
+        self._opening = pb.WriteRequest.Open(
+            writer_id=str(uuid.uuid4()),
+            tables=tables,
+            policy=policy,
+            name=name,
+            resumes=True,
+            env_failures=env_failures,
         )
-        self._stream.send(pb.WriteRequest(open=opening))
-        self._stream.wait(lambda: self._opened)
+        self._stream = Stream(connection, connection.stub.Write, self._greet, self._receive)
+        self._stream.start(lambda: self._opened)
 
     def write(
         self, columns: Tree, *, version: int | None = None, state: Tree | None = None
@@ -92,7 +108,7 @@ class Writer:
         A chunk leaves when it has `chunk_length` steps or uses up the credit.
         """
         self._check_open()
-        row = Chunk.of(map_tree(_as_row, step), state, self._version(version))
+        row = Chunk.of(map_tree(as_row, step), state, self._version(version))
         self._check(row)
         if self._appended.rows:
             self._appended.spec.check(row.spec, self._tables[0])
@@ -109,16 +125,19 @@ class Writer:
     def next_policy(self) -> PolicyVersion | None:
         """Waits for credit, and gives the newest policy, or None once the run has finished."""
         self._send_appended()
-        if not (self._asking or self._finished):
-            self._asking = True
+        if not (self._want or self._finished):
             want = pb.WriteRequest.WantCredit(
                 lanes=self._lanes or 1, length=self._chunk_length, after_sequence=self._sequence
             )
-            self._stream.send(pb.WriteRequest(want_credit=want))
+            with self._stream.lock:
+                self._want = pb.WriteRequest(want_credit=want)
+                if self._opened:
+                    self._stream.send(self._want)
         self._wait(lambda: self._grant or self._finished, "credit")
         if self._grant is None:
             return None
-        (credit, payload), self._grant, self._asking = self._grant, None, False
+        with self._stream.lock:
+            (credit, payload), self._grant, self._want = self._grant, None, None
         if self._newest is None or self._newest.version != credit.version:
             self._newest = PolicyVersion(credit.version, load_weights(payload.tobytes()))
         self.credit = credit.length
@@ -154,6 +173,7 @@ class Writer:
                 answered = self._stream.wait(lambda: not self._unanswered, self._timeout)
                 self._conclude(answered, "room")
         finally:
+            self._stream.send_all([pb.WriteRequest(leave={})])
             self._stream.close(None if answered else 1.0)
 
     def _version(self, version: int | None) -> int | None:
@@ -164,7 +184,7 @@ class Writer:
         if self._appended.rows:
             # Room comes first, so that a timeout leaves the steps here.
             self._wait_for_window()
-            chunk, self._appended = self._appended.chunk(), _Steps()
+            chunk, self._appended = self._appended.chunk(), Steps()
             self._send(chunk)
 
     def _check_open(self) -> None:
@@ -175,12 +195,16 @@ class Writer:
     def _check(self, chunk: Chunk) -> None:
         if chunk.lanes != (self._lanes or chunk.lanes):
             refuse(f"this writer has {self._lanes} lanes, but this chunk has {chunk.lanes}")
+        chunk.check_limits(self._limits)
         for table, spec in self._specs.items():
             spec.check(chunk.spec, table)
 
     def _wait_for_window(self) -> None:
-        ahead = self._unanswered
-        self._wait(lambda: len(ahead) < _MAX_CHUNKS_AHEAD and sum(ahead) < _MAX_BYTES_AHEAD, "room")
+        def is_open() -> bool:
+            sizes = [len(each.payload) for each in self._unanswered]
+            return len(sizes) < _MAX_CHUNKS_AHEAD and sum(sizes) < _MAX_BYTES_AHEAD
+
+        self._wait(is_open, "room")
 
     def _send(self, chunk: Chunk) -> None:
         self._check(chunk)
@@ -197,14 +221,22 @@ class Writer:
 
     def _enqueue(self, chunk: Chunk) -> None:
         envelope, payload = codec.encode_chunk(chunk)
-        check_size(len(payload))
-        self._sequence += 1
-        head = pb.WriteRequest.Chunk(
-            sequence=self._sequence, version=chunk.version, envelope=envelope
-        )
+        self._limits.check("max_message_bytes", len(payload), "chunk", refuse)
         with self._stream.lock:
-            self._unanswered.append(len(payload))
-        self._stream.send_all(split(pb.WriteRequest(chunk=head), payload))
+            self._sequence += 1
+            head = pb.WriteRequest.Chunk(
+                sequence=self._sequence, version=chunk.version, envelope=envelope
+            )
+            self._unanswered.append(_Sent(head, payload))
+            if self._opened:
+                self._stream.send_all(self._pieces(self._unanswered[-1], self._lineage))
+
+    @staticmethod
+    def _pieces(sent: _Sent, lineage: int) -> Iterator[pb.WriteRequest]:
+        """A generator, so that a chunk counts as sent only once it starts to leave."""
+        sent.lineage = lineage if sent.lineage is None else sent.lineage
+        sent.head.in_doubt |= sent.lineage != lineage
+        yield from split(pb.WriteRequest(chunk=sent.head), sent.payload)
 
     def _wait(self, done: Callable[[], object], what: str) -> None:
         self._conclude(self._stream.wait(lambda: done() or self._refusals, self._timeout), what)
@@ -219,7 +251,9 @@ class Writer:
             raise self._refusals.popleft()
 
     def _obstacle(self, what: str) -> str:
-        status = self._connection.status(brief=True)
+        if self._stream.interrupted:
+            return self._stream.interrupted
+        status = self._connection.status(brief=True, retry=False)
         if what == "credit" and self._policy not in status["policy_versions"]:
             return f'table "{self._tables[0]}" is waiting for a first policy "{self._policy}"'
         return "; ".join(
@@ -230,50 +264,43 @@ class Writer:
             if name in self._tables
         )
 
+    def _greet(self) -> None:
+        self._opened = False
+        self._joiner: Joiner[pb.WriteResponse] = Joiner()
+        self._opening.answered = self._sequence - len(self._unanswered)
+        self._opening.version = self._version_had
+        self._stream.send(pb.WriteRequest(open=self._opening))
+
+    def _resume(self, opened: pb.WriteResponse.Opened) -> None:
+        self._specs = {name: codec.decode_spec(spec) for name, spec in opened.specs.items()}
+        self._limits = Limits.model_construct(**opened.limits)  # type: ignore[arg-type]
+        self._opened, self._lineage = True, opened.lineage
+        refusals = {each.sequence: each for each in opened.refusals}
+        while self._unanswered and self._unanswered[0].head.sequence <= opened.last_sequence:
+            self._answered(refusals.get(self._unanswered[0].head.sequence))
+        for sent in self._unanswered:
+            self._stream.send_all(self._pieces(sent, opened.lineage))
+        if self._want and not (self._grant or self._finished):
+            self._stream.send(self._want)
+
+    def _answered(self, refusal: pb.WriteResponse.Refusal | None) -> None:
+        self._unanswered.popleft()
+        if refusal is not None:
+            kind = RunFinishedError if refusal.run_finished else ChunkError
+            self._refusals.append(kind(refusal.reason))
+
     def _receive(self, piece: pb.WriteResponse) -> None:
         if (whole := self._joiner.feed(piece)) is None:
             return
         message, payload = whole
         match message.WhichOneof("kind"):
             case "opened":
-                self._specs = {n: codec.decode_spec(s) for n, s in message.opened.specs.items()}
-                self._opened = True
+                self._resume(message.opened)
             case "ack":
-                self._unanswered.popleft()
+                self._answered(None)
             case "refusal":
-                self._unanswered.popleft()
-                kind = RunFinishedError if message.refusal.run_finished else ChunkError
-                self._refusals.append(kind(message.refusal.reason))
+                self._answered(message.refusal)
             case "credit":
-                self._grant = message.credit, payload
+                self._grant, self._version_had = (message.credit, payload), message.credit.version
             case "finished":
                 self._finished = True
-
-
-def _as_row(leaf: object) -> object:
-    try:
-        return to_numpy(leaf)[None]
-    except (TypeError, ValueError, RuntimeError):
-        return leaf  # for `Chunk.of` to refuse by name
-
-
-class _Steps:
-    """Copies of single steps, on their way to being a chunk."""
-
-    def __init__(self) -> None:
-        self.rows: list[dict[Path, Array]] = []
-        self.version: int | None = None
-        self.spec = Spec({})
-        self._state: dict[Path, Array] = {}
-
-    def add(self, row: Chunk) -> None:
-        if not self.rows:
-            self.version, self.spec = row.version, row.spec
-            self._state = {path: array.copy() for path, array in row.state.items()}
-        columns = {path: array[0].copy() for path, array in row.columns.items()}
-        columns |= {path: sparse.values for path, sparse in row.sparse.items()}
-        self.rows.append(columns | {("skip",): ~row.real[0]})
-
-    def chunk(self) -> Chunk:
-        columns = {path: np.stack([row[path] for row in self.rows]) for path in self.rows[0]}
-        return Chunk(columns, {}, self._state, self.version)

@@ -79,17 +79,24 @@ class _Numbers(nn.Module):
 
 
 class _OneHot(nn.Module):
+    """A value outside its space sets nothing. EnvPool's step counts end one past theirs."""
+
     offsets: Tensor
+    bounds: Tensor
 
     def __init__(self, sizes: Any, starts: Any) -> None:
         super().__init__()
         self.width = int(sizes.sum())
         offsets = torch.tensor(np.cumsum(sizes) - sizes - starts, dtype=torch.int64)
         self.register_buffer("offsets", offsets, persistent=False)
+        bounds = torch.tensor(np.stack([starts, starts + sizes - 1]), dtype=torch.int64)
+        self.register_buffer("bounds", bounds, persistent=False)
 
     def forward(self, leaf: Tensor) -> Tensor:
-        index = leaf.reshape(len(leaf), -1).long() + self.offsets
-        return torch.zeros(len(leaf), self.width, device=leaf.device).scatter_(1, index, 1.0)
+        given = leaf.reshape(len(leaf), -1).long()
+        inside = given.clamp(*self.bounds)
+        zeros = torch.zeros(len(leaf), self.width, device=leaf.device)
+        return zeros.scatter_(1, inside + self.offsets, (inside == given).float())
 
 
 class _Image(nn.Module):

@@ -21,8 +21,10 @@ class RunningMoments(nn.Module):
 
     @torch.no_grad()
     def update(self, samples: Tensor) -> None:
-        """Samples are [N, *shape]."""
+        """Samples are [N, *shape]. If any would spoil the moments for good, all are left out."""
         variance, mean = torch.var_mean(samples.double(), dim=0, correction=0)
+        if not (variance + mean.square()).float().isfinite().all():
+            return
         self.count += len(samples)
         share = len(samples) / self.count
         shift = mean - self.mean

@@ -50,27 +50,40 @@ class Envelope(_message.Message):
     def __init__(self, fields: _Optional[_Iterable[_Union[Field, _Mapping]]] = ..., state: _Optional[_Iterable[_Union[Field, _Mapping]]] = ..., info: _Optional[_Iterable[_Union[Field, _Mapping]]] = ..., sources: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class WriteRequest(_message.Message):
-    __slots__ = ("open", "chunk", "want_credit", "piece")
+    __slots__ = ("open", "chunk", "want_credit", "leave", "piece")
     class Open(_message.Message):
-        __slots__ = ("writer_id", "tables", "policy", "name")
+        __slots__ = ("writer_id", "tables", "policy", "name", "resumes", "answered", "version", "env_failures")
         WRITER_ID_FIELD_NUMBER: _ClassVar[int]
         TABLES_FIELD_NUMBER: _ClassVar[int]
         POLICY_FIELD_NUMBER: _ClassVar[int]
         NAME_FIELD_NUMBER: _ClassVar[int]
+        RESUMES_FIELD_NUMBER: _ClassVar[int]
+        ANSWERED_FIELD_NUMBER: _ClassVar[int]
+        VERSION_FIELD_NUMBER: _ClassVar[int]
+        ENV_FAILURES_FIELD_NUMBER: _ClassVar[int]
         writer_id: str
         tables: _containers.RepeatedScalarFieldContainer[str]
         policy: str
         name: str
-        def __init__(self, writer_id: _Optional[str] = ..., tables: _Optional[_Iterable[str]] = ..., policy: _Optional[str] = ..., name: _Optional[str] = ...) -> None: ...
+        resumes: bool
+        answered: int
+        version: int
+        env_failures: int
+        def __init__(self, writer_id: _Optional[str] = ..., tables: _Optional[_Iterable[str]] = ..., policy: _Optional[str] = ..., name: _Optional[str] = ..., resumes: bool = ..., answered: _Optional[int] = ..., version: _Optional[int] = ..., env_failures: _Optional[int] = ...) -> None: ...
     class Chunk(_message.Message):
-        __slots__ = ("sequence", "version", "envelope")
+        __slots__ = ("sequence", "version", "envelope", "in_doubt")
         SEQUENCE_FIELD_NUMBER: _ClassVar[int]
         VERSION_FIELD_NUMBER: _ClassVar[int]
         ENVELOPE_FIELD_NUMBER: _ClassVar[int]
+        IN_DOUBT_FIELD_NUMBER: _ClassVar[int]
         sequence: int
         version: int
         envelope: Envelope
-        def __init__(self, sequence: _Optional[int] = ..., version: _Optional[int] = ..., envelope: _Optional[_Union[Envelope, _Mapping]] = ...) -> None: ...
+        in_doubt: bool
+        def __init__(self, sequence: _Optional[int] = ..., version: _Optional[int] = ..., envelope: _Optional[_Union[Envelope, _Mapping]] = ..., in_doubt: bool = ...) -> None: ...
+    class Leave(_message.Message):
+        __slots__ = ()
+        def __init__(self) -> None: ...
     class WantCredit(_message.Message):
         __slots__ = ("lanes", "length", "after_sequence")
         LANES_FIELD_NUMBER: _ClassVar[int]
@@ -83,17 +96,19 @@ class WriteRequest(_message.Message):
     OPEN_FIELD_NUMBER: _ClassVar[int]
     CHUNK_FIELD_NUMBER: _ClassVar[int]
     WANT_CREDIT_FIELD_NUMBER: _ClassVar[int]
+    LEAVE_FIELD_NUMBER: _ClassVar[int]
     PIECE_FIELD_NUMBER: _ClassVar[int]
     open: WriteRequest.Open
     chunk: WriteRequest.Chunk
     want_credit: WriteRequest.WantCredit
+    leave: WriteRequest.Leave
     piece: Piece
-    def __init__(self, open: _Optional[_Union[WriteRequest.Open, _Mapping]] = ..., chunk: _Optional[_Union[WriteRequest.Chunk, _Mapping]] = ..., want_credit: _Optional[_Union[WriteRequest.WantCredit, _Mapping]] = ..., piece: _Optional[_Union[Piece, _Mapping]] = ...) -> None: ...
+    def __init__(self, open: _Optional[_Union[WriteRequest.Open, _Mapping]] = ..., chunk: _Optional[_Union[WriteRequest.Chunk, _Mapping]] = ..., want_credit: _Optional[_Union[WriteRequest.WantCredit, _Mapping]] = ..., leave: _Optional[_Union[WriteRequest.Leave, _Mapping]] = ..., piece: _Optional[_Union[Piece, _Mapping]] = ...) -> None: ...
 
 class WriteResponse(_message.Message):
     __slots__ = ("opened", "ack", "refusal", "credit", "finished", "piece")
     class Opened(_message.Message):
-        __slots__ = ("last_sequence", "specs")
+        __slots__ = ("last_sequence", "specs", "refusals", "lineage", "limits")
         class SpecsEntry(_message.Message):
             __slots__ = ("key", "value")
             KEY_FIELD_NUMBER: _ClassVar[int]
@@ -101,11 +116,24 @@ class WriteResponse(_message.Message):
             key: str
             value: Envelope
             def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[Envelope, _Mapping]] = ...) -> None: ...
+        class LimitsEntry(_message.Message):
+            __slots__ = ("key", "value")
+            KEY_FIELD_NUMBER: _ClassVar[int]
+            VALUE_FIELD_NUMBER: _ClassVar[int]
+            key: str
+            value: int
+            def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
         LAST_SEQUENCE_FIELD_NUMBER: _ClassVar[int]
         SPECS_FIELD_NUMBER: _ClassVar[int]
+        REFUSALS_FIELD_NUMBER: _ClassVar[int]
+        LINEAGE_FIELD_NUMBER: _ClassVar[int]
+        LIMITS_FIELD_NUMBER: _ClassVar[int]
         last_sequence: int
         specs: _containers.MessageMap[str, Envelope]
-        def __init__(self, last_sequence: _Optional[int] = ..., specs: _Optional[_Mapping[str, Envelope]] = ...) -> None: ...
+        refusals: _containers.RepeatedCompositeFieldContainer[WriteResponse.Refusal]
+        lineage: int
+        limits: _containers.ScalarMap[str, int]
+        def __init__(self, last_sequence: _Optional[int] = ..., specs: _Optional[_Mapping[str, Envelope]] = ..., refusals: _Optional[_Iterable[_Union[WriteResponse.Refusal, _Mapping]]] = ..., lineage: _Optional[int] = ..., limits: _Optional[_Mapping[str, int]] = ...) -> None: ...
     class Ack(_message.Message):
         __slots__ = ("sequence",)
         SEQUENCE_FIELD_NUMBER: _ClassVar[int]
@@ -147,20 +175,24 @@ class WriteResponse(_message.Message):
 class SampleRequest(_message.Message):
     __slots__ = ("open", "take", "used", "update")
     class Open(_message.Message):
-        __slots__ = ("table", "size", "length", "fields", "shares", "beta")
+        __slots__ = ("table", "size", "length", "fields", "shares", "beta", "sampler_id", "last_batch")
         TABLE_FIELD_NUMBER: _ClassVar[int]
         SIZE_FIELD_NUMBER: _ClassVar[int]
         LENGTH_FIELD_NUMBER: _ClassVar[int]
         FIELDS_FIELD_NUMBER: _ClassVar[int]
         SHARES_FIELD_NUMBER: _ClassVar[int]
         BETA_FIELD_NUMBER: _ClassVar[int]
+        SAMPLER_ID_FIELD_NUMBER: _ClassVar[int]
+        LAST_BATCH_FIELD_NUMBER: _ClassVar[int]
         table: str
         size: int
         length: int
         fields: _containers.RepeatedScalarFieldContainer[str]
         shares: SampleRequest.Shares
         beta: float
-        def __init__(self, table: _Optional[str] = ..., size: _Optional[int] = ..., length: _Optional[int] = ..., fields: _Optional[_Iterable[str]] = ..., shares: _Optional[_Union[SampleRequest.Shares, _Mapping]] = ..., beta: _Optional[float] = ...) -> None: ...
+        sampler_id: str
+        last_batch: int
+        def __init__(self, table: _Optional[str] = ..., size: _Optional[int] = ..., length: _Optional[int] = ..., fields: _Optional[_Iterable[str]] = ..., shares: _Optional[_Union[SampleRequest.Shares, _Mapping]] = ..., beta: _Optional[float] = ..., sampler_id: _Optional[str] = ..., last_batch: _Optional[int] = ...) -> None: ...
     class Shares(_message.Message):
         __slots__ = ("by_source",)
         class BySourceEntry(_message.Message):
@@ -213,10 +245,12 @@ class TopPrioritiesRequest(_message.Message):
 class SampleResponse(_message.Message):
     __slots__ = ("opened", "batch", "recall", "taken", "again", "starved", "piece")
     class Opened(_message.Message):
-        __slots__ = ("windows",)
+        __slots__ = ("windows", "last_taken")
         WINDOWS_FIELD_NUMBER: _ClassVar[int]
+        LAST_TAKEN_FIELD_NUMBER: _ClassVar[int]
         windows: bool
-        def __init__(self, windows: bool = ...) -> None: ...
+        last_taken: int
+        def __init__(self, windows: bool = ..., last_taken: _Optional[int] = ...) -> None: ...
     class Batch(_message.Message):
         __slots__ = ("id", "envelope")
         ID_FIELD_NUMBER: _ClassVar[int]
@@ -255,12 +289,18 @@ class SampleResponse(_message.Message):
     def __init__(self, opened: _Optional[_Union[SampleResponse.Opened, _Mapping]] = ..., batch: _Optional[_Union[SampleResponse.Batch, _Mapping]] = ..., recall: _Optional[_Union[SampleResponse.Recall, _Mapping]] = ..., taken: _Optional[_Union[SampleResponse.Taken, _Mapping]] = ..., again: _Optional[_Union[SampleResponse.Again, _Mapping]] = ..., starved: _Optional[_Union[SampleResponse.Starved, _Mapping]] = ..., piece: _Optional[_Union[Piece, _Mapping]] = ...) -> None: ...
 
 class PublishRequest(_message.Message):
-    __slots__ = ("name", "piece")
+    __slots__ = ("name", "publisher_id", "sequence", "after_version", "piece")
     NAME_FIELD_NUMBER: _ClassVar[int]
+    PUBLISHER_ID_FIELD_NUMBER: _ClassVar[int]
+    SEQUENCE_FIELD_NUMBER: _ClassVar[int]
+    AFTER_VERSION_FIELD_NUMBER: _ClassVar[int]
     PIECE_FIELD_NUMBER: _ClassVar[int]
     name: str
+    publisher_id: str
+    sequence: int
+    after_version: int
     piece: Piece
-    def __init__(self, name: _Optional[str] = ..., piece: _Optional[_Union[Piece, _Mapping]] = ...) -> None: ...
+    def __init__(self, name: _Optional[str] = ..., publisher_id: _Optional[str] = ..., sequence: _Optional[int] = ..., after_version: _Optional[int] = ..., piece: _Optional[_Union[Piece, _Mapping]] = ...) -> None: ...
 
 class PublishResponse(_message.Message):
     __slots__ = ("version",)
@@ -269,10 +309,12 @@ class PublishResponse(_message.Message):
     def __init__(self, version: _Optional[int] = ...) -> None: ...
 
 class WatchPolicyRequest(_message.Message):
-    __slots__ = ("name",)
+    __slots__ = ("name", "after_version")
     NAME_FIELD_NUMBER: _ClassVar[int]
+    AFTER_VERSION_FIELD_NUMBER: _ClassVar[int]
     name: str
-    def __init__(self, name: _Optional[str] = ...) -> None: ...
+    after_version: int
+    def __init__(self, name: _Optional[str] = ..., after_version: _Optional[int] = ...) -> None: ...
 
 class WatchPolicyResponse(_message.Message):
     __slots__ = ("version", "piece")
@@ -283,16 +325,18 @@ class WatchPolicyResponse(_message.Message):
     def __init__(self, version: _Optional[int] = ..., piece: _Optional[_Union[Piece, _Mapping]] = ...) -> None: ...
 
 class Run(_message.Message):
-    __slots__ = ("settings", "spaces", "finished", "environment")
+    __slots__ = ("settings", "spaces", "finished", "environment", "fingerprint")
     SETTINGS_FIELD_NUMBER: _ClassVar[int]
     SPACES_FIELD_NUMBER: _ClassVar[int]
     FINISHED_FIELD_NUMBER: _ClassVar[int]
     ENVIRONMENT_FIELD_NUMBER: _ClassVar[int]
+    FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     settings: bytes
     spaces: bytes
     finished: bool
     environment: Environment
-    def __init__(self, settings: _Optional[bytes] = ..., spaces: _Optional[bytes] = ..., finished: bool = ..., environment: _Optional[_Union[Environment, _Mapping]] = ...) -> None: ...
+    fingerprint: str
+    def __init__(self, settings: _Optional[bytes] = ..., spaces: _Optional[bytes] = ..., finished: bool = ..., environment: _Optional[_Union[Environment, _Mapping]] = ..., fingerprint: _Optional[str] = ...) -> None: ...
 
 class Environment(_message.Message):
     __slots__ = ("id", "version", "config_hash", "runner", "lanes", "workers")
@@ -315,16 +359,28 @@ class WatchRunRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class ReserveSeedsRequest(_message.Message):
-    __slots__ = ("count",)
+    __slots__ = ("count", "at_least")
     COUNT_FIELD_NUMBER: _ClassVar[int]
+    AT_LEAST_FIELD_NUMBER: _ClassVar[int]
     count: int
-    def __init__(self, count: _Optional[int] = ...) -> None: ...
+    at_least: int
+    def __init__(self, count: _Optional[int] = ..., at_least: _Optional[int] = ...) -> None: ...
 
 class ReserveSeedsResponse(_message.Message):
     __slots__ = ("first",)
     FIRST_FIELD_NUMBER: _ClassVar[int]
     first: int
     def __init__(self, first: _Optional[int] = ...) -> None: ...
+
+class TakeSnapshotRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class TakeSnapshotResponse(_message.Message):
+    __slots__ = ("path",)
+    PATH_FIELD_NUMBER: _ClassVar[int]
+    path: str
+    def __init__(self, path: _Optional[str] = ...) -> None: ...
 
 class GetStatusRequest(_message.Message):
     __slots__ = ("brief",)
@@ -333,7 +389,7 @@ class GetStatusRequest(_message.Message):
     def __init__(self, brief: bool = ...) -> None: ...
 
 class Status(_message.Message):
-    __slots__ = ("tables", "policy_versions", "actors", "waiting_actors", "episodes", "mean_return", "finished", "fleet", "busy_seconds", "busy_ratio")
+    __slots__ = ("tables", "policy_versions", "actors", "waiting_actors", "episodes", "mean_return", "finished", "fleet", "busy_seconds", "busy_ratio", "snapshots", "failed_snapshots", "snapshot_age_seconds", "reserved_seeds")
     class Table(_message.Message):
         __slots__ = ("kind", "device", "capacity", "spec_fingerprint", "inserted_steps", "open_steps", "ready_steps", "prefetched_steps", "sampled_steps", "dropped_steps", "credited_steps", "expired_leases", "refused_chunks", "fill_ratio", "policy_lag", "samplers", "writer_blocked_seconds", "sampler_blocked_seconds", "insert_rate", "sample_rate", "writer_blocked_ratio", "sampler_blocked_ratio", "bottleneck", "served_windows", "archive_fill_ratio", "priority_updates", "stale_updates", "limiter_waits", "unscored_windows", "waiting_for", "marked_windows")
         class DroppedStepsEntry(_message.Message):
@@ -435,7 +491,7 @@ class Status(_message.Message):
         marked_windows: _containers.ScalarMap[str, int]
         def __init__(self, kind: _Optional[str] = ..., device: _Optional[str] = ..., capacity: _Optional[int] = ..., spec_fingerprint: _Optional[str] = ..., inserted_steps: _Optional[int] = ..., open_steps: _Optional[int] = ..., ready_steps: _Optional[int] = ..., prefetched_steps: _Optional[int] = ..., sampled_steps: _Optional[int] = ..., dropped_steps: _Optional[_Mapping[str, int]] = ..., credited_steps: _Optional[int] = ..., expired_leases: _Optional[int] = ..., refused_chunks: _Optional[int] = ..., fill_ratio: _Optional[float] = ..., policy_lag: _Optional[float] = ..., samplers: _Optional[int] = ..., writer_blocked_seconds: _Optional[float] = ..., sampler_blocked_seconds: _Optional[float] = ..., insert_rate: _Optional[float] = ..., sample_rate: _Optional[float] = ..., writer_blocked_ratio: _Optional[float] = ..., sampler_blocked_ratio: _Optional[float] = ..., bottleneck: _Optional[str] = ..., served_windows: _Optional[_Mapping[str, int]] = ..., archive_fill_ratio: _Optional[_Mapping[str, float]] = ..., priority_updates: _Optional[int] = ..., stale_updates: _Optional[int] = ..., limiter_waits: _Optional[_Mapping[str, int]] = ..., unscored_windows: _Optional[int] = ..., waiting_for: _Optional[str] = ..., marked_windows: _Optional[_Mapping[str, int]] = ...) -> None: ...
     class Actor(_message.Message):
-        __slots__ = ("host", "tables", "lanes", "steps", "policy_version", "waiting_for", "blocked_seconds", "silent_seconds", "step_rate", "blocked_ratio")
+        __slots__ = ("host", "tables", "lanes", "steps", "policy_version", "waiting_for", "blocked_seconds", "silent_seconds", "step_rate", "blocked_ratio", "env_failures")
         HOST_FIELD_NUMBER: _ClassVar[int]
         TABLES_FIELD_NUMBER: _ClassVar[int]
         LANES_FIELD_NUMBER: _ClassVar[int]
@@ -446,6 +502,7 @@ class Status(_message.Message):
         SILENT_SECONDS_FIELD_NUMBER: _ClassVar[int]
         STEP_RATE_FIELD_NUMBER: _ClassVar[int]
         BLOCKED_RATIO_FIELD_NUMBER: _ClassVar[int]
+        ENV_FAILURES_FIELD_NUMBER: _ClassVar[int]
         host: str
         tables: _containers.RepeatedScalarFieldContainer[str]
         lanes: int
@@ -456,7 +513,8 @@ class Status(_message.Message):
         silent_seconds: float
         step_rate: float
         blocked_ratio: float
-        def __init__(self, host: _Optional[str] = ..., tables: _Optional[_Iterable[str]] = ..., lanes: _Optional[int] = ..., steps: _Optional[int] = ..., policy_version: _Optional[int] = ..., waiting_for: _Optional[str] = ..., blocked_seconds: _Optional[float] = ..., silent_seconds: _Optional[float] = ..., step_rate: _Optional[float] = ..., blocked_ratio: _Optional[float] = ...) -> None: ...
+        env_failures: int
+        def __init__(self, host: _Optional[str] = ..., tables: _Optional[_Iterable[str]] = ..., lanes: _Optional[int] = ..., steps: _Optional[int] = ..., policy_version: _Optional[int] = ..., waiting_for: _Optional[str] = ..., blocked_seconds: _Optional[float] = ..., silent_seconds: _Optional[float] = ..., step_rate: _Optional[float] = ..., blocked_ratio: _Optional[float] = ..., env_failures: _Optional[int] = ...) -> None: ...
     class TablesEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -488,6 +546,10 @@ class Status(_message.Message):
     FLEET_FIELD_NUMBER: _ClassVar[int]
     BUSY_SECONDS_FIELD_NUMBER: _ClassVar[int]
     BUSY_RATIO_FIELD_NUMBER: _ClassVar[int]
+    SNAPSHOTS_FIELD_NUMBER: _ClassVar[int]
+    FAILED_SNAPSHOTS_FIELD_NUMBER: _ClassVar[int]
+    SNAPSHOT_AGE_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    RESERVED_SEEDS_FIELD_NUMBER: _ClassVar[int]
     tables: _containers.MessageMap[str, Status.Table]
     policy_versions: _containers.ScalarMap[str, int]
     actors: int
@@ -498,4 +560,8 @@ class Status(_message.Message):
     fleet: _containers.MessageMap[str, Status.Actor]
     busy_seconds: float
     busy_ratio: float
-    def __init__(self, tables: _Optional[_Mapping[str, Status.Table]] = ..., policy_versions: _Optional[_Mapping[str, int]] = ..., actors: _Optional[int] = ..., waiting_actors: _Optional[int] = ..., episodes: _Optional[int] = ..., mean_return: _Optional[float] = ..., finished: bool = ..., fleet: _Optional[_Mapping[str, Status.Actor]] = ..., busy_seconds: _Optional[float] = ..., busy_ratio: _Optional[float] = ...) -> None: ...
+    snapshots: int
+    failed_snapshots: int
+    snapshot_age_seconds: float
+    reserved_seeds: int
+    def __init__(self, tables: _Optional[_Mapping[str, Status.Table]] = ..., policy_versions: _Optional[_Mapping[str, int]] = ..., actors: _Optional[int] = ..., waiting_actors: _Optional[int] = ..., episodes: _Optional[int] = ..., mean_return: _Optional[float] = ..., finished: bool = ..., fleet: _Optional[_Mapping[str, Status.Actor]] = ..., busy_seconds: _Optional[float] = ..., busy_ratio: _Optional[float] = ..., snapshots: _Optional[int] = ..., failed_snapshots: _Optional[int] = ..., snapshot_age_seconds: _Optional[float] = ..., reserved_seeds: _Optional[int] = ...) -> None: ...

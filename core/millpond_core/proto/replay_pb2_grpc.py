@@ -74,6 +74,11 @@ class ReplayStub(object):
                 request_serializer=millpond__core_dot_proto_dot_replay__pb2.ReserveSeedsRequest.SerializeToString,
                 response_deserializer=millpond__core_dot_proto_dot_replay__pb2.ReserveSeedsResponse.FromString,
                 _registered_method=True)
+        self.TakeSnapshot = channel.unary_unary(
+                '/millpond.v1.Replay/TakeSnapshot',
+                request_serializer=millpond__core_dot_proto_dot_replay__pb2.TakeSnapshotRequest.SerializeToString,
+                response_deserializer=millpond__core_dot_proto_dot_replay__pb2.TakeSnapshotResponse.FromString,
+                _registered_method=True)
         self.GetStatus = channel.unary_unary(
                 '/millpond.v1.Replay/GetStatus',
                 request_serializer=millpond__core_dot_proto_dot_replay__pb2.GetStatusRequest.SerializeToString,
@@ -87,7 +92,8 @@ class ReplayServicer(object):
     def Write(self, request_iterator, context):
         """Send `open` and get `opened`. Then send chunks, each answered in order by `ack` or `refusal`,
         and `want_credit`, each answered by `credit`, or by `finished` once the run is over.
-        Half-close to leave: the call ends when every chunk has its answer.
+        Half-close to leave: the call ends when every chunk has its answer. After a break, open again
+        with the same id, and send the chunks above `last_sequence` that had no answer.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -102,6 +108,9 @@ class ReplayServicer(object):
         A window table never recalls, so its batches may be used at once, with a `used` for each in
         place of the `take`. A `take` of batch 0 then waits for more. Send `update` at any time. Once
         the run is over no more batches are drawn.
+
+        After a break, open again with the same id. If a `take` had no answer and `last_taken` is its
+        batch, that batch is yours. Forget the others.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -116,7 +125,7 @@ class ReplayServicer(object):
 
     def Publish(self, request_iterator, context):
         """Each policy sent is answered by its version. A name has one publisher at a time: the call
-        that first published it, for as long as that call lasts.
+        that first published it, for as long as that call lasts, or a later one with its id.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -131,8 +140,9 @@ class ReplayServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def UpdateRun(self, request, context):
-        """Sets the parts of the run that are present. Settings and spaces can be set again only to the
-        same bytes, and the environment only to one of the same id, version and config_hash.
+        """Sets the parts of the run that are present. Spaces and the fingerprint can be set again only
+        to what they are, and the environment only to one of the same id, version and config_hash.
+        Settings can be changed only together with the fingerprint.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -147,6 +157,13 @@ class ReplayServicer(object):
 
     def ReserveSeeds(self, request, context):
         """A block of numbers that no other caller gets, with which an actor numbers and seeds episodes.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def TakeSnapshot(self, request, context):
+        """Answers once a snapshot of this moment is on the server's disk.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -200,6 +217,11 @@ def add_ReplayServicer_to_server(servicer, server):
                     servicer.ReserveSeeds,
                     request_deserializer=millpond__core_dot_proto_dot_replay__pb2.ReserveSeedsRequest.FromString,
                     response_serializer=millpond__core_dot_proto_dot_replay__pb2.ReserveSeedsResponse.SerializeToString,
+            ),
+            'TakeSnapshot': grpc.unary_unary_rpc_method_handler(
+                    servicer.TakeSnapshot,
+                    request_deserializer=millpond__core_dot_proto_dot_replay__pb2.TakeSnapshotRequest.FromString,
+                    response_serializer=millpond__core_dot_proto_dot_replay__pb2.TakeSnapshotResponse.SerializeToString,
             ),
             'GetStatus': grpc.unary_unary_rpc_method_handler(
                     servicer.GetStatus,
@@ -423,6 +445,33 @@ class Replay(object):
             '/millpond.v1.Replay/ReserveSeeds',
             millpond__core_dot_proto_dot_replay__pb2.ReserveSeedsRequest.SerializeToString,
             millpond__core_dot_proto_dot_replay__pb2.ReserveSeedsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def TakeSnapshot(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/millpond.v1.Replay/TakeSnapshot',
+            millpond__core_dot_proto_dot_replay__pb2.TakeSnapshotRequest.SerializeToString,
+            millpond__core_dot_proto_dot_replay__pb2.TakeSnapshotResponse.FromString,
             options,
             channel_credentials,
             insecure,

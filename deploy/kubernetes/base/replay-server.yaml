@@ -21,6 +21,7 @@ spec:
     metadata:
       labels: { app.kubernetes.io/component: replay-server }
     spec:
+      terminationGracePeriodSeconds: 300 # for its last snapshot
       containers:
         - name: millpond
           args: [replay-server, --listen=0.0.0.0:7420, --health=0.0.0.0:7421]
@@ -35,7 +36,7 @@ spec:
             grpc: { port: 7421, service: millpond.v1.Replay }
             periodSeconds: 2
             timeoutSeconds: 5
-            failureThreshold: 90
+            failureThreshold: 300 # it restores before it listens
           readinessProbe:
             grpc: { port: 7421, service: millpond.v1.Replay }
             timeoutSeconds: 5

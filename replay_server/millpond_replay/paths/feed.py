@@ -7,6 +7,7 @@ from millpond_core.chunk import Chunk
 from millpond_replay.feed import PREFETCH, Feed
 from millpond_replay.paths.credit import Outlook, allowance
 from millpond_replay.paths.store import PathStore, Reservation
+from millpond_replay.records import Records, remember
 from millpond_replay.sessions import SamplerSession, on_failure
 from millpond_replay.store import Request
 
@@ -17,8 +18,9 @@ CLAIM_SECONDS = 10.0
 class PathFeed(Feed):
     store: PathStore
 
-    def __init__(self, store: PathStore) -> None:
+    def __init__(self, store: PathStore, records: Records) -> None:
         super().__init__(store)
+        self._records = records
         self._request = Request(None)  # outlives its sampler, which may open again
         self._taken_at_version: int | None = None
 
@@ -88,6 +90,8 @@ class PathFeed(Feed):
             peer.again()
         elif sampler.held and not self._should_wait(sampler.held[0][1]):
             self.store.consume(sampler.held.popleft()[1])
+            if sampler.id:
+                remember(self._records.last_taken, sampler.id, take.batch_id)
             self._taken_at_version, sampler.hungry = self.store.version, False
             sampler.claim = 0.0
             self._request = sampler.request

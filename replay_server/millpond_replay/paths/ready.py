@@ -21,21 +21,21 @@ class Parcel(NamedTuple):
 class ReadyQueue:
     def __init__(self) -> None:
         self.steps = 0
-        self._parcels: list[Parcel] = []
+        self.parcels: list[Parcel] = []
 
     def add(self, parcel: Parcel) -> None:
         """A parcel that was taken goes back to where it was."""
-        bisect.insort(self._parcels, parcel, key=lambda each: each[:2])
+        bisect.insort(self.parcels, parcel, key=lambda each: each[:2])
         self.steps += len(parcel.slots)
 
     @property
     def first_rank(self) -> int | None:
-        return self._parcels[0].rank if self._parcels else None
+        return self.parcels[0].rank if self.parcels else None
 
     def peek(self, count: int) -> Array:
         """The slots of the first `count` steps, or of all if there are fewer."""
         parts = [np.empty(0, np.int64)]
-        for parcel in self._parcels:
+        for parcel in self.parcels:
             if count <= 0:
                 break
             parts.append(parcel.slots[:count])
@@ -45,20 +45,20 @@ class ReadyQueue:
     def take(self, count: int) -> list[Parcel]:
         self.steps -= count
         whole = 0
-        while count and len(self._parcels[whole].slots) <= count:
-            count -= len(self._parcels[whole].slots)
+        while count and len(self.parcels[whole].slots) <= count:
+            count -= len(self.parcels[whole].slots)
             whole += 1
-        taken = self._parcels[:whole]
-        del self._parcels[:whole]
+        taken = self.parcels[:whole]
+        del self.parcels[:whole]
         if count:
-            split = self._parcels[0]
+            split = self.parcels[0]
             taken.append(split._replace(slots=split.slots[:count]))
-            self._parcels[0] = split._replace(place=split.place + count, slots=split.slots[count:])
+            self.parcels[0] = split._replace(place=split.place + count, slots=split.slots[count:])
         return taken
 
     def remove(self, unwanted: Callable[[Parcel], bool]) -> list[Parcel]:
-        removed = [parcel for parcel in self._parcels if unwanted(parcel)]
+        removed = [parcel for parcel in self.parcels if unwanted(parcel)]
         if removed:
-            self._parcels = [parcel for parcel in self._parcels if not unwanted(parcel)]
+            self.parcels = [parcel for parcel in self.parcels if not unwanted(parcel)]
             self.steps -= sum(len(parcel.slots) for parcel in removed)
         return removed

@@ -76,13 +76,17 @@ class StepStorage:
             pair.put(slots, steps, chunk, self.slot_count)
         grid = np.full((chunk.length, chunk.lanes), PADDING)
         grid.ravel()[steps] = slots
-        if self._spec.state:
+        if chunk.state:
             lanes = np.flatnonzero(chunk.real.any(axis=0))
-            cells = self._states.take(len(lanes))
-            self._states.put(cells, {path: state[lanes] for path, state in chunk.state.items()})
-            self._state_cell = grown(self._state_cell, self.slot_count)
-            self._state_cell[grid[chunk.real.argmax(axis=0)[lanes], lanes]] = cells
+            firsts = grid[chunk.real.argmax(axis=0)[lanes], lanes]
+            self.put_states(firsts, {path: state[lanes] for path, state in chunk.state.items()})
         return grid
+
+    def put_states(self, slots: Array, states: dict[Path, Array]) -> None:
+        if states:
+            self._state_cell = grown(self._state_cell, self.slot_count)
+            self._state_cell[slots] = cells = self._states.take(len(slots))
+            self._states.put(cells, states)
 
     def get(self, slots: Array, paths: list[Path]) -> dict[Path, torch.Tensor]:
         plain = self._pool.get(slots, [path for path in paths if path in self._plain])

@@ -29,7 +29,7 @@ class Reservation:
 
 
 @dataclass
-class _Lanes:
+class OpenLanes:
     records: Array
     version: int | None = None  # of the newest chunk
 
@@ -44,13 +44,13 @@ class PathStore(Store):
         self.version = 0
         self.ready = ReadyQueue()
         self.open = self.reserved = self.sampled = 0
-        self.dropped = {"stale": 0, "writer_lost": 0}
+        self.dropped = {"stale": 0, "writer_lost": 0, "server_lost": 0}
         self.lag = 0.0
-        self._storage = StepStorage(spec or Spec({}), self.device, settings.capacity)
-        self._steps = np.zeros(1, scan.STEP)
-        self._steps["version"] = -1
-        self._writers: dict[Hashable, _Lanes] = {}
-        self._serial = 0
+        self.storage = StepStorage(spec or Spec({}), self.device, settings.capacity)
+        self.steps = np.zeros(1, scan.STEP)
+        self.steps["version"] = -1
+        self.writers: dict[Hashable, OpenLanes] = {}
+        self.serial = 0
         scan.compile_now()
 
     @property
@@ -67,7 +67,7 @@ class PathStore(Store):
         super().check(writer, chunk)
 
     def _lanes_of(self, writer: Hashable) -> int | None:
-        return len(self._writers[writer].records) if writer in self._writers else None
+        return len(self.writers[writer].records) if writer in self.writers else None
 
     def has_room(self, chunk: Chunk, stalled: bool) -> bool:
         """`stalled` says that no batch can leave before more steps come.
@@ -87,13 +87,24 @@ class PathStore(Store):
             )
         return True
 
+    def adopt(self, spec: Spec) -> None:
+        self.storage, self.spec = StepStorage(spec, self.device, self.settings.capacity), spec
+
+    def open_writers(self) -> list[Hashable]:
+        return list(self.writers)
+
+    def pass_over(self, writer: Hashable, chunk: Chunk) -> None:
+        """Counts a chunk that an earlier server may have served."""
+        self.end_writer(writer)
+        self.inserted += chunk.steps
+        self.dropped["server_lost"] += chunk.steps
+
     def insert(self, writer: Hashable, chunk: Chunk) -> None:
         if self.spec is None:
-            self._storage = StepStorage(chunk.spec, self.device, self.settings.capacity)
-            self.spec = chunk.spec
-        slots = self._storage.put(chunk)
-        self._steps = grown(self._steps, self._storage.slot_count)
-        lanes = self._writers.setdefault(writer, _Lanes(np.zeros(chunk.lanes, scan.LANE)))
+            self.adopt(chunk.spec)
+        slots = self.storage.put(chunk)
+        self.steps = grown(self.steps, self.storage.slot_count)
+        lanes = self.writers.setdefault(writer, OpenLanes(np.zeros(chunk.lanes, scan.LANE)))
         lanes.version = chunk.version
         numbers = np.zeros((3, *slots.shape), np.float32)
         ticks = np.ones(slots.shape, np.int32)
@@ -104,14 +115,14 @@ class PathStore(Store):
             if name in chunk:
                 column[:] = chunk[name]
         version = -1 if chunk.version is None else chunk.version
-        scan.link(self._steps, lanes.records, slots, numbers, ticks, flags, version)
+        scan.link(self.steps, lanes.records, slots, numbers, ticks, flags, version)
         self.inserted += chunk.steps
         self.open += chunk.steps
         self._make_ready(self._close(lanes, cut=not self.settings.whole_episodes))
 
     def end_writer(self, writer: Hashable) -> None:
         """Closes the writer's open paths by bootstrap, or drops them if they have no values."""
-        if lanes := self._writers.pop(writer, None):
+        if lanes := self.writers.pop(writer, None):
             parcel = self._close(lanes, cut=True)
             if self._has_values:
                 self._make_ready(parcel)
@@ -173,24 +184,24 @@ class PathStore(Store):
     def gather(self, reservation: Reservation, request: Request) -> FlatBatch:
         assert self.spec
         slots = reservation.slots
-        steps = self._steps.take(slots)
+        steps = self.steps.take(slots)
         names = ["advantage", "returns", "mask", "version"] + ["first"] * bool(request.length)
         info = {name: steps[name].copy() for name in names}
         if self.settings.normalize and (mask := info["mask"]).any():
             live = info["advantage"][mask].astype(np.float64)
             info["advantage"][mask] = (live - live.mean()) / max(live.std(), 1e-8)
         return FlatBatch(
-            self._storage.get(slots, self.spec.select(request.fields, self.name)),
-            self._storage.get_state(slots[0]) if request.length else {},
+            self.storage.get(slots, self.spec.select(request.fields, self.name)),
+            self.storage.get_state(slots[0]) if request.length else {},
             {(name,): torch.from_numpy(array) for name, array in info.items()},
         )
 
     def consume(self, reservation: Reservation) -> None:
         slots = np.concatenate([parcel.slots for parcel in reservation.parcels])
-        versions = self._steps["version"][slots]
+        versions = self.steps["version"][slots]
         lags = np.maximum(self.version - versions[versions >= 0], 0)
         self.lag = float(lags.mean()) if len(lags) else 0.0
-        self._storage.free(slots)
+        self.storage.free(slots)
         self.reserved -= reservation.steps
         self.sampled += reservation.steps
 
@@ -212,14 +223,14 @@ class PathStore(Store):
     def _has_values(self) -> bool:
         return self.spec is not None and "value" in self.spec
 
-    def _close(self, lanes: _Lanes, cut: bool) -> Parcel:
+    def _close(self, lanes: OpenLanes, cut: bool) -> Parcel:
         settings = self.settings
         # With values of zero and lam 1, the advantage is the reward-to-go.
         lam = settings.lam if self._has_values else 1.0
         monte_carlo = settings.returns == "monte_carlo"
-        place = self._serial
-        slots = scan.close(self._steps, lanes.records, cut, settings.gamma, lam, monte_carlo, place)
-        self._serial += len(slots) + len(lanes.records)
+        place = self.serial
+        slots = scan.close(self.steps, lanes.records, cut, settings.gamma, lam, monte_carlo, place)
+        self.serial += len(slots) + len(lanes.records)
         self.open -= len(slots)
         # Under a lag limit, what an older policy made goes first, or it would go stale in line.
         rank = 0
@@ -234,7 +245,7 @@ class PathStore(Store):
             self.ready.add(parcel)
 
     def _drop(self, parcel: Parcel, reason: str) -> None:
-        self._storage.free(parcel.slots)
+        self.storage.free(parcel.slots)
         self.dropped[reason] += len(parcel.slots)
 
     def _first_sequences(self, size: int | None, length: int) -> Array | None:
@@ -256,5 +267,5 @@ class PathStore(Store):
         slots = self.ready.peek(steps + 1)
         may_start = np.ones(len(slots), bool)
         if self.spec and self.spec.state:
-            may_start = self._steps["first"][slots] | self._storage.has_state(slots)
-        return slots, scan.cut_sequences(self._steps["serial"][slots], may_start, length)
+            may_start = self.steps["first"][slots] | self.storage.has_state(slots)
+        return slots, scan.cut_sequences(self.steps["serial"][slots], may_start, length)

@@ -18,8 +18,10 @@ class Archive:
         self, fields: Mapping[Path, Field], window: int, capacity: int, device: torch.device
     ) -> None:
         self.capacity, self.added, self._device = capacity, 0, device
-        whole = {path: Field(each.dtype, (window, *each.shape)) for path, each in fields.items()}
-        self._columns = Rows(whole, device, capacity + 1)
+        self.fields = {
+            path: Field(each.dtype, (window, *each.shape)) for path, each in fields.items()
+        }
+        self._columns = Rows(self.fields, device, capacity + 1)
         notes = {_MASK: Field("bool", (window,)), _KEY: Field("int64")}
         self._notes = Rows(notes, device, capacity + 1)
 
@@ -43,6 +45,13 @@ class Archive:
         self, count: int, paths: Sequence[Path], generator: torch.Generator
     ) -> tuple[dict[Path, Tensor], Tensor, Tensor]:
         """Columns, mask and keys, uniformly."""
-        slots = torch.randint(1, self.held + 1, (count,), generator=generator, device=self._device)
+        ages = torch.randint(self.held, (count,), generator=generator, device=self._device)
+        return self.get(self.added - 1 - ages, paths)
+
+    def get(
+        self, numbers: Tensor, paths: Sequence[Path]
+    ) -> tuple[dict[Path, Tensor], Tensor, Tensor]:
+        """Windows are numbered in the order in which they were added."""
+        slots = numbers % self.capacity + 1
         notes = self._notes.get(slots, [_MASK, _KEY])
         return self._columns.get(slots, paths), notes[_MASK], notes[_KEY]

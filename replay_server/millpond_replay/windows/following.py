@@ -28,7 +28,7 @@ class Following:
     def __init__(
         self, path: Path, base: Path, field: Field, capacity: int, device: torch.device
     ) -> None:
-        self.path, self.base, self._field, self._capacity = path, base, field, capacity
+        self.path, self.base, self.field, self._capacity = path, base, field, capacity
         self._pool = Pool({path: field}, device, capacity)
         self._cells = torch.zeros(capacity + 1, dtype=torch.int32, device=device)  # by slot
         self._tails: dict[Hashable, _Tails] = {}
@@ -40,7 +40,7 @@ class Following:
         while self._kept and self._kept[0][0] <= head - self._capacity:
             self._pool.give_back(self._kept.popleft()[1])
         if writer not in self._tails:
-            values = np.zeros((lanes, *self._field.shape), DTYPES[self._field.dtype])
+            values = np.zeros((lanes, *self.field.shape), DTYPES[self.field.dtype])
             self._tails[writer] = _Tails(
                 np.zeros(lanes, np.int64), np.zeros(lanes, np.int64), values
             )
@@ -75,6 +75,17 @@ class Following:
         own, other = (x.view(*slots.shape, -1).view(torch.uint8) for x in (own, following_x))
         chosen = torch.where((cells != PADDING)[..., None], own, other)
         return chosen.view(following_x.dtype).view(following_x.shape)
+
+    def has_own(self, slots: Tensor) -> Tensor:
+        return self._cells[slots] != PADDING
+
+    def load(self, numbers: Array, values: Array) -> None:
+        """Gives steps, by their rising numbers, a next_X of their own."""
+        if len(numbers):
+            cells = self._pool.take(len(numbers))
+            self._pool.put(cells, {self.path: values})
+            self._set(numbers, cells.astype(np.int32))
+            self._keep(cells, int(numbers[-1]) + 1)
 
     def _settle(self, tails: _Tails, chunk: Chunk, first: int) -> None:
         """Frees the cells of tails whose next_X is the X that this chunk starts their lane with."""

@@ -7,18 +7,16 @@ from torch import Tensor
 from millpond_core.arrays import Array
 from millpond_replay.windows.sum_tree import SumTree
 
-_NOT_READY = -1.0
+NOT_READY = -1.0
 _FLOAT32 = np.finfo(np.float32)
 CANDIDATES = 4
 
 
 class Index:
     def __init__(self, capacity: int, alpha: float, ranked: bool, device: torch.device) -> None:
-        self.ready = 0
+        self.ready, self.ranked = 0, ranked
         self.highest = 1.0
-        self.priorities = torch.full(
-            (capacity + 1,), _NOT_READY, dtype=torch.float32, device=device
-        )
+        self.priorities = torch.full((capacity + 1,), NOT_READY, dtype=torch.float32, device=device)
         self.masses = SumTree(capacity + 1, torch.float32, device)
         ranked_slots = capacity + 1 if ranked else 1
         self.ranks = torch.zeros(ranked_slots, dtype=torch.float32, device=device)
@@ -33,12 +31,20 @@ class Index:
         """The windows at `gone` are no more, and then those at `ready` can be drawn."""
         old, new = self._tensor(gone), self._tensor(ready)
         self.ready += len(ready) - int((self.priorities.index_select(0, old) >= 0).sum())
-        self.priorities.index_fill_(0, old, _NOT_READY).index_fill_(0, new, self.highest)
+        self.priorities.index_fill_(0, old, NOT_READY).index_fill_(0, new, self.highest)
         mass = float(self._mass(np.array(self.highest)))
         for tree, value in ((self.masses, mass), (self._uniform, 1)):
             if tree:
                 tree.leaves.index_fill_(0, old, 0).index_fill_(0, new, value)
                 tree.refresh(np.concatenate([gone, ready]))
+
+    def load(self, slots: Array, priorities: Array, ranks: Array | None) -> None:
+        """Into empty slots. A negative priority is that of a window that is not ready."""
+        ready = priorities >= 0
+        self.replace(slots[:0], slots[ready])
+        self.update(slots[ready], priorities[ready])
+        if ranks is not None:
+            self.ranks.index_copy_(0, self._tensor(slots), self._tensor(ranks))
 
     def is_ready(self, slots: Array) -> Array:
         return (self.priorities.index_select(0, self._tensor(slots)) >= 0).numpy(force=True)

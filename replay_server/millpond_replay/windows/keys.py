@@ -19,6 +19,15 @@ class Keys:
     def begin(self, epoch: int, first: int) -> None:
         self._epochs[first] = epoch
 
+    def since(self, oldest: int) -> list[tuple[int, int]]:
+        """The first numbers and the epochs that cover the steps from `oldest` on."""
+        covering = max(first for first in self._epochs if first <= oldest)
+        return [
+            (first * (first > covering), e)
+            for first, e in self._epochs.items()
+            if first >= covering
+        ]
+
     def of(self, numbers: Tensor) -> Tensor:
         keys = numbers + (self._epochs[0] << _NUMBER_BITS)
         for first, epoch in list(self._epochs.items())[1:]:

@@ -16,19 +16,19 @@ NONE = -1
 class Lanes:
     def __init__(self, lanes: int, window: int) -> None:
         self.count = lanes
-        self._recent = np.zeros((lanes, window), np.int64)  # a ring of each lane's last steps
-        self._episode = np.zeros(lanes, np.int64)  # steps so far in each lane's episode
+        self.recent = np.zeros((lanes, window), np.int64)  # a ring of each lane's last steps
+        self.episode = np.zeros(lanes, np.int64)  # steps so far in each lane's episode
 
     def add(self, chunk: Chunk, first: int) -> tuple[Array, Array]:
         """The step before each real one, or NONE; and the starts of windows that are now ready."""
         real, ended = np.ascontiguousarray(chunk.real), np.ascontiguousarray(chunk.ended)
-        return _add(self._recent, self._episode, real, ended, first)
+        return _add(self.recent, self.episode, real, ended, first)
 
     def unfinished(self) -> Array:
         """The starts of the windows that still wait for steps."""
-        window = self._recent.shape[1]
-        age = (self._episode[:, None] - 1 - np.arange(window)) % window
-        return np.asarray(self._recent[age < np.minimum(self._episode, window - 1)[:, None]])
+        window = self.recent.shape[1]
+        age = (self.episode[:, None] - 1 - np.arange(window)) % window
+        return np.asarray(self.recent[age < np.minimum(self.episode, window - 1)[:, None]])
 
 
 def compile_now() -> None:

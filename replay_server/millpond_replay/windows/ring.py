@@ -6,11 +6,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from millpond_core.arrays import Array
+from millpond_core.arrays import Array, to_numpy
 from millpond_core.chunk import Chunk
-from millpond_core.spec import Spec
+from millpond_core.spec import Field, Spec
 from millpond_core.tree import Path
 from millpond_replay.rows import PADDING, Rows, rows_of
+from millpond_replay.snapshots.frames import Frame, grouped, require
 from millpond_replay.windows.following import Following
 from millpond_replay.windows.lanes import Lanes
 
@@ -88,6 +89,37 @@ class Ring:
         if _CENSORED in self._rows.fields:
             mask &= ~self._rows.get(slots, [_CENSORED])[_CENSORED]
         return {path: columns[path] for path in paths}, mask
+
+    def export(self, numbers: Array, end: int) -> dict[Path, Array]:
+        """Steps as they were when `end` was the head, for `load`.
+
+        "next" is how many steps later each one's lane goes on, or 0.
+        """
+        slots = self._tensor(self.slots(numbers))
+        after = self._links[slots].long()
+        later = self.numbers(after)
+        linked = (after != PADDING) & (later < end)
+        tensors = grouped("fields", self._rows.get(slots, self._rows.fields))
+        tensors["next",] = (later - self._tensor(numbers)) * linked
+        for path, following in self._following.items():
+            own = (following.has_own(slots) | ~linked).nonzero()[:, 0]
+            base = self._rows.get(after[own], [following.base])[following.base]
+            tensors["own", *path], tensors["values", *path] = (
+                own,
+                following.gather(slots[own], base),
+            )
+        return {path: to_numpy(tensor) for path, tensor in tensors.items()}
+
+    def load(self, numbers: Array, frame: Frame) -> None:
+        slots = self.slots(numbers)
+        self._rows.put(slots, frame.columns("fields", self._rows.fields, len(slots)))
+        ahead = frame.column(("next",), Field("int64"), len(slots))
+        require(((ahead >= 0) & (ahead < self.head - numbers)).all(), "a step leads nowhere")
+        links = np.where(ahead > 0, self.slots(numbers + ahead), PADDING).astype(np.int32)
+        self._links.index_copy_(0, self._tensor(slots), self._tensor(links))
+        for path, following in self._following.items():
+            own = frame.column(("own", *path), Field("int64"))
+            following.load(numbers[own], frame.column(("values", *path), following.field, len(own)))
 
     def _still_here(self, numbers: Array) -> Array:
         return self.slots(numbers[numbers >= self.oldest])

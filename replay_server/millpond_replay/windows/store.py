@@ -1,6 +1,7 @@
 """A window table: what it takes, what it may serve and when, and its counts."""
 
 import math
+import time
 from collections.abc import Hashable
 from functools import partial
 
@@ -21,6 +22,20 @@ from millpond_replay.windows.contents import Contents, Part, plain_info
 from millpond_replay.windows.keys import Keys
 from millpond_replay.windows.limiter import Limiter
 
+PIN_SECONDS = 5.0
+"""A snapshot that has held writers back for this long without copying a step is given up."""
+
+
+class Pin:
+    """The first step that a snapshot has yet to copy."""
+
+    def __init__(self, number: int) -> None:
+        self.move(number)
+
+    def move(self, number: int) -> None:
+        self.number = number
+        self.blocking_since: float | None = None
+
 
 class WindowStore(Store):
     settings: WindowSettings
@@ -40,7 +55,8 @@ class WindowStore(Store):
         self.keys, self.limiter = Keys(), Limiter(settings)
         self.served = dict.fromkeys(self.sources, 0)
         self.updates = self.stale_updates = 0
-        generator = torch.Generator(self.device)
+        self.pin: Pin | None = None
+        self.generator = generator = torch.Generator(self.device)
         generator.manual_seed(generator.seed() if settings.seed is None else settings.seed)
         self._make = partial(
             Contents, name, settings, scorer=scorer, keys=self.keys, generator=generator
@@ -73,6 +89,21 @@ class WindowStore(Store):
     def has_room(self, promised: int = 0) -> bool:
         """Writers never wait for a sampler that has nothing to draw."""
         return not self._has_mass or self.limiter.admits(promised)
+
+    def holds_back(self, chunk: Chunk) -> bool:
+        pin, now = self.pin, time.monotonic()
+        if pin is None or self.inserted + chunk.steps - self.settings.capacity <= pin.number:
+            return False
+        pin.blocking_since = pin.blocking_since or now
+        if now > pin.blocking_since + PIN_SECONDS:
+            self.pin = None
+        return self.pin is not None
+
+    def adopt(self, spec: Spec) -> None:
+        self.contents, self.spec = self._make(spec), spec
+
+    def open_writers(self) -> list[Hashable]:
+        return list(self.contents.ring.writers) if self.contents else []
 
     def insert(self, writer: Hashable, chunk: Chunk) -> None:
         if self._offered:

@@ -1,0 +1,60 @@
+"""What the gRPC methods share: the two directions of a call, and how one is refused."""
+
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import suppress
+from typing import Any, NoReturn, TypeAlias
+
+import grpc
+
+from millpond_core.errors import MillpondError, ServerUnavailableError
+from millpond_core.wire import SERVER_FAULT
+from millpond_replay.peers import Outbox
+from millpond_replay.sessions import on_failure
+
+Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
+
+
+async def first_of(requests: AsyncIterator[Any]) -> Any:
+    async for message in requests:
+        if message.HasField("open"):
+            return message
+        break
+    raise MillpondError('the first message of a stream must be "open"')
+
+
+async def converse(
+    context: Context,
+    outbox: Outbox,
+    read: Callable[[], Awaitable[None]],
+    end: Callable[[Exception | None], None],
+    sent: Callable[[Any], None] = lambda message: None,
+) -> None:
+    """Reads in a task of its own, and writes from this one: concurrent writes fail."""
+
+    async def read_to_the_end() -> None:
+        with on_failure(end), suppress(grpc.aio.AbortError):
+            await read()
+
+    reader = asyncio.create_task(read_to_the_end())
+    try:
+        while (item := await outbox.queue.get()) is not None:
+            if isinstance(item, Exception):
+                await abort(context, item)
+            for message in item:
+                await context.write(message)
+                sent(message)
+    except (asyncio.InvalidStateError, grpc.aio.InternalError):
+        pass  # the client has gone
+    finally:
+        reader.cancel()
+        end(None)
+
+
+async def abort(context: Context, error: Exception) -> NoReturn:
+    # Details travel as a header, and gRPC drops headers of more than a few kilobytes.
+    if isinstance(error, ServerUnavailableError):
+        await context.abort(grpc.StatusCode.UNAVAILABLE, str(error))
+    if isinstance(error, MillpondError):
+        await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error)[:2000])
+    await context.abort(grpc.StatusCode.INTERNAL, f"{SERVER_FAULT}: {error!r}"[:2000])

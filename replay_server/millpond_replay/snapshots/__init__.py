@@ -1,0 +1,1 @@
+"""Snapshots of a whole server: their frames, file, folder, contents and timing."""
