@@ -18,7 +18,7 @@ from millpond_core.tree import dotted, flatten
 # All that may change when a run is resumed: its length, its hardware, and the care that is taken.
 _FREE_KEYS = re.compile(
     r"run\.(steps|until_return|actors)|actor\.(?!chunk_length).*|server\..*"
-    r"|(tables|learners)\.[^.]+\.(device|threads|checkpoint_seconds|lease_seconds)"
+    r"|(tables|learners)\.[^.]+\.(device|compress|threads|checkpoint_seconds|lease_seconds)"
 )
 
 

@@ -4,9 +4,16 @@ import pytest
 import torch
 
 from millpond import Client, PathTable, Server
+from millpond_replay.rows import backing
 from support import GALLERY, compiled, start_command
 
 torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True)
+def _gpu_rows(request, monkeypatch):
+    if request.node.get_closest_marker("gpu_rows"):
+        monkeypatch.setattr(backing, "ON_THE_HOST", ())
 
 
 @pytest.fixture

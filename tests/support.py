@@ -21,7 +21,9 @@ PLUGIN = str(ROOT / "tests/plugins/odd_things.py")
 WALKERS = str(ROOT / "tests/plugins/walkers.py")
 GALLERY = ROOT / "examples/gallery"
 NO_CUDA = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-DEVICES = ["cpu", pytest.param("cuda", marks=NO_CUDA)]
+TORCH_DEVICES = ["cpu", pytest.param("cuda", marks=NO_CUDA)]
+# For tables. The last keeps rows as on a GPU, but in the host's memory.
+DEVICES = [*TORCH_DEVICES, pytest.param("cpu", id="as on a GPU", marks=pytest.mark.gpu_rows)]
 WEIGHTS = {"w": torch.zeros(1)}
 
 

@@ -9,6 +9,7 @@ import torch
 from millpond_core.errors import ConfigError
 
 Array: TypeAlias = npt.NDArray[Any]
+ALIGNMENT = 64
 
 # NumPy has no bfloat16; a one-member record carries its bits.
 BFLOAT16 = np.dtype([("bfloat16", "<u2")])
@@ -24,6 +25,8 @@ DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 def to_numpy(value: Any) -> Array:
     """A view of `value` where one is possible, else a copy on the host."""
+    if type(value) is np.ndarray and value.dtype.isnative:
+        return value
     if isinstance(value, torch.Tensor):
         if value.dtype == torch.bfloat16:
             return value.detach().view(torch.uint16).numpy(force=True).view(BFLOAT16)
@@ -37,6 +40,15 @@ def to_tensor(array: Array) -> torch.Tensor:
     if array.dtype == BFLOAT16:
         return torch.from_numpy(array.view(np.uint16)).view(torch.bfloat16)
     return torch.from_numpy(array)
+
+
+def aligned(size: int) -> int:
+    return size + -size % ALIGNMENT
+
+
+def as_bytes(array: Array) -> Array:
+    """Flat, and a view where the array is contiguous."""
+    return array.ravel().view(np.uint8)
 
 
 def word_size(row_bytes: int) -> int:

@@ -1,12 +1,18 @@
 """What a table serves."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, fields
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
+from millpond_core.arrays import Array
+from millpond_core.columns import Column, as_tensors, on_host
+from millpond_core.compression import Choice, Packed, choose, pack, probe
+from millpond_core.spec import Field, Spec
 from millpond_core.tree import Path, Tree, map_tree, nest
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -74,21 +80,42 @@ def real_steps(batch: Batch) -> torch.Tensor:
 
 @dataclass(frozen=True)
 class FlatBatch:
-    """A batch as it leaves a table and as it travels: three groups of tensors by path."""
+    """A batch as it leaves a table and as it travels: three groups of columns by path."""
 
-    columns: dict[Path, torch.Tensor]
-    state: dict[Path, torch.Tensor]
-    info: dict[Path, torch.Tensor]
+    columns: Mapping[Path, Column]
+    state: Mapping[Path, Column]
+    info: Mapping[Path, Array]
     sources: tuple[str, ...] = ()  # of windows
 
-    def nested(self, device: torch.device) -> Batch:
-        columns, state, info = (
-            nest({path: tensor.to(device) for path, tensor in group.items()})
-            for group in (self.columns, self.state, self.info)
-        )
+    def for_the_wire(self, compress: Choice) -> list[dict[Path, Array | Packed]]:
+        """The three groups on the host. Large fields that a GPU held raw are compressed now."""
+        groups = self._converted(on_host)
+        lead = self.info["mask",].ndim
+        fetched = {
+            path: array
+            for path, array in groups[0].items()
+            if isinstance(self.columns[path], torch.Tensor) and not isinstance(array, Packed)
+        }
+        if fetched:
+            spec = Spec({path: Field(a.dtype, a.shape[lead:]) for path, a in fetched.items()})
+            for path in choose(spec, compress, lambda p: probe(fetched[p], spec.fields[p])):
+                groups[0][path] = Packed(pack(fetched[path], spec.fields[path]), spec.fields[path])
+        return groups
+
+    def nested(self, device: torch.device, ahead: bool = False) -> Batch:
+        """`ahead` copies it to a GPU beside the work that is under way there."""
+        columns, state, info = map(nest, self._converted(lambda c: as_tensors(c, device, ahead)))
         # A newer server may add more than this client knows of.
         kind = WindowInfo if self.sources else PathInfo
         known = {each.name: info[each.name] for each in fields(kind) if each.name in info}
         if self.sources:
             return Batch(columns, WindowInfo(**known, sources=self.sources))
         return Batch(columns, PathInfo(**known, state=state if self.state else None))
+
+    def _converted(
+        self, convert: Callable[[dict[tuple[int, Path], Column]], Mapping[tuple[int, Path], T]]
+    ) -> list[dict[Path, T]]:
+        """All three groups in one call, and so in one copy between host and device."""
+        groups = self.columns, self.state, self.info
+        done = convert({(n, p): c for n, group in enumerate(groups) for p, c in group.items()})
+        return [{path: done[n, path] for path in group} for n, group in enumerate(groups)]

@@ -1,110 +1,99 @@
-"""Chunks and batches to and from the envelope: field descriptors over one aligned buffer."""
+"""Chunks and batches to and from the envelope: field descriptors over one aligned buffer.
+
+A stream repeats a few envelopes, so each is worked out once. They are never changed afterwards.
+"""
 
 import math
 from collections.abc import Iterable, Mapping
-from typing import Any
+from functools import lru_cache
+from typing import NamedTuple
 
-import numpy as np
-
-from millpond_core.arrays import DTYPE_NAMES, DTYPES, Array, to_numpy, to_tensor
+from millpond_core.arrays import DTYPES, Array, aligned
 from millpond_core.batch import FlatBatch
 from millpond_core.chunk import Chunk, Sparse
+from millpond_core.compression import Choice, Packed, choose, is_packed
+from millpond_core.limits import Limits
+from millpond_core.payload import MAX_DEPTH, Described, Packer
 from millpond_core.proto import replay_pb2 as pb
 from millpond_core.spec import Field, Spec, refuse
 from millpond_core.tree import Path, dotted
 
-ALIGNMENT = 64
-MAX_DEPTH = 32  # of a shape, and of nesting
+_NEXT = pb.Field.ENCODING_NEXT
+_REMEMBERED, _LONGEST_REMEMBERED = 256, 1 << 14
+_DEFAULT_LIMITS = Limits()
 
 
-def _aligned(size: int) -> int:
-    return size + -size % ALIGNMENT
+class _Layout(NamedTuple):
+    fields: tuple[Described, ...]
+    state: tuple[Described, ...] = ()
+    info: tuple[Described, ...] = ()
+    sources: tuple[str, ...] = ()
 
 
-class _Packer:
-    def __init__(self) -> None:
-        self._parts: list[Any] = []
-        self._size = 0
-
-    def add(self, array: Array) -> int:
-        offset = _aligned(self._size)
-        self._parts += [bytes(offset - self._size), np.ascontiguousarray(array).ravel().view("u1")]
-        self._size = offset + array.nbytes
-        return offset
-
-    def describe(self, arrays: Mapping[Path, Array]) -> list[pb.Field]:
-        return [
-            pb.Field(path=path, dtype=DTYPE_NAMES[a.dtype], shape=a.shape, offset=self.add(a))
-            for path, a in arrays.items()
-        ]
-
-    def payload(self) -> bytes:
-        return b"".join(self._parts)
-
-
-def encode_chunk(chunk: Chunk) -> tuple[pb.Envelope, bytes]:
+def encode_chunk(chunk: Chunk, compress: Choice = "auto") -> tuple[pb.Envelope, bytes]:
     """The payload is a copy: the chunk's arrays are free again."""
-    packer = _Packer()
-    fields = packer.describe(chunk.columns)
-    for path, sparse in chunk.sparse.items():
-        like = chunk.spec.fields[path]
-        fields.append(
-            pb.Field(
-                path=path,
-                dtype=like.dtype,
-                shape=(chunk.length, chunk.lanes, *like.shape),
-                offset=packer.add(sparse.steps),
-                encoding=pb.Field.ENCODING_NEXT,
-                listed=len(sparse.steps),
-            )
-        )
-        packer.add(sparse.values)
-    return pb.Envelope(fields=fields, state=packer.describe(chunk.state)), packer.payload()
-
-
-def decode_chunk(envelope: pb.Envelope, payload: Array, version: int | None) -> Chunk:
-    """Trusts nothing in its input. The chunk's arrays are views of `payload`."""
-    _check_paths([tuple(each.path) for each in envelope.fields], bare=False)
-    _check_paths([tuple(each.path) for each in envelope.state], bare=True)
-    dense, sparse = [], {}
-    for each in envelope.fields:
-        if each.encoding == pb.Field.ENCODING_NEXT:
-            steps = _view(payload, each, each.offset, "int64", (each.listed,))
-            offset = _aligned(each.offset + steps.nbytes)
-            values = _view(payload, each, offset, each.dtype, (each.listed, *each.shape[2:]))
-            sparse[tuple(each.path)] = Sparse(steps, values)
-        else:
-            dense.append(each)
-    return Chunk(_views(payload, dense), sparse, _views(payload, envelope.state), version)
-
-
-def encode_batch(batch: FlatBatch) -> tuple[pb.Envelope, bytes]:
-    packer = _Packer()
-    fields, state, info = (
-        packer.describe({path: to_numpy(tensor) for path, tensor in group.items()})
-        for group in (batch.columns, batch.state, batch.info)
+    chunk, packer = chunk.packed_as(choose(chunk.spec, compress, chunk.probe)), Packer()
+    likes = chunk.spec.fields
+    fields = packer.describe(
+        {path: Packed(c, likes[path]) if is_packed(c) else c for path, c in chunk.columns.items()}
     )
-    return pb.Envelope(
-        fields=fields, state=state, info=info, sources=batch.sources
-    ), packer.payload()
+    for path, (steps, values) in chunk.sparse.items():
+        shape, offset = (chunk.length, chunk.lanes, *likes[path].shape), packer.add(steps)
+        counts = len(steps), len(steps) * is_packed(values)
+        fields += (Described(path, likes[path].dtype, shape, offset, _NEXT, *counts),)
+        packer.add(values)
+    return _envelope(_Layout(fields, packer.describe(chunk.state))), packer.payload()
+
+
+def decode_chunk(
+    envelope: pb.Envelope, payload: Array, version: int | None, limits: Limits = _DEFAULT_LIMITS
+) -> Chunk:
+    """Trusts nothing in its input. The chunk's arrays are views of `payload`."""
+    described = len(envelope.fields) + len(envelope.state)
+    limits.check("max_fields", described - 1, "chunk", refuse)  # "skip" does not count
+    layout, size = _layout(envelope)
+    limits.check("max_decoded_bytes", size, "chunk", refuse)
+    columns, sparse, packed = {}, {}, {}
+    for each in layout.fields:
+        if each.encoding == _NEXT:
+            if each.listed > math.prod(each.shape[:2]):
+                each.refuse("lists more steps than it has")
+            steps = each.view(payload, each.offset, "int64", (each.listed,))
+            values = each.steps(payload, aligned(each.offset + steps.nbytes), steps.shape)
+            sparse[each.path] = Sparse(steps, values)
+        elif each.blocks and each.encoding == pb.Field.ENCODING_DENSE:
+            columns[each.path] = each.steps(payload, each.offset, each.shape[:2])
+        else:
+            columns[each.path] = each.array(payload)
+        if each.blocks:
+            packed[each.path] = Field(each.dtype, each.shape[2:])
+    chunk = Chunk(columns, sparse, _arrays(layout.state, payload), version, packed)
+    chunk.check_limits(limits)
+    return chunk
+
+
+def encode_batch(batch: FlatBatch, compress: Choice = "auto") -> tuple[pb.Envelope, bytes]:
+    packer = Packer()
+    fields, state, info = map(packer.describe, batch.for_the_wire(compress))
+    return _envelope(_Layout(fields, state, info, batch.sources)), packer.payload()
 
 
 def decode_batch(envelope: pb.Envelope, payload: Array) -> FlatBatch:
-    fields, state, info = (
-        {path: to_tensor(array) for path, array in _views(payload, group).items()}
-        for group in (envelope.fields, envelope.state, envelope.info)
+    fields, state, info, sources = _layout(envelope)[0]
+    return FlatBatch(
+        _arrays(fields, payload), _arrays(state, payload), _arrays(info, payload), sources
     )
-    return FlatBatch(fields, state, info, tuple(envelope.sources))
 
 
-def encode_arrays(arrays: Mapping[Path, Array]) -> tuple[bytes, bytes]:
+def encode_arrays(arrays: Mapping[Path, Array | Packed]) -> tuple[bytes, bytes]:
     """Their descriptors, and their payload."""
-    packer = _Packer()
-    return pb.Envelope(fields=packer.describe(arrays)).SerializeToString(), packer.payload()
+    packer = Packer()
+    fields = [each._asdict() for each in packer.describe(arrays)]
+    return pb.Envelope(fields=fields).SerializeToString(), packer.payload()
 
 
 def decode_arrays(descriptors: bytes, payload: Array) -> dict[Path, Array]:
-    return _views(payload, pb.Envelope.FromString(descriptors).fields)
+    return _arrays(map(Described.read, pb.Envelope.FromString(descriptors).fields), payload)
 
 
 def encode_spec(spec: Spec) -> pb.Envelope:
@@ -124,6 +113,31 @@ def decode_spec(envelope: pb.Envelope) -> Spec:
     )
 
 
+@lru_cache(_REMEMBERED)
+def _envelope(layout: _Layout) -> pb.Envelope:
+    fields, state, info = ([each._asdict() for each in group] for group in layout[:3])
+    return pb.Envelope(fields=fields, state=state, info=info, sources=layout.sources)
+
+
+def _layout(envelope: pb.Envelope) -> tuple[_Layout, int]:
+    """With the bytes of its fields and state, once decoded."""
+    text = envelope.SerializeToString()
+    return _read(text) if len(text) <= _LONGEST_REMEMBERED else _read.__wrapped__(text)
+
+
+@lru_cache(_REMEMBERED)
+def _read(text: bytes) -> tuple[_Layout, int]:
+    envelope = pb.Envelope.FromString(text)
+    fields, state, info = (
+        tuple(map(Described.read, group))
+        for group in (envelope.fields, envelope.state, envelope.info)
+    )
+    _check_paths([each.path for each in fields], bare=False)
+    _check_paths([each.path for each in state], bare=True)
+    size = sum(math.prod(each.shape) * DTYPES[each.dtype].itemsize for each in (*fields, *state))
+    return _Layout(fields, state, info, tuple(envelope.sources)), size
+
+
 def _check_paths(paths: list[Path], bare: bool) -> None:
     ordered = sorted(paths)
     for path, following in zip(ordered, [*ordered[1:], None], strict=False):
@@ -133,25 +147,5 @@ def _check_paths(paths: list[Path], bare: bool) -> None:
             refuse(f'field "{dotted(path)}" clashes with field "{dotted(following)}"')
 
 
-def _views(payload: Array, fields: Iterable[pb.Field]) -> dict[Path, Array]:
-    views = {}
-    for each in fields:
-        path = tuple(each.path)
-        if each.encoding != pb.Field.ENCODING_DENSE:
-            refuse(f'field "{dotted(path)}" cannot have encoding {each.encoding}')
-        views[path] = _view(payload, each, each.offset, each.dtype, tuple(each.shape))
-    return views
-
-
-def _view(payload: Array, of: pb.Field, offset: int, dtype: str, shape: tuple[int, ...]) -> Array:
-    if dtype not in DTYPES:
-        fault = f'has the unknown dtype "{dtype}"'
-    elif len(shape) > MAX_DEPTH or math.prod(filter(None, shape)) >= 2**40:
-        fault = "has too large a shape"
-    elif offset % ALIGNMENT:
-        fault = f"starts at byte {offset}, which is not a multiple of {ALIGNMENT}"
-    elif (end := offset + math.prod(shape) * DTYPES[dtype].itemsize) > len(payload):
-        fault = f"ends at byte {end} of a payload of {len(payload)}"
-    else:
-        return payload[offset:end].view(DTYPES[dtype]).reshape(shape)
-    refuse(f'field "{dotted(tuple(of.path))}" {fault}')
+def _arrays(described: Iterable[Described], payload: Array) -> dict[Path, Array]:
+    return {each.path: each.array(payload) for each in described}

@@ -36,7 +36,8 @@ def split(head: Carrier, payload: bytes) -> Iterator[Carrier]:
 class Joiner(Generic[Carrier]):
     """Undoes `split`. Messages with no piece pass straight through, with an empty payload."""
 
-    def __init__(self, check: Callable[[int], None] = check_size) -> None:
+    def __init__(self, check: Callable[[int], None] = check_size, writable: bool = True) -> None:
+        self._writable: bool = writable
         self._check: Callable[[int], None] = check
         self._head: Carrier | None = None
         self._payload = _NOTHING
@@ -46,13 +47,15 @@ class Joiner(Generic[Carrier]):
         """A head and its payload, once that is whole."""
         if not message.HasField("piece"):
             return message, _NOTHING
+        data = message.piece.data
         if self._head is None:
             self._check(message.piece.payload_size)
+            if len(data) == message.piece.payload_size and not self._writable:
+                return message, np.frombuffer(data, np.uint8)
             self._head, self._filled = message, 0
             self._payload = np.empty(message.piece.payload_size, np.uint8)
         elif message.piece.payload_size:
             raise MillpondError("a payload began before the last one was whole")
-        data = message.piece.data
         end = self._filled + len(data)
         if end > len(self._payload):
             raise MillpondError(f"a payload is longer than its stated {len(self._payload)} bytes")

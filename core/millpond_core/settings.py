@@ -52,8 +52,8 @@ class Settings(BaseModel):
             raise ValueError("should be a number")
         if isinstance(value, str) and value.lower() == "none" and NoneType in get_args(annotation):
             return None  # TOML has no null
-        origins = map(get_origin, (annotation, *get_args(annotation)))
-        is_choice = Literal in origins or info.field_name == "device"
-        if isinstance(value, str) and is_choice:
+        kinds = annotation, *get_args(annotation)
+        choices = [each for kind in kinds if get_origin(kind) is Literal for each in get_args(kind)]
+        if isinstance(value, str) and (value.lower() in choices or info.field_name == "device"):
             return value.lower()
         return value

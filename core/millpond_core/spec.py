@@ -5,6 +5,7 @@ import json
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NoReturn, Self
 
 import numpy as np
@@ -47,7 +48,7 @@ class Field:
         object.__setattr__(self, "dtype", name)
         object.__setattr__(self, "shape", tuple(map(int, shape)))
 
-    @property
+    @cached_property
     def nbytes(self) -> int:
         return math.prod(self.shape) * DTYPES[self.dtype].itemsize
 
@@ -78,7 +79,7 @@ class Spec:
     def __contains__(self, name: str) -> bool:
         return (name,) in self.fields
 
-    @property
+    @cached_property
     def fingerprint(self) -> str:
         parts = [
             sorted((path, str(each)) for path, each in group.items())
@@ -86,9 +87,13 @@ class Spec:
         ]
         return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:16]
 
+    @cached_property
+    def step_bytes(self) -> int:
+        return sum(each.nbytes for each in self.fields.values())
+
     def check(self, chunk: "Spec", table: str) -> None:
         """Refuses a chunk's spec that is not this one."""
-        if chunk != self:
+        if chunk is not self and chunk != self:
             _compare("field", self.fields, chunk.fields, table)
             _compare("state", self.state, chunk.state, table)
 
@@ -109,6 +114,7 @@ class Spec:
             chosen.update(dict.fromkeys(by_prefix[name]))
         return list(chosen)
 
+    @cached_property
     def pairs(self) -> dict[Path, Path]:
         """Each next_X that can be kept sparsely, with its X."""
         found = {

@@ -10,7 +10,7 @@ Tree: TypeAlias = Any
 
 def flatten(tree: Tree, prefix: Path = ()) -> dict[Path, Any]:
     """Each leaf by its path. A bare leaf has the empty path."""
-    if not isinstance(tree, Mapping):
+    if hasattr(tree, "ndim") or not isinstance(tree, Mapping):  # the first is far quicker
         return {prefix: tree}
     flat = {}
     for key, branch in tree.items():

@@ -105,8 +105,7 @@ class Broker:
         self.writers[id] = writer
         for feed in feeds:
             feed.writers.append(writer)
-        specs = {feed.store.name: feed.store.spec for feed in feeds if feed.store.spec}
-        writer.peer.opened(writer.record, specs, self.records.lineage)
+        writer.peer.opened(writer.record, [feed.store for feed in feeds], self.records.lineage)
 
     def offer(self, writer: WriterSession, offer: Offer) -> None:
         if not 1 <= offer.sequence < 2**62:

@@ -38,6 +38,7 @@ class PathTable(Table):
         policy: str = MAIN,
         lease_seconds: float = 10.0,
         device: str | torch.device = "auto",
+        compress: str | Sequence[str] | None = "auto",
         spec: Tree | None = None,
         state_spec: Tree | None = None,
     ) -> None:
@@ -52,6 +53,7 @@ class PathTable(Table):
             "policy": policy,
             "lease_seconds": lease_seconds,
             "device": str(device),
+            "compress": compress,
         }
         settings = PathSettings.parse(values, section_of(name))
         super().__init__(PathStore(name, settings, declared(name, spec, state_spec, "reward")))

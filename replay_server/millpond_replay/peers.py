@@ -1,16 +1,18 @@
 """The broker's answers as protobuf: made on the table thread, and sent from the event loop."""
 
 import asyncio
+import itertools
 from collections.abc import Iterable
 from typing import Any
 
 from millpond_core import codec
 from millpond_core.batch import FlatBatch
+from millpond_core.compression import Choice
 from millpond_core.limits import Limits
 from millpond_core.pieces import split
 from millpond_core.proto import replay_pb2 as pb
-from millpond_core.spec import Spec
 from millpond_replay.records import Refusal, WriterRecord
+from millpond_replay.store import Store
 
 
 class Outbox:
@@ -30,14 +32,16 @@ class Outbox:
 
 
 class WriterOutbox(Outbox):
-    def opened(self, record: WriterRecord, specs: dict[str, Spec], lineage: int) -> None:
+    def opened(self, record: WriterRecord, stores: list[Store], lineage: int) -> None:
         opened = pb.WriteResponse.Opened(
             last_sequence=record.last_stored,
-            specs={name: codec.encode_spec(spec) for name, spec in specs.items()},
+            specs={store.name: codec.encode_spec(store.spec) for store in stores if store.spec},
             refusals=[each._asdict() for each in record.refusals],
             lineage=lineage,
             limits={name: getattr(self._limits, name) for name in Limits.model_fields},
         )
+        if "auto" not in (choices := [store.settings.compress for store in stores]):
+            opened.compress.CopyFrom(pb.WriteResponse.Names(names=itertools.chain(*choices)))
         self._send(pb.WriteResponse(opened=opened))
 
     def answer(self, sequence: int, refusal: Refusal | None) -> None:
@@ -58,8 +62,8 @@ class SamplerOutbox(Outbox):
     def opened(self, windows: bool, last_taken: int) -> None:
         self._send(pb.SampleResponse(opened={"windows": windows, "last_taken": last_taken}))
 
-    def batch(self, batch_id: int, batch: FlatBatch) -> None:
-        envelope, payload = codec.encode_batch(batch)
+    def batch(self, batch_id: int, batch: FlatBatch, compress: Choice) -> None:
+        envelope, payload = codec.encode_batch(batch, compress)
         self._limits.check("max_message_bytes", len(payload), "batch")
         head = pb.SampleResponse.Batch(id=batch_id, envelope=envelope)
         self._send(pb.SampleResponse(batch=head), payload)

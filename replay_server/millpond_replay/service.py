@@ -18,7 +18,6 @@ from millpond_core.priorities import checked_update
 from millpond_core.proto import replay_pb2 as pb
 from millpond_core.proto.replay_pb2_grpc import ReplayServicer
 from millpond_core.settings import MAIN
-from millpond_core.spec import refuse
 from millpond_core.wire import NAME_TAKEN
 from millpond_replay.broker import Broker
 from millpond_replay.calls import Context, abort, converse, first_of
@@ -75,10 +74,7 @@ class Service(ReplayServicer):
             version = head.version if head.HasField("version") else None
             chunk: Chunk | ChunkError
             try:
-                described = len(head.envelope.fields) + len(head.envelope.state)
-                self._limits.check("max_fields", described - 1, "chunk", refuse)  # less "skip"
-                chunk = codec.decode_chunk(head.envelope, payload, version)
-                chunk.check_limits(self._limits)
+                chunk = codec.decode_chunk(head.envelope, payload, version, self._limits)
             except ChunkError as refusal:
                 chunk = refusal
             broker.offer(writer, Offer(head.sequence, chunk, head.in_doubt))
@@ -150,7 +146,7 @@ class Service(ReplayServicer):
         def answer() -> None:
             with on_failure(outbox.end):
                 request = Request(asked.count, None, [*asked.fields] or None)
-                outbox.batch(1, self._broker.top(asked.table, request))
+                outbox.batch(1, self._broker.top(asked.table, request), "auto")
                 outbox.end(None)
 
         async def ask() -> None:
@@ -240,7 +236,9 @@ class Service(ReplayServicer):
         return self._monitor.totals() if request.brief else self._monitor.read()
 
     def _joiner(self, noun: str) -> Joiner[Any]:
-        return Joiner(lambda size: self._limits.check("max_message_bytes", size, noun))
+        return Joiner(
+            lambda size: self._limits.check("max_message_bytes", size, noun), writable=False
+        )
 
     async def _on_worker(self, job: Callable[[], Any]) -> Any:
         return await asyncio.wrap_future(self._worker.call(job))

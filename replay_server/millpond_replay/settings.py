@@ -26,10 +26,21 @@ class TableSettings(Settings):
     capacity: int = Field(100_000, ge=1)
     lease_seconds: float = Field(10.0, gt=0)
     device: str = Field("auto", pattern=DEVICE_PATTERN)
+    compress: Literal["auto"] | tuple[str, ...] = "auto"
+
+    @field_validator("compress", mode="before")
+    @classmethod
+    def _as_names(cls, given: Any) -> Any:
+        if given is None or isinstance(given, str):
+            return {"auto": "auto", "none": ()}.get(str(given).lower(), (given,))
+        if not (isinstance(given, Sequence) and all(isinstance(name, str) for name in given)):
+            raise ValueError('should be "auto", "none" or a list of fields')
+        return given
 
 
 class PathSettings(TableSettings):
     kind: Literal["path"] = "path"
+    capacity: int = Field(100_000, ge=1, lt=2**30)
     gamma: float = Field(0.99, ge=0, le=1)
     lam: float = Field(0.95, ge=0, le=1)
     returns: Literal["gae", "monte_carlo"] = "gae"

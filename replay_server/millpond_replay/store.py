@@ -1,15 +1,19 @@
 """What the stores of all kinds of table share. Nothing here waits or locks: its owner does both."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral
 from typing import Any
 
 from millpond_core.arrays import resolve_device
 from millpond_core.chunk import Chunk
+from millpond_core.compression import choose
 from millpond_core.errors import ConfigError
 from millpond_core.spec import Spec, refuse
+from millpond_core.tree import Path
+from millpond_replay.rows.backing import backing_for
+from millpond_replay.rows.base import Backing
 from millpond_replay.settings import TableSettings
 
 
@@ -34,6 +38,10 @@ class Store(ABC):
         self.name, self.settings, self.spec = name, settings, spec
         self.device = resolve_device(settings.device)
         self.inserted = 0
+        self.packed: dict[Path, float] | None = None
+        """Of its size that each compressed field is expected to take. None before a first chunk."""
+        if spec:
+            self._backing(spec, lambda _: 0.0)
 
     @property
     @abstractmethod
@@ -43,6 +51,11 @@ class Store(ABC):
         """Refuses a chunk that could never be stored."""
         if self.spec:
             self.spec.check(chunk.spec, self.name)
+        elif self.settings.compress != "auto":
+            try:
+                chunk.spec.select(self.settings.compress, self.name)
+            except ConfigError as error:
+                refuse(f"tables.{self.name}.compress: {str(error).removesuffix('.')}")
         if (lanes := self._lanes_of(writer)) not in (None, chunk.lanes):
             refuse(f"this writer has {lanes} lanes, but this chunk has {chunk.lanes}")
         if chunk.steps > self.settings.capacity:
@@ -56,8 +69,8 @@ class Store(ABC):
         return False
 
     @abstractmethod
-    def adopt(self, spec: Spec) -> None:
-        """Takes a spec, having had none."""
+    def adopt(self, spec: Spec, share: Callable[[Path], float]) -> None:
+        """Makes its storage, for fields that compress to these shares of their size."""
 
     @abstractmethod
     def open_writers(self) -> list[Hashable]:
@@ -77,6 +90,11 @@ class Store(ABC):
     @abstractmethod
     def release(self, held: Any, /) -> None:
         """Takes back a batch that was sent ahead and never used."""
+
+    def _backing(self, spec: Spec, share: Callable[[Path], float]) -> Backing:
+        if (choice := self.settings.compress) != "auto":
+            spec.select(choice, self.name)
+        return backing_for(self.device, lambda: choose(spec, choice, share))
 
     @abstractmethod
     def _lanes_of(self, writer: Hashable) -> int | None: ...

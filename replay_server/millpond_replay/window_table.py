@@ -43,6 +43,7 @@ class WindowTable(Table):
         seed: int | None = None,
         lease_seconds: float = 10.0,
         device: str | torch.device = "auto",
+        compress: str | Sequence[str] | None = "auto",
         spec: Tree | None = None,
         state_spec: Tree | None = None,
     ) -> None:
@@ -63,6 +64,7 @@ class WindowTable(Table):
             "seed": seed,
             "lease_seconds": lease_seconds,
             "device": str(device),
+            "compress": compress,
         }
         settings = WindowSettings.parse(values, section_of(name))
         if settings.scorer:

@@ -15,7 +15,7 @@ from millpond_learner.optimizer import Optimizer
 from millpond_learner.ppo import PPO
 from millpond_learner.reinforce import Reinforce
 from millpond_learner.settings import GradientSettings, PPOSettings, ReinforceSettings
-from support import DEVICES
+from support import TORCH_DEVICES
 
 
 def fresh_policy(**settings):
@@ -50,7 +50,7 @@ def test_minibatches_are_shuffled_and_keep_a_short_last_one():
     assert torch.cat([part["hash"] for part in parts]).tolist() == order.tolist()
 
 
-@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("device", TORCH_DEVICES)
 @pytest.mark.parametrize("limit", [None, 0.01, 1000.0])
 def test_the_optimizer_is_torchs_adam_with_clipping_and_decay(limit, device):
     torch.manual_seed(0)

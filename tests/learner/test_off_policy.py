@@ -17,7 +17,7 @@ from millpond_learner.off_policy import n_step
 from millpond_learner.sac import SAC
 from millpond_learner.settings import DQNSettings, SACSettings, WorldModelSettings
 from millpond_learner.world_model import WorldModel
-from support import DEVICES, chunk, lane
+from support import TORCH_DEVICES, chunk, lane
 
 OBS = spaces.Box(-9, 9, (1,))
 
@@ -92,7 +92,7 @@ def test_each_lane_explores_at_its_own_rate_and_evaluation_not_at_all():
     np.testing.assert_allclose(strays, 0.75 * policy.epsilons(8), atol=0.035)
 
 
-@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("device", TORCH_DEVICES)
 def test_dqn_learns_a_bandits_values_and_sends_its_errors_as_priorities(device):
     action = np.arange(200)[:, None] % 2
     obs, ends = np.ones((200, 1, 1)), np.ones((200, 1))
@@ -121,7 +121,7 @@ def test_squashed_densities_are_torchs_and_actions_fill_their_bounds():
         make_policy(SquashedGaussianSettings(), Spaces(OBS, spaces.Box(-np.inf, 1, (1,))))
 
 
-@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("device", TORCH_DEVICES)
 def test_sac_finds_a_bandits_best_action(device):
     action = np.linspace(0, 4, 400).reshape(400, 1, 1)
     obs, ends, reward = np.ones((400, 1, 1)), np.ones((400, 1)), -np.square(action[..., 0] - 3)
@@ -168,7 +168,7 @@ def test_the_world_models_loss_is_masked_normalised_and_of_its_own_rollout(skip,
     assert errors.item() == figures["state_loss"].item() == pytest.approx(loss)
 
 
-@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("device", TORCH_DEVICES)
 def test_the_world_model_learns_states_and_contacts_from_clipped_actions(device):
     action = np.random.default_rng(0).normal(size=(8, 500, 1))
     reached = action.clip(-1, 1).cumsum(0)

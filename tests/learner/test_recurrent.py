@@ -13,7 +13,7 @@ from millpond_core.batch import real_steps
 from millpond_core.policies.base import make_policy
 from millpond_learner.batches import minibatches, single_steps
 from millpond_learner.ppo import PPO
-from support import DEVICES, GALLERY
+from support import GALLERY, TORCH_DEVICES
 
 LANES, LENGTH = 16, 12
 
@@ -40,7 +40,7 @@ def served(client, chunks, options):
         return next(batches)
 
 
-@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("device", TORCH_DEVICES)
 @pytest.mark.parametrize("core", ["gru", "lstm"])
 def test_the_learner_scores_steps_as_the_actor_did(core, device, gallery, serve):
     policy, settings, chunks = collected(gallery, core)

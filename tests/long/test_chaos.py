@@ -19,7 +19,7 @@ FAULTS = [("kill", 0), ("kill", 3), ("freeze", 3), ("freeze", NOTICED), ("cut of
 def test_cartpole_is_solved_through_kills_freezes_and_lost_packets(launch, tmp_path):
     config = ("cartpole", "--out", tmp_path, "--set=server.snapshot_seconds=5")
     joining = ("--server", HOSTS["head"])
-    actor = ("actor", *joining, *SLOWED, "--lanes=8")
+    actor = ("actor", *joining, *SLOWED, "--lanes=4")
     commands = {
         "head": ("replay-server", *config, "--listen=0.0.0.0:7420"),
         "learner": (
@@ -68,7 +68,7 @@ def test_cartpole_is_solved_through_kills_freezes_and_lost_packets(launch, tmp_p
             since, line = time.monotonic(), recovers()
             versions.append(line["policy_version"])
             print(
-                f"{fault} {host} for {seconds} s: an update {time.monotonic() - since:.0f} s later, "
+                f"{fault} {host} for {seconds} s: updated after {time.monotonic() - since:.0f} s, "
                 f"at {line['env_steps']:,} steps and a return of {line['mean_return']}"
             )
             assert (line["mean_return"] or 0) < 475

@@ -80,7 +80,7 @@ def test_storage_is_used_again_and_does_not_grow():
         table.write(chunk(8, 4, obs=obs, next_obs=obs + 1), state=np.zeros((4, 2)))
         table.sample(32)
     storage = table._store.storage
-    assert max(storage.slot_count, storage._pairs[0]._pool.size, storage._states.size) <= 65
+    assert max(storage._pool.used, storage._pairs[0]._pool.used, storage._states.used) <= 65
 
 
 def test_sequences_are_time_major_padded_and_carry_state():

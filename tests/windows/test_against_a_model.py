@@ -96,7 +96,7 @@ def test_the_windows_are_always_the_models(seed, device):
         if windows:
             check(table.sample(8), windows, window)
     following = table._store.contents.ring._following["next_obs",]
-    assert following._pool.size <= 3 * len(table)
+    assert following._pool.used <= 3 * len(table)
 
 
 @pytest.mark.parametrize("device", DEVICES)

@@ -52,7 +52,7 @@ def test_4096_lanes_a_step_at_a_time_keep_each_observation_once(device):
     assert batch.info.mask.all()
     assert (batch["id"].diff() == lanes).all()
     assert batch["next_obs"].equal(batch["id"] + lanes)
-    assert table._store.contents.ring._following["next_obs",]._pool.size == lanes + 1
+    assert table._store.contents.ring._following["next_obs",]._pool.used == lanes + 1
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -147,8 +147,10 @@ def test_a_table_too_large_for_its_device_is_refused_with_the_bytes_needed():
     flags = {name: Field("bool") for name in ("terminated", "truncated")}
     # A step is 1,000 bytes, 2 of flags, 4 of link and 9 of index.
     with pytest.raises(ConfigError, match="needs 1,015,000,000,000,000 bytes"):
-        WindowTable("w", 10**12, spec={"x": Field("uint8", [1000]), **flags}, device="cpu")
-    table = WindowTable("w", 10**6, device="cpu")
+        WindowTable(
+            "w", 10**12, spec={"x": Field("uint8", [1000]), **flags}, device="cpu", compress=None
+        )
+    table = WindowTable("w", 10**6, device="cpu", compress=None)
     with pytest.raises(ChunkError, match="needs 100,000,0.* bytes .* nothing was stored"):
         table.write(chunk(1, huge=np.zeros((1, 1, 10**8), np.uint8)))
     table.write(chunk(1))

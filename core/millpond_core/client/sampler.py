@@ -140,8 +140,8 @@ class Sampler:
             case "opened":
                 self._resume(message.opened)
             case "batch":
-                batch = codec.decode_batch(message.batch.envelope, payload).nested(self._device)
-                self._held.append((message.batch.id, batch))
+                flat = codec.decode_batch(message.batch.envelope, payload)
+                self._held.append((message.batch.id, flat.nested(self._device, ahead=True)))
                 self._opening.last_batch = message.batch.id
             case "recall":
                 self._held.clear()

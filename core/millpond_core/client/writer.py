@@ -15,6 +15,7 @@ from millpond_core.chunk import Chunk
 from millpond_core.client.connection import Connection
 from millpond_core.client.steps import Steps, as_row
 from millpond_core.client.stream import Stream
+from millpond_core.compression import Choice
 from millpond_core.errors import ChunkError, MillpondError, RunFinishedError
 from millpond_core.limits import Limits
 from millpond_core.pieces import Joiner, split
@@ -72,6 +73,7 @@ class Writer:
         self._appended = Steps()
         self._sequence = self._lineage = self._version_had = 0
         self._limits = Limits()
+        self._compress: Choice = "auto"
         self._unanswered: deque[_Sent] = deque()
         self._refusals: deque[ChunkError] = deque()
         self._newest: PolicyVersion | None = None
@@ -220,7 +222,7 @@ class Writer:
         self.credit = max(self.credit - chunk.length, 0)
 
     def _enqueue(self, chunk: Chunk) -> None:
-        envelope, payload = codec.encode_chunk(chunk)
+        envelope, payload = codec.encode_chunk(chunk, self._compress)
         self._limits.check("max_message_bytes", len(payload), "chunk", refuse)
         with self._stream.lock:
             self._sequence += 1
@@ -274,6 +276,7 @@ class Writer:
     def _resume(self, opened: pb.WriteResponse.Opened) -> None:
         self._specs = {name: codec.decode_spec(spec) for name, spec in opened.specs.items()}
         self._limits = Limits.model_construct(**opened.limits)  # type: ignore[arg-type]
+        self._compress = tuple(opened.compress.names) if opened.HasField("compress") else "auto"
         self._opened, self._lineage = True, opened.lineage
         refusals = {each.sequence: each for each in opened.refusals}
         while self._unanswered and self._unanswered[0].head.sequence <= opened.last_sequence:

@@ -16,7 +16,7 @@ class Piece(_message.Message):
     def __init__(self, payload_size: _Optional[int] = ..., data: _Optional[bytes] = ...) -> None: ...
 
 class Field(_message.Message):
-    __slots__ = ("path", "dtype", "shape", "offset", "encoding", "listed")
+    __slots__ = ("path", "dtype", "shape", "offset", "encoding", "listed", "blocks")
     class Encoding(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         ENCODING_DENSE: _ClassVar[Field.Encoding]
@@ -29,13 +29,15 @@ class Field(_message.Message):
     OFFSET_FIELD_NUMBER: _ClassVar[int]
     ENCODING_FIELD_NUMBER: _ClassVar[int]
     LISTED_FIELD_NUMBER: _ClassVar[int]
+    BLOCKS_FIELD_NUMBER: _ClassVar[int]
     path: _containers.RepeatedScalarFieldContainer[str]
     dtype: str
     shape: _containers.RepeatedScalarFieldContainer[int]
     offset: int
     encoding: Field.Encoding
     listed: int
-    def __init__(self, path: _Optional[_Iterable[str]] = ..., dtype: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ..., offset: _Optional[int] = ..., encoding: _Optional[_Union[Field.Encoding, str]] = ..., listed: _Optional[int] = ...) -> None: ...
+    blocks: int
+    def __init__(self, path: _Optional[_Iterable[str]] = ..., dtype: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ..., offset: _Optional[int] = ..., encoding: _Optional[_Union[Field.Encoding, str]] = ..., listed: _Optional[int] = ..., blocks: _Optional[int] = ...) -> None: ...
 
 class Envelope(_message.Message):
     __slots__ = ("fields", "state", "info", "sources")
@@ -108,7 +110,7 @@ class WriteRequest(_message.Message):
 class WriteResponse(_message.Message):
     __slots__ = ("opened", "ack", "refusal", "credit", "finished", "piece")
     class Opened(_message.Message):
-        __slots__ = ("last_sequence", "specs", "refusals", "lineage", "limits")
+        __slots__ = ("last_sequence", "specs", "refusals", "lineage", "limits", "compress")
         class SpecsEntry(_message.Message):
             __slots__ = ("key", "value")
             KEY_FIELD_NUMBER: _ClassVar[int]
@@ -128,12 +130,19 @@ class WriteResponse(_message.Message):
         REFUSALS_FIELD_NUMBER: _ClassVar[int]
         LINEAGE_FIELD_NUMBER: _ClassVar[int]
         LIMITS_FIELD_NUMBER: _ClassVar[int]
+        COMPRESS_FIELD_NUMBER: _ClassVar[int]
         last_sequence: int
         specs: _containers.MessageMap[str, Envelope]
         refusals: _containers.RepeatedCompositeFieldContainer[WriteResponse.Refusal]
         lineage: int
         limits: _containers.ScalarMap[str, int]
-        def __init__(self, last_sequence: _Optional[int] = ..., specs: _Optional[_Mapping[str, Envelope]] = ..., refusals: _Optional[_Iterable[_Union[WriteResponse.Refusal, _Mapping]]] = ..., lineage: _Optional[int] = ..., limits: _Optional[_Mapping[str, int]] = ...) -> None: ...
+        compress: WriteResponse.Names
+        def __init__(self, last_sequence: _Optional[int] = ..., specs: _Optional[_Mapping[str, Envelope]] = ..., refusals: _Optional[_Iterable[_Union[WriteResponse.Refusal, _Mapping]]] = ..., lineage: _Optional[int] = ..., limits: _Optional[_Mapping[str, int]] = ..., compress: _Optional[_Union[WriteResponse.Names, _Mapping]] = ...) -> None: ...
+    class Names(_message.Message):
+        __slots__ = ("names",)
+        NAMES_FIELD_NUMBER: _ClassVar[int]
+        names: _containers.RepeatedScalarFieldContainer[str]
+        def __init__(self, names: _Optional[_Iterable[str]] = ...) -> None: ...
     class Ack(_message.Message):
         __slots__ = ("sequence",)
         SEQUENCE_FIELD_NUMBER: _ClassVar[int]

@@ -115,7 +115,8 @@ class PathFeed(Feed):
             return False
         sampler.batches_sent += 1
         sampler.held.append((sampler.batches_sent, reservation))
-        sampler.peer.batch(sampler.batches_sent, self.store.gather(reservation, sampler.request))
+        batch = self.store.gather(reservation, sampler.request)
+        sampler.peer.batch(sampler.batches_sent, batch, self.store.settings.compress)
         return True
 
     def _last_chance(self) -> int | None:

@@ -9,19 +9,27 @@ from collections.abc import Generator
 import numpy as np
 from pydantic import BaseModel
 
-from millpond_core.arrays import Array, to_numpy
+from millpond_core.arrays import Array
 from millpond_core.chunk import Chunk
+from millpond_core.columns import on_host
 from millpond_core.spec import Field
 from millpond_core.tree import Path
 from millpond_replay.paths import scan
 from millpond_replay.paths.ready import Parcel
 from millpond_replay.paths.store import OpenLanes, PathStore
-from millpond_replay.rows import grown
+from millpond_replay.rows.base import grown
 from millpond_replay.snapshots.frames import Count, Frame, grouped, require, slab
 
-_NUMBERS: dict[Path, Field] = {
-    (name,): Field(scan.STEP[name]) for name in scan.STEP.names or () if name != "previous"
-}
+_NUMBERS, _OPEN_NUMBERS = (
+    dict[Path, Field](
+        {
+            (name,): Field(record[name])
+            for name in record.names or ()
+            if name not in ("previous", "slot")
+        }
+    )
+    for record in (scan.STEP, scan.OPEN)
+)
 _FLAGS, _COUNTS = Field("bool"), Field("int64")
 
 
@@ -45,7 +53,7 @@ def save_paths(store: PathStore, final: bool) -> Generator[Frame, None, None]:
         held=store.held,
         serial=store.serial,
     )
-    if not (final and store.spec):
+    if not (final and store.spec and store.packed is not None):
         yield Frame("paths", head.model_dump(), {})
         return
     assert not store.reserved
@@ -56,18 +64,20 @@ def save_paths(store: PathStore, final: bool) -> Generator[Frame, None, None]:
     for number, (writer, lanes) in enumerate(store.writers.items()):
         head.writers.append((writer if isinstance(writer, str) else f"#{number}", lanes.version))
         arrays |= grouped(str(number), {(n,): lanes.records[n] for n in ("open", "in_episode")})
-        order += [_chain(store.steps, lane["newest"], lane["open"]) for lane in lanes.records]
+        chains = [_chain(store.cells, lane["newest"], lane["open"]) for lane in lanes.records]
+        cells = store.cells[np.concatenate(chains)]
+        arrays |= grouped(f"{number} open", {path: cells[path[0]] for path in _OPEN_NUMBERS})
+        order.append(cells["slot"])
     yield Frame("paths", head.model_dump(), arrays)
 
     every, size = np.concatenate(order), slab(store.spec.fields)
     for start in range(0, len(every), size):
         slots = every[start : start + size]
         has_state = store.storage.has_state(slots) if store.spec.state else slots < 0
-        tensors = grouped("fields", store.storage.get(slots, [*store.spec.fields]))
-        tensors |= grouped("state", store.storage.get_state(slots[has_state]))
-        arrays = {path: to_numpy(tensor) for path, tensor in tensors.items()}
-        arrays |= grouped("step", {path: store.steps[path[0]][slots] for path in _NUMBERS})
-        yield Frame("steps", {}, arrays | {("has_state",): has_state})
+        columns = grouped("fields", store.storage.get(slots, [*store.spec.fields]))
+        columns |= grouped("state", store.storage.get_state(slots[has_state]))
+        columns |= grouped("step", {path: store.steps[path[0]][slots] for path in _NUMBERS})
+        yield Frame("steps", {}, on_host(columns | {("has_state",): has_state}))
 
 
 class PathLoader:
@@ -87,6 +97,7 @@ class PathLoader:
         slots = store.storage.put(chunk)[:, 0]
         states = frame.columns("state", store.spec.state, int(has_state.sum()))
         store.storage.put_states(slots[has_state], states)
+        store.storage.backing.flush()
         store.steps = grown(store.steps, store.storage.slot_count)
         for (name,), column in frame.columns("step", _NUMBERS, len(slots)).items():
             store.steps[name][slots] = column
@@ -108,18 +119,24 @@ class PathLoader:
             counts = self._frame.column((str(number), "open"), _COUNTS)
             records = np.zeros(len(counts), scan.LANE)
             records["in_episode"] = self._frame.column((str(number), "in_episode"), _FLAGS)
-            for lane, count in zip(records, counts.tolist(), strict=True):
-                require(0 <= count <= len(slots), "steps are missing")
-                own, slots = slots[:count], slots[count:]
-                store.steps["previous"][own[1:]] = own[:-1]
-                lane["open"], lane["newest"] = count, own[-1] if count else 0
-                store.open += count
+            total = sum(counts.tolist())
+            require(counts.min() >= 0 and total <= len(slots), "steps are missing")
+            cells = np.zeros(total, scan.OPEN)
+            for (name,), column in self._frame.columns(
+                f"{number} open", _OPEN_NUMBERS, total
+            ).items():
+                cells[name] = column
+            cells["slot"], slots = slots[:total], slots[total:]
+            cells["previous"] = np.arange(total) + store.open
+            records["open"], records["newest"] = counts, counts.cumsum() + store.open
+            store.cells = np.concatenate([store.cells, cells])
+            store.open = store.cells["slot"][0] = store.open + total
             store.writers[writer] = OpenLanes(records, version)
         require(len(slots) == 0 and store.held == head.held, "its steps do not add up")
 
 
-def _chain(steps: Array, newest: int, count: int) -> Array:
-    slots, previous = np.empty(count, np.int64), steps["previous"]
+def _chain(cells: Array, newest: int, count: int) -> Array:
+    chain, previous = np.empty(count, np.int64), cells["previous"]
     for place in reversed(range(count)):
-        slots[place], newest = newest, previous[newest]
-    return slots
+        chain[place], newest = newest, previous[newest]
+    return chain

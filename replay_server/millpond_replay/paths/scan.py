@@ -1,4 +1,4 @@
-"""The compiled loops over lanes and steps. They run on the host, where chunks arrive."""
+"""The compiled loops over lanes and steps."""
 
 import numpy as np
 
@@ -7,27 +7,37 @@ from millpond_replay.kernel import kernel
 
 STEP = np.dtype(
     [
-        ("previous", "i8"),  # the slot of the lane's step before this one
-        ("serial", "i8"),  # rises in the order of closing, by exactly 1 within a lane
         ("version", "i8"),
+        ("serial", "u4"),  # rises in the order of closing, by exactly 1 within a lane
+        ("advantage", "f4"),
+        ("returns", "f4"),
+        ("mask", "?"),
+        ("first", "?"),
+    ]
+)
+"""What is kept of a step, by its slot, besides its fields."""
+OPEN = np.dtype(
+    [
+        ("previous", "i4"),  # the cell of the lane's step before this one, or the next free cell
+        ("slot", "i4"),
         ("reward", "f4"),
         ("value", "f4"),
         ("next_value", "f4"),
         ("ticks", "i4"),
-        ("advantage", "f4"),
-        ("returns", "f4"),
         ("terminated", "?"),
         ("ended", "?"),
-        ("mask", "?"),
-        ("first", "?"),
     ],
     align=True,
 )
+"""What is needed only until a step's path closes. These cells are few, and are used again.
+
+Cell 0 holds none: its `previous` is the first free cell, and its `slot` the last ever used.
+"""
 LANE = np.dtype(
     [
-        ("newest", "i8"),  # the slot of its newest step
+        ("newest", "i8"),  # the cell of its newest step
         ("open", "i8"),  # steps that are not closed yet
-        ("last_ended", "i8"),  # the slot of the newest open step that ended an episode
+        ("last_ended", "i8"),  # the cell of the newest open step that ended an episode
         ("whole", "i8"),  # open steps up to and including that one
         ("in_episode", "?"),
     ],
@@ -38,6 +48,7 @@ LANE = np.dtype(
 @kernel
 def link(
     steps: Array,
+    cells: Array,
     lanes: Array,
     slots: Array,
     numbers: Array,
@@ -49,28 +60,37 @@ def link(
 
     `numbers` stacks reward, value and next_value; `flags` stacks terminated, ended and censored.
     """
-    for t in range(slots.shape[0]):
-        for b in range(slots.shape[1]):
+    free, used = cells[0].previous, cells[0].slot
+    for b in range(slots.shape[1]):
+        lane = lanes[b]
+        for t in range(slots.shape[0]):
             slot = slots[t, b]
             if slot == 0:
                 continue
-            step, lane = steps[slot], lanes[b]
-            step.previous, step.version, step.ticks = lane.newest, version, ticks[t, b]
-            step.reward = numbers[0, t, b]
-            step.value = numbers[1, t, b]
-            step.next_value = numbers[2, t, b]
-            step.terminated, step.ended = flags[0, t, b], flags[1, t, b]
-            step.mask = not flags[2, t, b]
-            step.first = not lane.in_episode
-            lane.newest, lane.in_episode = slot, not step.ended
+            if free:
+                place = free
+                free = cells[place].previous
+            else:
+                used += 1
+                place = used
+            step, cell = steps[slot], cells[place]
+            step.version, step.mask, step.first = version, not flags[2, t, b], not lane.in_episode
+            cell.previous, cell.slot, cell.ticks = lane.newest, slot, ticks[t, b]
+            cell.reward = numbers[0, t, b]
+            cell.value = numbers[1, t, b]
+            cell.next_value = numbers[2, t, b]
+            cell.terminated, cell.ended = flags[0, t, b], flags[1, t, b]
+            lane.newest, lane.in_episode = place, not cell.ended
             lane.open += 1
-            if step.ended:
-                lane.last_ended, lane.whole = slot, lane.open
+            if cell.ended:
+                lane.last_ended, lane.whole = place, lane.open
+    cells[0].previous, cells[0].slot = free, used
 
 
 @kernel
 def close(
     steps: Array,
+    cells: Array,
     lanes: Array,
     cut: bool,
     gamma: float,
@@ -82,37 +102,39 @@ def close(
 
     Advantages are GAE (Schulman et al. 2016), with a step of d ticks discounted d times.
     """
-    total = 0
+    end = 0
     for b in range(len(lanes)):
-        total += lanes[b].open if cut else lanes[b].whole
-    order = np.empty(total, np.int64)
-    start = 0
-    for b in range(len(lanes)):
+        end += lanes[b].open if cut else lanes[b].whole
+    order, free = np.empty(end, np.int32), cells[0].previous
+    for b in range(len(lanes) - 1, -1, -1):
         lane = lanes[b]
-        slot, count = (lane.newest, lane.open) if cut else (lane.last_ended, lane.whole)
+        place, count = (lane.newest, lane.open) if cut else (lane.last_ended, lane.whole)
         advantage, to_go, goes_on = 0.0, 0.0, False
-        for position in range(start + count - 1, start - 1, -1):
-            step = steps[slot]
-            order[position], step.serial = slot, serial + position + b
+        for position in range(end - 1, end - count - 1, -1):
+            cell = cells[place]
+            step = steps[cell.slot]
+            order[position], step.serial = cell.slot, serial + position + b
             discount, decay = gamma, gamma * lam
-            if step.ticks != 1:
-                discount, decay = discount**step.ticks, decay**step.ticks
-            bootstrap = 0.0 if step.terminated else step.next_value
-            delta = step.reward + discount * bootstrap - step.value
-            if goes_on and not step.ended:
-                advantage, to_go = delta + decay * advantage, step.reward + discount * to_go
+            if cell.ticks != 1:
+                discount, decay = discount**cell.ticks, decay**cell.ticks
+            bootstrap = 0.0 if cell.terminated else cell.next_value
+            delta = cell.reward + discount * bootstrap - cell.value
+            if goes_on and not cell.ended:
+                advantage, to_go = delta + decay * advantage, cell.reward + discount * to_go
             else:
-                advantage, to_go = delta, step.reward + discount * bootstrap
+                advantage, to_go = delta, cell.reward + discount * bootstrap
             if step.mask:
                 step.advantage = advantage
-                step.returns = to_go if monte_carlo else advantage + step.value
+                step.returns = to_go if monte_carlo else advantage + cell.value
             else:
                 step.advantage, step.returns = 0.0, 0.0
             # The step before a censored one is where its path really ends.
-            goes_on, slot = step.mask, step.previous
-        start += count
+            goes_on = step.mask
+            place, cell.previous, free = cell.previous, free, place
+        end -= count
         lane.open -= count
         lane.whole = 0
+    cells[0].previous = free
     return order
 
 
@@ -129,7 +151,7 @@ def cut_sequences(serials: Array, may_start: Array, length: int) -> Array:
     while start < total and may_start[start]:
         end = start
         for position in range(start + 1, min(start + length, total) + 1):
-            if position == total or serials[position] != serials[position - 1] + 1:
+            if position == total or serials[position] != np.uint32(serials[position - 1] + 1):
                 end = position
                 break
             if may_start[position]:
@@ -143,6 +165,8 @@ def cut_sequences(serials: Array, may_start: Array, length: int) -> Array:
 
 def compile_now() -> None:
     """So that the first chunk does not wait for the compiler."""
-    steps, lanes, grid = np.zeros(1, STEP), np.zeros(1, LANE), np.zeros((3, 1, 1))
-    link(steps, lanes, grid[0].astype("i8"), grid.astype("f4"), grid[0].astype("i4"), grid > 0, 0)
-    close(steps, lanes, True, 1.0, 1.0, False, 0)
+    records, grid = [np.zeros(1, each) for each in (STEP, OPEN, LANE)], np.zeros((3, 1, 1))
+    steps, cells, lanes = records
+    slots, ticks = grid[0].astype("i8"), grid[0].astype("i4")
+    link(steps, cells, lanes, slots, grid.astype("f4"), ticks, grid > 0, 0)
+    close(steps, cells, lanes, True, 1.0, 1.0, False, 0)

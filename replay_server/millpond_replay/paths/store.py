@@ -1,20 +1,21 @@
 """What a path table holds."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 
 import numpy as np
-import torch
 
 from millpond_core.arrays import Array
 from millpond_core.batch import FlatBatch
 from millpond_core.chunk import Chunk
 from millpond_core.errors import ConfigError, MillpondError
 from millpond_core.spec import Spec, refuse
+from millpond_core.tree import Path
 from millpond_replay.paths import scan
 from millpond_replay.paths.ready import Parcel, ReadyQueue
 from millpond_replay.paths.storage import StepStorage
-from millpond_replay.rows import PADDING, grown
+from millpond_replay.rows import host
+from millpond_replay.rows.base import PADDING, grown
 from millpond_replay.settings import PathSettings
 from millpond_replay.store import Request, Store
 
@@ -38,6 +39,7 @@ class PathStore(Store):
     """A step is open, then ready, then reserved, then sampled; or it is dropped, and counted."""
 
     settings: PathSettings
+    storage: StepStorage  # once it has had a chunk
 
     def __init__(self, name: str, settings: PathSettings, spec: Spec | None) -> None:
         super().__init__(name, settings, spec)
@@ -46,12 +48,12 @@ class PathStore(Store):
         self.open = self.reserved = self.sampled = 0
         self.dropped = {"stale": 0, "writer_lost": 0, "server_lost": 0}
         self.lag = 0.0
-        self.storage = StepStorage(spec or Spec({}), self.device, settings.capacity)
-        self.steps = np.zeros(1, scan.STEP)
+        self.steps, self.cells = np.zeros(1, scan.STEP), np.zeros(1, scan.OPEN)
         self.steps["version"] = -1
         self.writers: dict[Hashable, OpenLanes] = {}
         self.serial = 0
         scan.compile_now()
+        host.compile_now()
 
     @property
     def held(self) -> int:
@@ -87,8 +89,9 @@ class PathStore(Store):
             )
         return True
 
-    def adopt(self, spec: Spec) -> None:
-        self.storage, self.spec = StepStorage(spec, self.device, self.settings.capacity), spec
+    def adopt(self, spec: Spec, share: Callable[[Path], float]) -> None:
+        self.storage = StepStorage(spec, self._backing(spec, share), self.settings.capacity)
+        self.spec, self.packed = spec, self.storage.backing.packed
 
     def open_writers(self) -> list[Hashable]:
         return list(self.writers)
@@ -100,11 +103,14 @@ class PathStore(Store):
         self.dropped["server_lost"] += chunk.steps
 
     def insert(self, writer: Hashable, chunk: Chunk) -> None:
-        if self.spec is None:
-            self.adopt(chunk.spec)
+        if self.packed is None:
+            self.adopt(self.spec or chunk.spec, chunk.probe)
         slots = self.storage.put(chunk)
         self.steps = grown(self.steps, self.storage.slot_count)
-        lanes = self.writers.setdefault(writer, OpenLanes(np.zeros(chunk.lanes, scan.LANE)))
+        if len(self.cells) <= (needed := self.open + chunk.steps):
+            self.cells = grown(self.cells, needed + needed // 4 + 1)
+        if (lanes := self.writers.get(writer)) is None:
+            lanes = self.writers[writer] = OpenLanes(np.zeros(chunk.lanes, scan.LANE))
         lanes.version = chunk.version
         numbers = np.zeros((3, *slots.shape), np.float32)
         ticks = np.ones(slots.shape, np.int32)
@@ -115,7 +121,7 @@ class PathStore(Store):
             if name in chunk:
                 column[:] = chunk[name]
         version = -1 if chunk.version is None else chunk.version
-        scan.link(self.steps, lanes.records, slots, numbers, ticks, flags, version)
+        scan.link(self.steps, self.cells, lanes.records, slots, numbers, ticks, flags, version)
         self.inserted += chunk.steps
         self.open += chunk.steps
         self._make_ready(self._close(lanes, cut=not self.settings.whole_episodes))
@@ -193,7 +199,7 @@ class PathStore(Store):
         return FlatBatch(
             self.storage.get(slots, self.spec.select(request.fields, self.name)),
             self.storage.get_state(slots[0]) if request.length else {},
-            {(name,): torch.from_numpy(array) for name, array in info.items()},
+            {(name,): array for name, array in info.items()},
         )
 
     def consume(self, reservation: Reservation) -> None:
@@ -229,7 +235,9 @@ class PathStore(Store):
         lam = settings.lam if self._has_values else 1.0
         monte_carlo = settings.returns == "monte_carlo"
         place = self.serial
-        slots = scan.close(self.steps, lanes.records, cut, settings.gamma, lam, monte_carlo, place)
+        slots = scan.close(
+            self.steps, self.cells, lanes.records, cut, settings.gamma, lam, monte_carlo, place
+        )
         self.serial += len(slots) + len(lanes.records)
         self.open -= len(slots)
         # Under a lag limit, what an older policy made goes first, or it would go stale in line.

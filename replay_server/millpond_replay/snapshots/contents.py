@@ -11,6 +11,7 @@ from pydantic import BaseModel
 from millpond_core.errors import ConfigError
 from millpond_core.proto import replay_pb2 as pb
 from millpond_core.spec import Field, Spec
+from millpond_core.tree import Path
 from millpond_replay.broker import Broker
 from millpond_replay.paths.saved import PathLoader, save_paths
 from millpond_replay.paths.store import PathStore
@@ -39,6 +40,7 @@ class _Writer(BaseModel):
 class _Table(BaseModel):
     settings: dict[str, Any]
     spec: SavedSpec | None
+    packed: list[tuple[Path, float]] | None  # as in `Store`
 
 
 class _Server(BaseModel):
@@ -66,7 +68,9 @@ def capture(broker: Broker, run: pb.Run, final: bool) -> Generator[Frame, None, 
         last_taken=records.last_taken,
         tables={
             store.name: _Table(
-                settings=store.settings.to_section(), spec=store.spec and SavedSpec.of(store.spec)
+                settings=store.settings.to_section(),
+                spec=store.spec and SavedSpec.of(store.spec),
+                packed=None if store.packed is None else [*store.packed.items()],
             )
             for store in stores
         },
@@ -123,7 +127,9 @@ def _restore(
             loaders[frame.table].load(frame)
         elif frame.table not in in_memory:
             store = broker.feeds[frame.table].store
-            loaders[frame.table] = _loader(store, specs[frame.table], frame, final)
+            loaders[frame.table] = _loader(
+                store, specs[frame.table], notes.tables[frame.table], frame, final
+            )
     require(loaders.keys() == specs.keys() - set(in_memory), "a table is missing")
     for loader in loaders.values():
         loader.finish()
@@ -166,11 +172,12 @@ def _frames_of(store: Store, final: bool) -> Generator[Frame, None, None]:
     return save_windows(store)
 
 
-def _loader(store: Store, spec: Spec | None, head: Frame, final: bool) -> Loader:
+def _loader(store: Store, spec: Spec | None, table: _Table, head: Frame, final: bool) -> Loader:
     if store.inserted:
         raise ConfigError(f'table "{store.name}" is not empty: give it another folder')
-    if spec and not store.spec:
-        store.adopt(spec)
+    if spec and table.packed is not None:
+        shares = dict(table.packed)
+        store.adopt(spec, lambda path: shares.get(path, 1.0))
     if isinstance(store, PathStore):
         return PathLoader(store, head, final)
     assert isinstance(store, WindowStore)

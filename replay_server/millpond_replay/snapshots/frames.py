@@ -17,12 +17,12 @@ SLAB_BYTES = 4 << 20
 class Frame(NamedTuple):
     kind: str
     notes: dict[str, Any]  # as JSON can hold
-    arrays: Mapping[Path, Array]
+    arrays: Mapping[Path, Any]  # they may be compressed when written, and are not when read
     table: str = ""
 
     def column(self, path: Path, like: spec.Field, count: int | None = None) -> Array:
         """An array of rows, refused unless it is what is expected."""
-        array = self.arrays[path]
+        array: Array = self.arrays[path]
         rows = len(array) if count is None else count
         require(
             (array.dtype, array.shape) == (DTYPES[like.dtype], (rows, *like.shape)),

@@ -2,56 +2,45 @@
 
 from collections.abc import Mapping, Sequence
 
-import torch
-from torch import Tensor
+import numpy as np
 
+from millpond_core.arrays import Array
+from millpond_core.columns import Column
 from millpond_core.spec import Field
 from millpond_core.tree import Path
-from millpond_replay.rows import Rows
-
-_MASK: Path = ("mask",)
-_KEY: Path = ("key",)
+from millpond_replay.rows.base import Backing
 
 
 class Archive:
     def __init__(
-        self, fields: Mapping[Path, Field], window: int, capacity: int, device: torch.device
+        self, fields: Mapping[Path, Field], window: int, capacity: int, backing: Backing
     ) -> None:
-        self.capacity, self.added, self._device = capacity, 0, device
-        self.fields = {
-            path: Field(each.dtype, (window, *each.shape)) for path, each in fields.items()
-        }
-        self._columns = Rows(self.fields, device, capacity + 1)
-        notes = {_MASK: Field("bool", (window,)), _KEY: Field("int64")}
-        self._notes = Rows(notes, device, capacity + 1)
-
-    @staticmethod
-    def bytes_a_window(fields: Mapping[Path, Field], window: int) -> int:
-        return 8 + window * (1 + sum(field.nbytes for field in fields.values()))
+        self.capacity, self.added, self._window = capacity, 0, window
+        self.fields = {path: Field(f.dtype, (window, *f.shape)) for path, f in fields.items()}
+        self._rows = backing.rows(fields, capacity * window + 1)
+        self._masks, self._keys = np.zeros((capacity, window), bool), np.zeros(capacity, np.int64)
 
     @property
     def held(self) -> int:
         return min(self.added, self.capacity)
 
-    def add(self, columns: Mapping[Path, Tensor], mask: Tensor, keys: Tensor) -> None:
+    def add(self, columns: Mapping[Path, Column], mask: Array, keys: Array) -> None:
         """Of at most `capacity` windows."""
-        numbers = torch.arange(self.added, self.added + len(keys), device=self._device)
-        slots = numbers % self.capacity + 1
-        self._columns.put_tensors(slots, columns)
-        self._notes.put_tensors(slots, {_MASK: mask, _KEY: keys})
+        places = np.arange(self.added, self.added + len(keys)) % self.capacity
+        self._rows.put(self._slots(places), columns)
+        self._masks[places], self._keys[places] = mask, keys
         self.added += len(keys)
 
     def draw(
-        self, count: int, paths: Sequence[Path], generator: torch.Generator
-    ) -> tuple[dict[Path, Tensor], Tensor, Tensor]:
+        self, count: int, paths: Sequence[Path], generator: np.random.Generator
+    ) -> tuple[dict[Path, Column], Array, Array]:
         """Columns, mask and keys, uniformly."""
-        ages = torch.randint(self.held, (count,), generator=generator, device=self._device)
-        return self.get(self.added - 1 - ages, paths)
+        return self.get(self.added - 1 - generator.integers(self.held, size=count), paths)
 
-    def get(
-        self, numbers: Tensor, paths: Sequence[Path]
-    ) -> tuple[dict[Path, Tensor], Tensor, Tensor]:
+    def get(self, numbers: Array, paths: Sequence[Path]) -> tuple[dict[Path, Column], Array, Array]:
         """Windows are numbered in the order in which they were added."""
-        slots = numbers % self.capacity + 1
-        notes = self._notes.get(slots, [_MASK, _KEY])
-        return self._columns.get(slots, paths), notes[_MASK], notes[_KEY]
+        places = numbers % self.capacity
+        return self._rows.get(self._slots(places), paths), self._masks[places], self._keys[places]
+
+    def _slots(self, places: Array) -> Array:
+        return np.asarray(places[:, None] * self._window + np.arange(1, self._window + 1))

@@ -65,7 +65,7 @@ class WindowFeed(Feed):
             batch, counts = self.store.draw(sampler.request)
             sampler.batches_sent += 1
             sampler.held.append((sampler.batches_sent, counts))
-            sampler.peer.batch(sampler.batches_sent, batch)
+            sampler.peer.batch(sampler.batches_sent, batch, self.store.settings.compress)
         return True
 
     def _answer(self, sampler: SamplerSession, now: float, finished: bool) -> None:

@@ -5,14 +5,15 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 
 import numpy as np
-import torch
-from torch import Tensor
 
-from millpond_core.arrays import DTYPES, Array, as_words
+from millpond_core.arrays import Array, as_words
 from millpond_core.chunk import Chunk
+from millpond_core.columns import Column
+from millpond_core.compression import is_packed
 from millpond_core.spec import Field
 from millpond_core.tree import Path
-from millpond_replay.rows import PADDING, Pool, rows_of
+from millpond_replay.rows.base import PADDING, Backing, rows_of
+from millpond_replay.rows.pool import Pool
 
 
 @dataclass
@@ -26,11 +27,11 @@ class _Tails:
 
 class Following:
     def __init__(
-        self, path: Path, base: Path, field: Field, capacity: int, device: torch.device
+        self, path: Path, base: Path, field: Field, capacity: int, backing: Backing
     ) -> None:
         self.path, self.base, self.field, self._capacity = path, base, field, capacity
-        self._pool = Pool({path: field}, device, capacity)
-        self._cells = torch.zeros(capacity + 1, dtype=torch.int32, device=device)  # by slot
+        self._pool = Pool({path: field}, backing, capacity)
+        self._cells = np.zeros(capacity + 1, np.int32)  # by slot
         self._tails: dict[Hashable, _Tails] = {}
         self._kept: deque[tuple[int, Array]] = deque()  # cells, of steps numbered below the int
 
@@ -40,7 +41,7 @@ class Following:
         while self._kept and self._kept[0][0] <= head - self._capacity:
             self._pool.give_back(self._kept.popleft()[1])
         if writer not in self._tails:
-            values = np.zeros((lanes, *self.field.shape), DTYPES[self.field.dtype])
+            values = np.zeros_like(chunk.columns[self.base][0])
             self._tails[writer] = _Tails(
                 np.zeros(lanes, np.int64), np.zeros(lanes, np.int64), values
             )
@@ -49,7 +50,7 @@ class Following:
 
         steps, values = self._differing(chunk)
         cells = self._pool.take(len(steps))
-        self._pool.put(cells, {self.path: values})
+        self._pool.rows.put(cells, {self.path: values})
         place = np.cumsum(chunk.real.ravel())[steps] - 1
         by_step = np.zeros(chunk.steps, np.int32)
         by_step[place] = cells
@@ -65,26 +66,20 @@ class Following:
         if tails := self._tails.pop(writer, None):
             self._keep(tails.cells[tails.cells != PADDING], head)
 
-    def gather(self, slots: Tensor, following_x: Tensor) -> Tensor:
-        """`following_x` is X of the step after each slot's, or zeros where there is none."""
-        if following_x.numel() == 0:
-            return following_x
-        cells = self._cells[slots]
-        own = self._pool.get(cells, [self.path])[self.path]
-        # As bytes, because `where` does not take every dtype.
-        own, other = (x.view(*slots.shape, -1).view(torch.uint8) for x in (own, following_x))
-        chosen = torch.where((cells != PADDING)[..., None], own, other)
-        return chosen.view(following_x.dtype).view(following_x.shape)
+    def patch(self, following_x: Column, slots: Array) -> None:
+        """Turns X of the step after each slot's, or zeros where there is none, into next_X."""
+        places = np.flatnonzero(cells := self._cells[slots].ravel())
+        self._pool.rows.patch(following_x, places, cells[places], self.path)
 
-    def has_own(self, slots: Tensor) -> Tensor:
-        return self._cells[slots] != PADDING
+    def has_own(self, slots: Array) -> Array:
+        return np.asarray(self._cells[slots] != PADDING)
 
     def load(self, numbers: Array, values: Array) -> None:
         """Gives steps, by their rising numbers, a next_X of their own."""
         if len(numbers):
             cells = self._pool.take(len(numbers))
-            self._pool.put(cells, {self.path: values})
-            self._set(numbers, cells.astype(np.int32))
+            self._pool.rows.put(cells, {self.path: values})
+            self._set(numbers, cells)
             self._keep(cells, int(numbers[-1]) + 1)
 
     def _settle(self, tails: _Tails, chunk: Chunk, first: int) -> None:
@@ -93,7 +88,10 @@ class Following:
         if len(lanes) == 0:
             return
         arrived = chunk.columns[self.base][chunk.real.argmax(axis=0)[lanes], lanes]
-        same = (as_words(arrived) == as_words(tails.values[lanes])).all(axis=1)
+        if is_packed(arrived):
+            same = arrived == tails.values[lanes]
+        else:
+            same = (as_words(arrived) == as_words(tails.values[lanes])).all(axis=1)
         cells, numbers = tails.cells[lanes], tails.numbers[lanes]
         tails.cells[lanes] = PADDING
         alive = numbers[same & (numbers >= first - self._capacity)]
@@ -113,8 +111,7 @@ class Following:
         return steps, values
 
     def _set(self, numbers: Array, cells: Array) -> None:
-        slots = torch.from_numpy(numbers % self._capacity + 1).to(self._cells.device)
-        self._cells.index_copy_(0, slots, torch.from_numpy(cells).to(self._cells.device))
+        self._cells[numbers % self._capacity + 1] = cells
 
     def _keep(self, cells: Array, below: int) -> None:
         if len(cells):

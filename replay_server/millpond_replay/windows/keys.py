@@ -3,8 +3,7 @@
 From the top: the sign and six bits for a shard, all zero; 11 bits of epoch; 46 of step number.
 """
 
-import torch
-from torch import Tensor
+import numpy as np
 
 from millpond_core.arrays import Array
 
@@ -28,14 +27,14 @@ class Keys:
             if first >= covering
         ]
 
-    def of(self, numbers: Tensor) -> Tensor:
+    def of(self, numbers: Array) -> Array:
         keys = numbers + (self._epochs[0] << _NUMBER_BITS)
         for first, epoch in list(self._epochs.items())[1:]:
-            keys = torch.where(numbers >= first, numbers + (epoch << _NUMBER_BITS), keys)
+            keys = np.where(numbers >= first, numbers + (epoch << _NUMBER_BITS), keys)
         return keys
 
     def numbers(self, keys: Array) -> Array:
         """-1 for a key that this table cannot have given out."""
         numbers = keys & (1 << _NUMBER_BITS) - 1
-        numbers[self.of(torch.from_numpy(numbers)).numpy() != keys] = -1
+        numbers[self.of(numbers) != keys] = -1
         return numbers

@@ -1,7 +1,6 @@
 """One writer's lanes: which step follows which, and which windows are ready.
 
-Steps are known by their numbers, which count all that a table has stored. This runs on the host,
-where chunks arrive.
+Steps are known by their numbers, which count all that a table has stored.
 """
 
 import numpy as np
@@ -10,8 +9,6 @@ from millpond_core.arrays import Array
 from millpond_core.chunk import Chunk
 from millpond_replay.kernel import kernel
 
-NONE = -1
-
 
 class Lanes:
     def __init__(self, lanes: int, window: int) -> None:
@@ -19,10 +16,12 @@ class Lanes:
         self.recent = np.zeros((lanes, window), np.int64)  # a ring of each lane's last steps
         self.episode = np.zeros(lanes, np.int64)  # steps so far in each lane's episode
 
-    def add(self, chunk: Chunk, first: int) -> tuple[Array, Array]:
-        """The step before each real one, or NONE; and the starts of windows that are now ready."""
-        real, ended = np.ascontiguousarray(chunk.real), np.ascontiguousarray(chunk.ended)
-        return _add(self.recent, self.episode, real, ended, first)
+    def add(self, chunk: Chunk, first: int, links: Array) -> Array:
+        """Links the chunk's real steps, numbered from `first`, by slot. Returns the slots where
+        windows start that are now ready.
+        """
+        real, ended = np.array(chunk.real, order="C"), np.array(chunk.ended, order="C")
+        return _add(self.recent, self.episode, real, ended, first, chunk.steps, links)
 
     def unfinished(self) -> Array:
         """The starts of the windows that still wait for steps."""
@@ -32,30 +31,55 @@ class Lanes:
 
 
 def compile_now() -> None:
-    flags = np.zeros((1, 1), bool)
-    _add(np.zeros((1, 1), np.int64), np.zeros(1, np.int64), flags, flags, 0)
+    flags, links = np.zeros((1, 1), bool), np.zeros(2, np.int32)
+    _add(np.zeros((1, 1), np.int64), np.zeros(1, np.int64), flags, flags, 0, 0, links)
+    follow(links, np.zeros(1, np.int64), 1)
+
+
+@kernel
+def follow(links: Array, starts: Array, window: int) -> Array:
+    """The slots of windows, [N, window]. Step by step, so that they wait for memory together."""
+    slots = np.empty((len(starts), window), np.int64)
+    for each in range(len(starts)):
+        slots[each, 0] = starts[each]
+    for t in range(1, window):
+        for each in range(len(starts)):
+            slots[each, t] = links[slots[each, t - 1]]
+    return slots
 
 
 @kernel
 def _add(
-    recent: Array, episode: Array, real: Array, ended: Array, first: int
-) -> tuple[Array, Array]:
-    window = recent.shape[1]
-    previous = np.empty(real.size, np.int64)
+    recent: Array, episode: Array, real: Array, ended: Array, first: int, steps: int, links: Array
+) -> Array:
+    window, capacity = recent.shape[1], len(links) - 1
+    oldest = max(first + steps - capacity, 0)
+    lap = oldest - oldest % capacity  # the number of a step in the first slot
+
+    def slot_of(number: int) -> int:
+        return number - lap + 1 - (capacity if number - lap >= capacity else 0)
+
+    places = episode % window  # in `recent`, of each lane's next step
     ready = np.empty(real.size + recent.size, np.int64)
-    steps = found = 0
+    number, found = first, 0
     for t in range(real.shape[0]):
         for b in range(real.shape[1]):
             if not real[t, b]:
                 continue
-            previous[steps] = recent[b, (episode[b] - 1) % window] if episode[b] else NONE
-            recent[b, episode[b] % window] = first + steps
-            steps += 1
+            links[slot_of(number)] = 0
+            previous = recent[b, places[b] - 1]
+            if episode[b] and previous >= oldest:
+                links[slot_of(previous)] = slot_of(number)
+            recent[b, places[b]] = number
+            places[b] = places[b] + 1 if places[b] + 1 < window else 0
+            number += 1
             episode[b] += 1
-            full = episode[b] - window  # the place in the episode of the window that just filled
-            for place in range(max(full, 0), episode[b] if ended[t, b] else full + 1):
-                ready[found] = recent[b, place % window]
-                found += 1
+            # The window that has just filled; and at an episode's end, the shorter ones too.
+            for age in range(min(episode[b], window), 0 if ended[t, b] else window - 1, -1):
+                start = recent[b, places[b] - age]
+                if start >= oldest:
+                    ready[found] = slot_of(start)
+                    found += 1
             if ended[t, b]:
-                episode[b] = 0
-    return previous[:steps], ready[:found]
+                episode[b] = places[b] = 0
+    return ready[:found]

@@ -1,15 +1,14 @@
 """A window table in a snapshot: its steps by number, whatever their slots and device."""
 
-import zlib
 from collections.abc import Generator, Iterator
 from typing import Any
 
 import numpy as np
-import torch
 from pydantic import BaseModel
 from pydantic import Field as Bounds
 
-from millpond_core.arrays import Array, to_numpy, to_tensor
+from millpond_core.arrays import Array
+from millpond_core.columns import on_host
 from millpond_core.errors import MillpondError
 from millpond_core.spec import Field
 from millpond_core.tree import Path
@@ -30,7 +29,7 @@ class _Head(BaseModel):
     updates: Count
     stale_updates: Count
     epochs: list[tuple[Count, Count]]
-    generator_device: str
+    generator: dict[str, Any]
     highest: float = Bounds(1.0, gt=0, le=float(np.finfo(np.float32).max))
     marked: dict[str, Count] = {}
     unscored: Count = 0
@@ -50,9 +49,8 @@ def save_windows(store: WindowStore) -> Generator[Frame, None, None]:
         updates=store.updates,
         stale_updates=store.stale_updates,
         epochs=store.keys.since(store.inserted - store.held),
-        generator_device=store.device.type,
+        generator=dict(store.generator.bit_generator.state),
     )
-    arrays["generator",] = store.generator.get_state().numpy()
     if contents is None:
         yield Frame("windows", head.model_dump(), arrays)
         return
@@ -83,11 +81,11 @@ def _steps(
         if store.pin is not pin:
             raise MillpondError("the disk held writers back for too long")
         numbers = np.arange(first, min(first + size, end))
-        arrays, slots = ring.export(numbers, end), torch.from_numpy(ring.slots(numbers))
-        arrays["priority",] = priorities = to_numpy(index.priorities[slots])
+        arrays, slots = on_host(ring.export(numbers, end)), ring.slots(numbers)
+        arrays["priority",] = priorities = index.priorities[slots]
         priorities[np.isin(numbers, unfinished)] = NOT_READY
         if index.ranked:
-            arrays["rank",] = to_numpy(index.ranks[slots])
+            arrays["rank",] = index.ranks[slots]
         pin.move(first + len(numbers))
         if pin.number == end:
             store.pin = None
@@ -97,10 +95,10 @@ def _steps(
 def _archived(mark: str, archive: Archive, end: int) -> Iterator[Frame]:
     first, size = 0, slab(archive.fields)
     while (first := max(first, archive.added - archive.held)) < end:
-        numbers = torch.arange(first, first := min(first + size, end))
+        numbers = np.arange(first, first := min(first + size, end))
         columns, mask, keys = archive.get(numbers, [*archive.fields])
-        tensors = grouped("fields", columns) | {("mask",): mask, ("key",): keys}
-        yield Frame("archive", {"mark": mark}, {p: to_numpy(each) for p, each in tensors.items()})
+        columns = grouped("fields", columns) | {("mask",): mask, ("key",): keys}
+        yield Frame("archive", {"mark": mark}, on_host(columns))
 
 
 class WindowLoader:
@@ -113,15 +111,12 @@ class WindowLoader:
         store.limiter.added, store.limiter.drawn = head.ready_so_far, sum(head.served.values())
         for first, epoch in head.epochs:
             store.keys.begin(epoch, first)
-        state = frame.column(("generator",), Field("uint8"))
-        if head.generator_device == store.device.type:
-            store.generator.set_state(torch.from_numpy(state.copy()))
-        else:  # the two kinds of device have different generators
-            store.generator.manual_seed(zlib.crc32(state.tobytes()))
+        store.generator.bit_generator.state = head.generator
         self._next = store.inserted - store.held
         if (contents := store.contents) is None:
             return
-        contents.ring.head, contents.index.highest = head.inserted, head.highest
+        contents.ring.head = head.inserted
+        contents.index.raise_highest(head.highest)
         contents.marked |= head.marked
         contents.unscored, window = head.unscored, store.settings.window
         for number, writer in enumerate(head.writers):
@@ -142,8 +137,8 @@ class WindowLoader:
             mask = frame.column(("mask",), Field("bool", [store.settings.window]), len(keys))
             require(len(keys) <= archive.capacity, "an archive has too many windows")
             columns = frame.columns("fields", archive.fields, len(keys))
-            tensors = {path: self._tensor(column) for path, column in columns.items()}
-            archive.add(tensors, self._tensor(mask), self._tensor(keys))
+            archive.add(columns, mask, keys)
+            contents.backing.flush()
             return
         priorities = frame.column(("priority",), _FLOATS)
         ranks = frame.column(("rank",), _FLOATS, len(priorities)) if contents.index.ranked else None
@@ -152,9 +147,7 @@ class WindowLoader:
         require(self._next <= store.inserted and np.isfinite(priorities).all(), "steps are wrong")
         contents.ring.load(numbers, frame)
         contents.index.load(contents.ring.slots(numbers), priorities, ranks)
+        contents.backing.flush()
 
     def finish(self) -> None:
         require(self._next == self._store.inserted, "steps are missing")
-
-    def _tensor(self, array: Array) -> Any:
-        return to_tensor(array).to(self._store.device)

@@ -2,22 +2,24 @@
 
 import math
 import time
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from functools import partial
 
-import torch
+import numpy as np
 
 from millpond_core.arrays import Array
 from millpond_core.batch import FlatBatch
 from millpond_core.chunk import Chunk
+from millpond_core.columns import joined
 from millpond_core.errors import ConfigError
 from millpond_core.limits import check_size
 from millpond_core.spec import Spec, refuse
 from millpond_core.tree import Path, dotted
+from millpond_replay.rows import host
 from millpond_replay.scorers.base import Scorer, marks_of
 from millpond_replay.settings import EVENT, RING, WindowSettings, check_shares
 from millpond_replay.store import Request, Store
-from millpond_replay.windows import lanes
+from millpond_replay.windows import lanes, sum_tree
 from millpond_replay.windows.contents import Contents, Part, plain_info
 from millpond_replay.windows.keys import Keys
 from millpond_replay.windows.limiter import Limiter
@@ -56,14 +58,18 @@ class WindowStore(Store):
         self.served = dict.fromkeys(self.sources, 0)
         self.updates = self.stale_updates = 0
         self.pin: Pin | None = None
-        self.generator = generator = torch.Generator(self.device)
-        generator.manual_seed(generator.seed() if settings.seed is None else settings.seed)
+        self.generator = generator = np.random.default_rng(settings.seed)
         self._make = partial(
             Contents, name, settings, scorer=scorer, keys=self.keys, generator=generator
         )
-        self.contents = self._make(spec) if spec else None
+        self.contents: Contents | None = None
         self._offered: tuple[Spec, Contents] | None = None  # for a first chunk that is not in yet
-        lanes.compile_now()
+        if spec:
+            self.adopt(spec, lambda _: 0.0)
+            if self.packed:  # it might fit; a first chunk will show how well its fields compress
+                self.contents = self.packed = None
+        for module in (host, lanes, sum_tree):
+            module.compile_now()
 
     @property
     def held(self) -> int:
@@ -79,10 +85,13 @@ class WindowStore(Store):
                 f'{chunk.lanes} lanes would overwrite their windows in table "{self.name}" before '
                 f"those had {window} steps: raise its capacity to {window * chunk.lanes} or more"
             )
-        if self.spec is None and not (self._offered and self._offered[0] == chunk.spec):
+        if self.contents is None and not (self._offered and self._offered[0] == chunk.spec):
             self._offered = None
             try:
-                self._offered = chunk.spec, self._make(chunk.spec)
+                self._offered = (
+                    chunk.spec,
+                    self._make(chunk.spec, self._backing(chunk.spec, chunk.probe)),
+                )
             except ConfigError as error:
                 refuse(str(error).removesuffix("."))
 
@@ -99,8 +108,9 @@ class WindowStore(Store):
             self.pin = None
         return self.pin is not None
 
-    def adopt(self, spec: Spec) -> None:
-        self.contents, self.spec = self._make(spec), spec
+    def adopt(self, spec: Spec, share: Callable[[Path], float]) -> None:
+        self.contents = self.contents or self._make(spec, self._backing(spec, share))
+        self.spec, self.packed = spec, self.contents.backing.packed
 
     def open_writers(self) -> list[Hashable]:
         return list(self.contents.ring.writers) if self.contents else []
@@ -108,6 +118,7 @@ class WindowStore(Store):
     def insert(self, writer: Hashable, chunk: Chunk) -> None:
         if self._offered:
             (self.spec, self.contents), self._offered = self._offered, None
+            self.packed = self.contents.backing.packed
         assert self.contents
         self.limiter.added += self.contents.insert(writer, chunk)
         self.inserted += chunk.steps
@@ -133,6 +144,8 @@ class WindowStore(Store):
         self.settings.check_batch(request.size, self.name)
         if self.contents:
             self._paths(request)
+        elif self.spec:
+            self.spec.select(request.fields, self.name)
         self.limiter.expect(request.size)
 
     def can_draw(self, request: Request) -> bool:
@@ -171,8 +184,8 @@ class WindowStore(Store):
 
     def top(self, request: Request) -> FlatBatch:
         if self.contents is None:
-            mask = torch.zeros((0, self.settings.window), dtype=torch.bool)
-            return self._joined([({}, plain_info(mask, torch.zeros(0, dtype=torch.int64)))])
+            mask = np.zeros((0, self.settings.window), bool)
+            return self._joined([({}, plain_info(mask, np.zeros(0, np.int64)))])
         slots = self.contents.index.top(request.size or 0)
         paths = self._paths(Request(len(slots) or None, fields=request.fields, shares={}))
         return self._joined([self.contents.listed(slots, paths)])
@@ -211,6 +224,6 @@ class WindowStore(Store):
     def _joined(self, parts: list[Part]) -> FlatBatch:
         (columns, info), *more = parts
         if more:
-            columns = {path: torch.cat([each[path] for each, _ in parts]) for path in columns}
-            info = {name: torch.cat([each[name] for _, each in parts]) for name in info}
+            columns = {path: joined([each[path] for each, _ in parts]) for path in columns}
+            info = {name: np.concatenate([each[name] for _, each in parts]) for name in info}
         return FlatBatch(columns, {}, {(name,): each for name, each in info.items()}, self.sources)

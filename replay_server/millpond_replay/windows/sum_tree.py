@@ -1,46 +1,82 @@
-"""Draws in proportion to mass, in O(log size), on any device."""
-
-import itertools
+"""Draws in proportion to mass, in O(log size)."""
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from millpond_core.arrays import Array
+from millpond_replay.kernel import kernel
 
-FAN = 32
-"""Children of a node. A wide tree is shallow, and each level costs a few torch calls."""
+FAN = 16
+"""Children of a node. As leaves they fill one cache line."""
 
 
 class SumTree:
     """A sum is always made afresh from its children, in float64, so errors never add up."""
 
-    def __init__(self, size: int, dtype: torch.dtype, device: torch.device) -> None:
+    def __init__(self, size: int) -> None:
         self.total = 0.0
-        self._levels: list[Tensor] = []
-        while size > 1 or not self._levels:
-            size = -(-size // FAN)
-            self._levels.append(torch.zeros((size, FAN), dtype=dtype, device=device))
-            dtype = torch.float64
-        self.leaves = self._levels[0].view(-1)
+        nodes = -(-size // FAN)
+        self.leaves, starts = np.zeros(nodes * FAN, np.float32), [0]
+        while nodes > 1:
+            nodes = -(-nodes // FAN)
+            starts.append(starts[-1] + nodes * FAN)
+        self._starts, self._sums = np.array(starts), np.zeros(starts[-1] + 1)  # the root is last
 
     def refresh(self, changed: Array) -> None:
         """To be called after writing to `leaves`, with the places written."""
-        for lower, upper in itertools.pairwise(self._levels):
-            changed = changed // FAN
-            changed = np.unique(changed[np.diff(changed, prepend=-1) != 0])  # most come in runs
-            index = torch.from_numpy(changed).to(lower.device)
-            sums = lower.index_select(0, index).sum(1, dtype=torch.float64)
-            upper.view(-1).index_copy_(0, index, sums)
-        self.total = float(self._levels[-1].sum(dtype=torch.float64))
+        _refresh(self.leaves, self._sums, self._starts, changed.astype(np.int64))
+        self.total = float(self._sums[-1])
 
-    def draw(self, count: int, generator: torch.Generator) -> Tensor:
+    def draw(self, count: int, generator: np.random.Generator) -> Array:
         """With replacement. Each level has a random number of its own, so none runs out of bits."""
-        device, shape = self.leaves.device, (len(self._levels), count, 1)
-        chances = torch.rand(shape, generator=generator, dtype=torch.float64, device=device)
-        nodes = torch.zeros(count, dtype=torch.int64, device=device)
-        for level, chance in zip(reversed(self._levels), chances, strict=True):
-            running = level.index_select(0, nodes).cumsum(1, dtype=torch.float64)
-            child = torch.searchsorted(running, chance * running[:, -1:], right=True)
-            nodes = nodes * FAN + child.squeeze(1)
-        return nodes
+        chances = generator.random((len(self._starts), count))
+        return _descend(self.leaves, self._sums, self._starts, chances)
+
+
+def compile_now() -> None:
+    tree = SumTree(1)
+    tree.refresh(np.zeros(1))
+    tree.draw(0, np.random.default_rng())
+
+
+@kernel
+def _add_up(children: Array, parents: Array, nodes: Array) -> Array:
+    """Returns the parents of `nodes`, in their place. Nodes mostly come in runs."""
+    count, last = 0, -1
+    for node in nodes:
+        parent = node // FAN
+        if parent != last:
+            total = 0.0
+            for child in range(parent * FAN, (parent + 1) * FAN):
+                total += children[child]
+            parents[parent] = total
+            nodes[count] = last = parent
+            count += 1
+    return nodes[:count]
+
+
+@kernel
+def _refresh(leaves: Array, sums: Array, starts: Array, nodes: Array) -> None:
+    nodes = _add_up(leaves, sums, nodes)
+    for level in range(1, len(starts)):
+        nodes = _add_up(sums[starts[level - 1] :], sums[starts[level] :], nodes)
+
+
+@kernel
+def _choose(children: Array, parents: Array, nodes: Array, chances: Array) -> None:
+    for draw in range(len(nodes)):
+        first, target = nodes[draw] * FAN, chances[draw] * parents[nodes[draw]]
+        running, passed = 0.0, 0
+        for child in range(first, first + FAN - 1):
+            running += children[child]
+            passed += running <= target
+        nodes[draw] = first + passed
+
+
+@kernel
+def _descend(leaves: Array, sums: Array, starts: Array, chances: Array) -> Array:
+    """Level by level, so that the draws wait for memory together."""
+    nodes = np.zeros(chances.shape[1], np.int64)
+    for level in range(len(starts) - 1, 0, -1):
+        _choose(sums[starts[level - 1] :], sums[starts[level] :], nodes, chances[level])
+    _choose(leaves, sums, nodes, chances[0])
+    return nodes
