@@ -1,4 +1,5 @@
 PYTHON ?= python3
+DEVICE ?= cpu
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 GENERATED := millpond_core/proto
@@ -43,9 +44,11 @@ learning: .venv/.dev examples/gallery/gallery.so
 	$(BIN)/python benchmarks/learning.py
 	$(BIN)/python benchmarks/world_model.py
 
-bench: .venv/.dev benchmarks/n_body.so
+# The peers need Python 3.11 and 7 GB, and Reverb needs iproute2.
+bench: .venv/.dev .venv-reverb/.peer .venv-torchrl/.peer benchmarks/n_body.so
+	$(BIN)/python benchmarks/speed/compare.py --device $(DEVICE) $(if $(CHART),--chart $(CHART))
+	$(BIN)/python benchmarks/speed/scaling.py --device $(DEVICE)
 	$(BIN)/python benchmarks/runners.py
-	$(BIN)/python benchmarks/training_speed.py
 	$(BIN)/python benchmarks/actor_scaling.py
 
 # The include path is mapped so that the generated modules import each other from inside core.
@@ -68,13 +71,18 @@ $(BIN)/python:
 	@touch $@
 
 .venv/.dev: pyproject.toml constraints.txt | $(BIN)/python
-	$(INSTALL) --editable '.[dev,envpool]'
+	$(INSTALL) --editable '.[dev,envpool,tensorboard]'
 	@touch $@ .venv/.base
 
 # The generator needs an older protobuf than the one we run with, so it lives apart.
 .venv-proto/.done: proto/requirements.txt
 	$(PYTHON) -m venv .venv-proto
 	.venv-proto/bin/python -m pip install --quiet --requirement $<
+	@touch $@
+
+.venv-%/.peer: benchmarks/speed/%.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet --requirement $<
 	@touch $@
 
 %.so: %.c actor/millpond_actor/include/millpond.h

@@ -59,10 +59,10 @@ class Chunk:
             _outline({path: each.values for path, each in sparse.items()}, packed or {}),
             _outline(self.state, {}),
         )
-        self.real = np.ones((self.length, self.lanes), bool)
+        self.real, self.steps = np.ones((self.length, self.lanes), bool), self.length * self.lanes
         if ("skip",) in self.columns:
             self.real = ~self._convert("skip")
-        self.steps = int(np.count_nonzero(self.real))
+            self.steps = int(np.count_nonzero(self.real))
         for name in RESERVED:
             if (name,) in self.columns:
                 self.columns[name,] = self._convert(name)

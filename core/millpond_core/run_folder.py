@@ -5,12 +5,14 @@ from typing import Any
 
 CHECKPOINT = "checkpoint.safetensors"
 CONFIG = "config.toml"
+CURVE = "learning-curve.png"
 ENVIRONMENT = "environment.json"
 LEDGER = "replay-ledger.json"
 METRICS = "metrics.jsonl"
 POLICY = "policy.safetensors"
 SNAPSHOTS = "snapshots"
 SUMMARY = "summary.json"
+TENSORBOARD = "tensorboard"
 SERVER_STATUS = "replay-server.json"
 
 FORMAT_VERSION = 1

@@ -12,3 +12,6 @@ SERVER_FAULT = "the replay server failed"
 """Begins the details of a call that met a fault in the server, and is not to be made again."""
 
 NAME_TAKEN = "has another publisher, which is still live"
+
+MOST_BUNDLED = 64
+"""Messages in one bundle."""

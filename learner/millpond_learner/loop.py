@@ -199,6 +199,8 @@ def _save(job: Job, algorithm: Algorithm, report: Report, last: bool = False) ->
         if last:
             raise MillpondError(fault) from None
         log.warning("%s", fault)
+    if report.latest:
+        report.draw(last)
 
 
 def _restore(job: Job, algorithm: Algorithm, saved: Any) -> None:

@@ -1,5 +1,6 @@
 """Adam, with gradient clipping and a learning rate that can fall linearly to zero."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -23,6 +24,8 @@ class Optimizer:
             (torch.zeros_like(p), torch.zeros_like(p), torch.zeros((), device=p.device))
             for p in self._parameters
         ]
+        # The kernel walks a gradient in its parameter's memory order, and overwrites it.
+        self._gradients = [torch.empty_like(p) for p in self._parameters]
         self._skips: list[Tensor] = []
 
     def count_steps(self) -> tuple[int, int]:
@@ -49,19 +52,23 @@ class Optimizer:
         the loss or a gradient is not finite.
         """
         found = torch.autograd.grad(loss, self._parameters, allow_unused=True)
+        self.apply(loss, dict(zip(self._parameters, found, strict=True)))
+
+    def apply(self, loss: Tensor | float, by_parameter: Mapping[Tensor, Tensor | None]) -> None:
         used = [
-            (parameter, _laid_out_like(parameter, gradient), *moments)
-            for parameter, gradient, moments in zip(
-                self._parameters, found, self._moments, strict=True
+            (gradient, parameter, own, *moments)
+            for parameter, own, moments in zip(
+                self._parameters, self._gradients, self._moments, strict=True
             )
-            if gradient is not None
+            if (gradient := by_parameter[parameter]) is not None
         ]
-        parameters, gradients, firsts, seconds, counts = map(list, zip(*used, strict=True))
+        given, parameters, gradients, firsts, seconds, counts = map(list, zip(*used, strict=True))
         with torch.no_grad():
-            norm = torch.cat([gradient.reshape(-1) for gradient in gradients]).norm().float()
+            torch._foreach_copy_(gradients, given)
+            norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients))).float()
             limit = self._settings.max_grad_norm
             excess = None if limit is None else (norm / limit).clamp(min=1)
-            self._skips.append((~(norm + loss).isfinite()).float())
+            self._skips.append(((norm + loss) * 0).isnan().float())
             adam(
                 *(parameters, gradients, firsts, seconds, [], counts),
                 fused=True,
@@ -75,8 +82,3 @@ class Optimizer:
                 amsgrad=False,
                 maximize=False,
             )
-
-
-def _laid_out_like(parameter: Tensor, gradient: Tensor) -> Tensor:
-    """The kernel walks both in memory order, and overwrites the gradient, which may be shared."""
-    return torch.empty_like(parameter).copy_(gradient)

@@ -1,14 +1,14 @@
 """Proximal policy optimisation (Schulman et al. 2017)."""
 
-import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
 
 from millpond_core.batch import Batch
 from millpond_core.errors import MillpondError
-from millpond_learner import losses
+from millpond_learner import direct_ppo, losses
 from millpond_learner.batches import minibatches, with_advantage
 from millpond_learner.gradient_algorithm import GradientAlgorithm
 from millpond_learner.settings import PPOSettings
@@ -30,18 +30,28 @@ class PPO(GradientAlgorithm):
             share = losses.shares(batch.info.mask)
             batch = with_advantage(batch, losses.standardized(batch.info.advantage, share))
         rate = self._optimizer.schedule(progress)
-        epochs = (minibatches(batch, settings.minibatch_size) for _ in range(settings.epochs))
-        history: list[torch.Tensor] = []
-        for minibatch in itertools.chain.from_iterable(epochs):
-            loss, figures = self._loss(minibatch)
+        steps = self._gradient_steps(batch)
+        if direct_ppo.fits(self.policy):
+            steps = direct_ppo.gradient_steps(self.policy, batch, settings, self._optimizer)
+        history: list[dict[str, Any]] = []
+        for figures, step in steps:
             # Lag alone can put a batch past the limit, so the first step is always taken.
             if history and settings.target_kl is not None and figures["kl"] > settings.target_kl:
                 break
-            self._optimizer.step(loss)
-            history.append(torch.stack([*figures.values()]).detach())
-        means = torch.stack(history).mean(dim=0).tolist()
-        named = dict(zip(figures, means, strict=True))
-        return named | {"learning_rate": rate, "gradient_steps": len(history)}
+            step()
+            history.append(figures)
+        means = {
+            name: float(sum(each[name] for each in history)) / len(history) for name in figures
+        }
+        return means | {"learning_rate": rate, "gradient_steps": len(history)}
+
+    def _gradient_steps(self, batch: Batch) -> Iterator[tuple[dict[str, Any], Callable[[], None]]]:
+        """For each minibatch, its figures and the step that it would take."""
+        for _ in range(self.settings.epochs):
+            for minibatch in minibatches(batch, self.settings.minibatch_size):
+                loss, figures = self._loss(minibatch)
+                detached = {name: figure.detach() for name, figure in figures.items()}
+                yield detached, partial(self._optimizer.step, loss)
 
     def _loss(self, batch: Batch) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
         settings, info, share = self.settings, batch.info, losses.shares(batch.info.mask)

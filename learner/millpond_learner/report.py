@@ -13,7 +13,9 @@ from typing import Any
 from prometheus_client import CollectorRegistry, Counter, Gauge
 
 from millpond_core.files import write_atomically
-from millpond_core.run_folder import FORMAT_VERSION, METRICS, SUMMARY, describe
+from millpond_core.run_folder import CURVE, FORMAT_VERSION, METRICS, SUMMARY, TENSORBOARD, describe
+from millpond_learner.board import Board
+from millpond_learner.curve import draw_curve
 from millpond_learner.intake import Intake
 
 log = logging.getLogger("millpond")
@@ -24,6 +26,7 @@ class Report:
     def __init__(self, folder: Path, table: str, registry: CollectorRegistry) -> None:
         self.latest: dict[str, Any] = {}
         self._folder, self._table, self._unwritable = folder, table, set[str]()
+        self._board = Board(folder / TENSORBOARD)
         self._started = self._logged = time.monotonic()
 
         def counter(name: str, meaning: str) -> Counter:
@@ -86,9 +89,18 @@ class Report:
             text, size = json.dumps(line).encode() + b"\n", file.tell()
             if file.write(text) < len(text):
                 file.truncate(size)
+        with self.trying_to_write(TENSORBOARD):
+            self._board.add(line)
         if time.monotonic() - self._logged >= LOG_SECONDS:
             self._logged = time.monotonic()
             log.info("%s", describe(line))
+
+    def draw(self, last: bool) -> None:
+        with self.trying_to_write(CURVE):
+            if picture := draw_curve(self._folder / METRICS):
+                write_atomically(self._folder / CURVE, picture)
+        with self.trying_to_write(TENSORBOARD):
+            self._board.add(self.latest, last)
 
     @contextmanager
     def trying_to_write(self, name: str) -> Iterator[None]:

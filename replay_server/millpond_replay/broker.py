@@ -50,7 +50,7 @@ from millpond_replay.settings import ServerSettings
 from millpond_replay.store import Request, Store
 from millpond_replay.windows.feed import WindowFeed
 
-LONGEST_NAME = 100
+LONGEST_NAME, MOST_PREFETCHED = 100, 64
 
 
 class Broker:
@@ -130,6 +130,7 @@ class Broker:
 
     def end_writer(self, writer: WriterSession, error: Exception | None) -> None:
         writer.gone = True
+        writer.acknowledge()
         if writer.pending:
             self._with_chunks.remove(writer)
             writer.pending.clear()
@@ -169,6 +170,8 @@ class Broker:
         self._check_batch(feed.store, request)
         if len(sampler.id) > LONGEST_NAME:
             raise ConfigError("a sampler's id is a UUID")
+        if sampler.prefetch > MOST_PREFETCHED:
+            raise ConfigError(f"prefetch is at most {MOST_PREFETCHED}, not {sampler.prefetch}")
         for old in [each for each in feed.samplers if sampler.id and each.id == sampler.id]:
             feed.detach(old, ServerUnavailableError("it has connected again"))
         sampler.table, sampler.request = table, request
@@ -177,8 +180,10 @@ class Broker:
     def take(self, sampler: SamplerSession, batch_id: int, timeout: float) -> None:
         sampler.take, sampler.hungry = Take(batch_id, time.monotonic() + timeout), True
 
-    def used(self, sampler: SamplerSession) -> None:
-        self._windows(sampler.table).use(sampler)
+    def used(self, sampler: SamplerSession, waited: float) -> None:
+        feed = self._windows(sampler.table)
+        feed.use(sampler)
+        feed.sampler_blocked_seconds += waited if 0 < waited < 3600 else 0
 
     def update(self, sampler: SamplerSession, keys: Array, priorities: Array) -> None:
         self._windows(sampler.table).store.update(keys, priorities)
@@ -248,6 +253,8 @@ class Broker:
                 feed.serve(now, self.finished)
             if not self._answer_a_chunk(now):
                 break
+        for writer in self._with_chunks:
+            writer.acknowledge()
         self._leases.grant(self.policies, now)
         self.waiting_writers = list({*self._leases.line, *self._with_chunks})
         self._waiting_samplers = [f for f in self.feeds.values() for s in f.samplers if s.take]
@@ -310,7 +317,12 @@ class Broker:
             self._with_chunks.append(writer)
         writer.answered = max(writer.answered, sequence)
         self._leases.spend(writer, chunk.length if isinstance(chunk, Chunk) else 0, now)
-        writer.peer.answer(sequence, refusal)
+        if refusal is None:
+            writer.unacknowledged.append(sequence)
+        if refusal or not writer.pending:
+            writer.acknowledge()
+        if refusal:
+            writer.peer.answer(sequence, refusal, 1)
         if writer.leaving:
             self.leave(writer)
         return True

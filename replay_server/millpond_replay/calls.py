@@ -8,7 +8,7 @@ from typing import Any, NoReturn, TypeAlias
 import grpc
 
 from millpond_core.errors import MillpondError, ServerUnavailableError
-from millpond_core.wire import SERVER_FAULT
+from millpond_core.wire import MOST_BUNDLED, SERVER_FAULT
 from millpond_replay.peers import Outbox
 from millpond_replay.sessions import on_failure
 
@@ -23,12 +23,17 @@ async def first_of(requests: AsyncIterator[Any]) -> Any:
     raise MillpondError('the first message of a stream must be "open"')
 
 
+def unbundled(message: Any) -> Any:
+    if len(message.bundle) > MOST_BUNDLED:
+        raise MillpondError(f"a bundle has up to {MOST_BUNDLED} messages")
+    return message.bundle or [message]
+
+
 async def converse(
     context: Context,
     outbox: Outbox,
     read: Callable[[], Awaitable[None]],
     end: Callable[[Exception | None], None],
-    sent: Callable[[Any], None] = lambda message: None,
 ) -> None:
     """Reads in a task of its own, and writes from this one: concurrent writes fail."""
 
@@ -43,7 +48,6 @@ async def converse(
                 await abort(context, item)
             for message in item:
                 await context.write(message)
-                sent(message)
     except (asyncio.InvalidStateError, grpc.aio.InternalError):
         pass  # the client has gone
     finally:

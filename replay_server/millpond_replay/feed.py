@@ -7,8 +7,6 @@ from millpond_core.chunk import Chunk
 from millpond_replay.sessions import Lease, SamplerSession, WriterSession
 from millpond_replay.store import Store
 
-PREFETCH = 2
-
 
 class Feed(ABC):
     def __init__(self, store: Store) -> None:

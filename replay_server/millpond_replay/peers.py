@@ -2,7 +2,7 @@
 
 import asyncio
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from millpond_core import codec
@@ -13,6 +13,8 @@ from millpond_core.pieces import split
 from millpond_core.proto import replay_pb2 as pb
 from millpond_replay.records import Refusal, WriterRecord
 from millpond_replay.store import Store
+
+_MESSAGES_AHEAD = 4
 
 
 class Outbox:
@@ -32,6 +34,17 @@ class Outbox:
 
 
 class WriterOutbox(Outbox):
+    def __init__(self, limits: Limits) -> None:
+        super().__init__(limits)
+        self._unanswered, self._answered = 0, asyncio.Event()
+
+    async def admit(self, chunks: int) -> None:
+        """Waits while the writer is a few such messages ahead, which is what holds it back."""
+        while chunks and self._unanswered >= _MESSAGES_AHEAD * chunks:
+            self._answered.clear()
+            await self._answered.wait()
+        self._unanswered += chunks
+
     def opened(self, record: WriterRecord, stores: list[Store], lineage: int) -> None:
         opened = pb.WriteResponse.Opened(
             last_sequence=record.last_stored,
@@ -44,11 +57,16 @@ class WriterOutbox(Outbox):
             opened.compress.CopyFrom(pb.WriteResponse.Names(names=itertools.chain(*choices)))
         self._send(pb.WriteResponse(opened=opened))
 
-    def answer(self, sequence: int, refusal: Refusal | None) -> None:
-        if refusal is None:
-            self._send(pb.WriteResponse(ack=pb.WriteResponse.Ack(sequence=sequence)))
-        else:
-            self._send(pb.WriteResponse(refusal=refusal._asdict()))
+    def answer(self, sequence: int, refusal: Refusal | None, chunks: int) -> None:
+        def sending() -> Iterator[pb.WriteResponse]:
+            if refusal is None:
+                yield pb.WriteResponse(ack=pb.WriteResponse.Ack(sequence=sequence))
+            else:
+                yield pb.WriteResponse(refusal=refusal._asdict())
+            self._unanswered -= chunks
+            self._answered.set()
+
+        self._loop.call_soon_threadsafe(self.queue.put_nowait, sending())
 
     def credit(self, length: int, version: int, weights: bytes | None) -> None:
         credit = pb.WriteResponse.Credit(length=length, version=version)

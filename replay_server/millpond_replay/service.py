@@ -20,7 +20,7 @@ from millpond_core.proto.replay_pb2_grpc import ReplayServicer
 from millpond_core.settings import MAIN
 from millpond_core.wire import NAME_TAKEN
 from millpond_replay.broker import Broker
-from millpond_replay.calls import Context, abort, converse, first_of
+from millpond_replay.calls import Context, abort, converse, first_of, unbundled
 from millpond_replay.peers import SamplerOutbox, WriterOutbox
 from millpond_replay.run import merge
 from millpond_replay.sessions import Offer, Opening, SamplerSession, Want, WriterSession, on_failure
@@ -31,9 +31,6 @@ from millpond_replay.worker import Worker
 
 F = TypeVar("F", bound=Callable[..., Awaitable[None]])
 Post: TypeAlias = Callable[..., None]
-
-UNANSWERED_CHUNKS = 4
-"""Past this many a writer's stream is not read, which is what holds the writer back."""
 
 
 def _stream(method: F) -> F:
@@ -68,16 +65,20 @@ class Service(ReplayServicer):
         broker, outbox = self._broker, WriterOutbox(self._limits)
         writer = WriterSession(outbox, _host(context.peer()))
         post = self._poster(writer, partial(broker.end_writer, writer))
-        window = asyncio.Semaphore(UNANSWERED_CHUNKS)
 
-        def offer(_: WriterSession, head: pb.WriteRequest.Chunk, payload: Array) -> None:
-            version = head.version if head.HasField("version") else None
-            chunk: Chunk | ChunkError
-            try:
-                chunk = codec.decode_chunk(head.envelope, payload, version, self._limits)
-            except ChunkError as refusal:
-                chunk = refusal
-            broker.offer(writer, Offer(head.sequence, chunk, head.in_doubt))
+        def handle(_: WriterSession, messages: list[tuple[pb.WriteRequest, Array]]) -> None:
+            for message, payload in messages:
+                if writer.gone:
+                    return
+                if message.HasField("chunk"):
+                    broker.offer(writer, self._offer(message.chunk, payload))
+                elif message.HasField("want_credit"):
+                    want = message.want_credit
+                    broker.want_credit(writer, Want(want.lanes, want.length, want.after_sequence))
+                elif message.HasField("leave"):
+                    broker.leave(writer, True)
+                else:
+                    raise MillpondError('after "open" come "chunk", "want_credit" or "leave"')
 
         async def read() -> None:
             said = (await first_of(requests)).open
@@ -85,27 +86,13 @@ class Service(ReplayServicer):
             past = said.resumes, said.answered, said.version, said.env_failures
             post(broker.open_writer, Opening(*names, *past))
             joiner: Joiner[pb.WriteRequest] = self._joiner("chunk")
-            async for piece in requests:
-                if (whole := joiner.feed(piece)) is None:
-                    continue
-                message, payload = whole
-                if message.HasField("chunk"):
-                    await window.acquire()
-                    post(offer, message.chunk, payload)
-                elif message.HasField("want_credit"):
-                    want = message.want_credit
-                    post(broker.want_credit, Want(want.lanes, want.length, want.after_sequence))
-                elif message.HasField("leave"):
-                    post(broker.leave, True)
-                else:
-                    raise MillpondError('after "open" come "chunk", "want_credit" or "leave"')
+            async for request in requests:
+                if messages := [*filter(None, map(joiner.feed, unbundled(request)))]:
+                    await outbox.admit(sum(each.HasField("chunk") for each, _ in messages))
+                    post(handle, messages)
             post(broker.leave)
 
-        def sent(message: pb.WriteResponse) -> None:
-            if message.WhichOneof("kind") in ("ack", "refusal"):
-                window.release()
-
-        await converse(context, outbox, read, partial(post, broker.end_writer), sent)
+        await converse(context, outbox, read, partial(post, broker.end_writer))
 
     @_stream
     async def Sample(self, requests: AsyncIterator[pb.SampleRequest], context: Context) -> None:
@@ -113,28 +100,26 @@ class Service(ReplayServicer):
         sampler = SamplerSession(outbox)
         post = self._poster(sampler, partial(broker.end_sampler, sampler))
 
-        def update(_: SamplerSession, sent: pb.SampleRequest.Update) -> None:
-            keys, priorities = sent.keys, sent.priorities
-            if len(keys) % 8 or len(priorities) % 4:
-                raise MillpondError("an update is whole int64 keys and float32 priorities")
-            arrays = np.frombuffer(keys, "<i8"), np.frombuffer(priorities, "<f4")
-            broker.update(sampler, *checked_update(*arrays))
+        def handle(_: SamplerSession, request: pb.SampleRequest) -> None:
+            for message in unbundled(request):
+                if message.HasField("take"):
+                    take = message.take
+                    timeout = take.timeout_seconds if take.HasField("timeout_seconds") else math.inf
+                    broker.take(sampler, take.batch_id, timeout)
+                elif message.HasField("used"):
+                    broker.used(sampler, message.used.waited_seconds)
+                elif message.HasField("update"):
+                    broker.update(sampler, *_update(message.update))
+                else:
+                    raise MillpondError('after "open" a sampler sends "take", "used" or "update"')
 
         async def read() -> None:
             opening = (await first_of(requests)).open
             sampler.id, sampler.batches_sent = opening.sampler_id, opening.last_batch % 2**61
+            sampler.prefetch = opening.prefetch or sampler.prefetch
             post(broker.open_sampler, opening.table, _request(opening))
-            async for message in requests:
-                if message.HasField("take"):
-                    take = message.take
-                    timeout = take.timeout_seconds if take.HasField("timeout_seconds") else math.inf
-                    post(broker.take, take.batch_id, timeout)
-                elif message.HasField("used"):
-                    post(broker.used)
-                elif message.HasField("update"):
-                    post(update, message.update)
-                else:
-                    raise MillpondError('after "open" a sampler sends "take", "used" or "update"')
+            async for request in requests:
+                post(handle, request)
             post(broker.end_sampler, None)
 
         await converse(context, outbox, read, partial(post, broker.end_sampler))
@@ -235,6 +220,15 @@ class Service(ReplayServicer):
     async def GetStatus(self, request: pb.GetStatusRequest, context: Context) -> pb.Status:
         return self._monitor.totals() if request.brief else self._monitor.read()
 
+    def _offer(self, head: pb.WriteRequest.Chunk, payload: Array) -> Offer:
+        version = head.version if head.HasField("version") else None
+        chunk: Chunk | ChunkError
+        try:
+            chunk = codec.decode_chunk(head.envelope, payload, version, self._limits)
+        except ChunkError as refusal:
+            chunk = refusal
+        return Offer(head.sequence, chunk, head.in_doubt)
+
     def _joiner(self, noun: str) -> Joiner[Any]:
         return Joiner(
             lambda size: self._limits.check("max_message_bytes", size, noun), writable=False
@@ -258,6 +252,13 @@ class Service(ReplayServicer):
                     job(session, *args)
 
         return lambda *call: self._worker.post(partial(run, *call))
+
+
+def _update(sent: pb.SampleRequest.Update) -> tuple[Array, Array]:
+    keys, priorities = sent.keys, sent.priorities
+    if len(keys) % 8 or len(priorities) % 4:
+        raise MillpondError("an update is whole int64 keys and float32 priorities")
+    return checked_update(np.frombuffer(keys, "<i8"), np.frombuffer(priorities, "<f4"))
 
 
 def _request(opening: pb.SampleRequest.Open) -> Request:

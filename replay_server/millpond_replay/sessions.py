@@ -20,7 +20,7 @@ log = logging.getLogger("millpond")
 
 class WriterPeer(Protocol):
     def opened(self, record: WriterRecord, stores: list[Store], lineage: int) -> None: ...
-    def answer(self, sequence: int, refusal: Refusal | None) -> None: ...
+    def answer(self, sequence: int, refusal: Refusal | None, chunks: int) -> None: ...
     def credit(self, length: int, version: int, weights: bytes | None) -> None: ...
     def finished(self) -> None: ...
     def end(self, error: Exception | None) -> None: ...
@@ -100,6 +100,12 @@ class WriterSession:
     heard_at: float = field(default_factory=time.monotonic)
     leaving: bool = False
     gone: bool = False
+    unacknowledged: list[int] = field(default_factory=list)  # chunks that are stored
+
+    def acknowledge(self) -> None:
+        if chunks := self.unacknowledged:
+            self.peer.answer(chunks[-1], None, len(chunks))
+            chunks.clear()
 
 
 class Take(NamedTuple):
@@ -114,6 +120,7 @@ class SamplerSession:
     table: str = ""
     request: Request = field(default_factory=lambda: Request(None))
     held: deque[tuple[int, Any]] = field(default_factory=deque)  # ids, and the feed's notes
+    prefetch: int = 2
     batches_sent: int = 0
     take: Take | None = None
     hungry: bool = False  # it has asked since it last got a batch, even if it then timed out

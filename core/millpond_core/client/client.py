@@ -101,16 +101,18 @@ class Client:
         shares: Mapping[str, float] | None = None,
         beta: float | None = None,
         device: str | torch.device = "cpu",
+        prefetch: int = 2,
         timeout: float | None = None,
     ) -> Sampler:
         """Opens a stream of batches of exactly `size` steps, or with None, of all there are.
 
         With `length` they are padded time-major sequences. From a window table `size` counts
-        windows, and `shares` and `beta` replace the table's. `timeout` bounds each `next`.
+        windows, and `shares` and `beta` replace the table's. `prefetch` batches are sent ahead
+        of need. `timeout` bounds each `next`.
         """
-        _check_counts(size=size, length=length)
+        _check_counts(size=size, length=length, prefetch=prefetch)
         opening = pb.SampleRequest.Open(
-            table=table, size=size, length=length, fields=_fields(fields)
+            table=table, size=size, length=length, fields=_fields(fields), prefetch=prefetch
         )
         try:
             if beta is not None:

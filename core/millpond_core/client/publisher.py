@@ -15,7 +15,7 @@ class Publisher:
         self._head = pb.PublishRequest(name=name, publisher_id=str(uuid.uuid4()))
         self._payload = b""
         self._unanswered, self._started = 0, False
-        self.stream = Stream(connection, connection.stub.Publish, self._greet, self._receive)
+        self.stream = Stream(connection, "Publish", self._greet, self._receive)
 
     def publish(self, payload: bytes, after_version: int) -> int:
         head = self._head

@@ -17,7 +17,7 @@ from millpond_core.priorities import checked_update
 from millpond_core.proto import replay_pb2 as pb
 
 _KEYS_A_MESSAGE = 1 << 16
-_CHECK_SECONDS = 0.1
+_CHECK_SECONDS, _QUIET_SECONDS = 0.1, 0.02
 
 
 class Sampler:
@@ -41,8 +41,9 @@ class Sampler:
         opening.sampler_id = str(uuid.uuid4())
         self._taking: int | None = None  # the batch of the take that is open
         self._unsent: list[pb.SampleRequest] = []  # updates made between calls
+        self._waited = 0.0  # unknown to the server
         self._opened = self._windows = self._closed = False
-        self._stream = Stream(connection, connection.stub.Sample, self._greet, self._receive)
+        self._stream = Stream(connection, "Sample", self._greet, self._receive)
         self._stream.start(lambda: self._opened)
 
     def __iter__(self) -> Self:
@@ -53,8 +54,14 @@ class Sampler:
         started = time.monotonic()
         while True:
             with self._stream.lock:
+                if self._windows and self._taking is None and not self._held:
+                    # One is probably on its way, and asking would cost two more messages.
+                    since = time.monotonic()
+                    self._stream.wait(lambda: self._held, min(_QUIET_SECONDS, self._timeout or 1))
+                    self._waited += time.monotonic() - since
                 if self._windows and self._held and self._taking is None:
-                    self._stream.send(pb.SampleRequest(used={}))
+                    self._stream.send(pb.SampleRequest(used={"waited_seconds": self._waited}))
+                    self._waited = 0.0
                     return self._held.popleft()[1]
                 # An interrupted call may have left its question open.
                 if self._taking is None and self._opened:

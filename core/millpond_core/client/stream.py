@@ -1,45 +1,14 @@
 """A bidirectional call that runs in the background, and is made again if it breaks."""
 
 import threading
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import grpc
 
 from millpond_core.client.connection import Connection, Outage
+from millpond_core.client.outgoing import Outgoing
 from millpond_core.errors import MillpondError
-
-
-class _Outgoing:
-    """The messages for one call."""
-
-    def __init__(self) -> None:
-        self.urgent: deque[Any] = deque()
-        self.bulk: deque[Iterator[Any]] = deque()
-        self.changed = threading.Condition()
-        self._open = True
-
-    def end(self, discard: bool = False) -> None:
-        with self.changed:
-            self._open = False
-            if discard:
-                self.urgent.clear()
-                self.bulk.clear()
-            self.changed.notify()
-
-    def __iter__(self) -> Iterator[Any]:
-        while True:
-            with self.changed:
-                self.changed.wait_for(lambda: self.urgent or self.bulk or not self._open)
-                if self.urgent:
-                    message = self.urgent.popleft()
-                elif not self.bulk:
-                    return
-                elif (message := next(self.bulk[0], None)) is None:
-                    self.bulk.popleft()
-                    continue
-            yield message
 
 
 class Stream:
@@ -51,17 +20,18 @@ class Stream:
     def __init__(
         self,
         connection: Connection,
-        method: Any,
+        method: str,
         greet: Callable[[], None],
         receive: Callable[[Any], None],
     ) -> None:
         self.lock = threading.RLock()
         self.ended = False
         self.interrupted = ""  # why, while there is no call that works
-        self._connection, self._method = connection, method
+        self._connection, self._method = connection, connection.streaming(method)
+        self._bundles = method != "Publish"
         self._greet, self._receive = greet, receive
         self._received = threading.Condition(self.lock)
-        self._outgoing, self._closing = _Outgoing(), threading.Event()
+        self._outgoing, self._closing = Outgoing(False), threading.Event()
         self._call: Any = None
         self._error: Exception | None = None
         self._reader = threading.Thread(target=self._run, name="millpond-stream", daemon=True)
@@ -139,7 +109,7 @@ class Stream:
         with self.lock:
             if self._closing.is_set():
                 return
-            self._outgoing = _Outgoing()
+            self._outgoing = Outgoing(self._bundles)
             self._greet()
             self._call = self._method(iter(self._outgoing), metadata=connection.metadata)
         for message in self._call:

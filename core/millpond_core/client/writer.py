@@ -88,7 +88,7 @@ class Writer:
             resumes=True,
             env_failures=env_failures,
         )
-        self._stream = Stream(connection, connection.stub.Write, self._greet, self._receive)
+        self._stream = Stream(connection, "Write", self._greet, self._receive)
         self._stream.start(lambda: self._opened)
 
     def write(
@@ -300,7 +300,10 @@ class Writer:
             case "opened":
                 self._resume(message.opened)
             case "ack":
-                self._answered(None)
+                while (
+                    self._unanswered and self._unanswered[0].head.sequence <= message.ack.sequence
+                ):
+                    self._answered(None)
             case "refusal":
                 self._answered(message.refusal)
             case "credit":

@@ -52,7 +52,7 @@ class Envelope(_message.Message):
     def __init__(self, fields: _Optional[_Iterable[_Union[Field, _Mapping]]] = ..., state: _Optional[_Iterable[_Union[Field, _Mapping]]] = ..., info: _Optional[_Iterable[_Union[Field, _Mapping]]] = ..., sources: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class WriteRequest(_message.Message):
-    __slots__ = ("open", "chunk", "want_credit", "leave", "piece")
+    __slots__ = ("open", "chunk", "want_credit", "leave", "bundle", "piece")
     class Open(_message.Message):
         __slots__ = ("writer_id", "tables", "policy", "name", "resumes", "answered", "version", "env_failures")
         WRITER_ID_FIELD_NUMBER: _ClassVar[int]
@@ -99,13 +99,15 @@ class WriteRequest(_message.Message):
     CHUNK_FIELD_NUMBER: _ClassVar[int]
     WANT_CREDIT_FIELD_NUMBER: _ClassVar[int]
     LEAVE_FIELD_NUMBER: _ClassVar[int]
+    BUNDLE_FIELD_NUMBER: _ClassVar[int]
     PIECE_FIELD_NUMBER: _ClassVar[int]
     open: WriteRequest.Open
     chunk: WriteRequest.Chunk
     want_credit: WriteRequest.WantCredit
     leave: WriteRequest.Leave
+    bundle: _containers.RepeatedCompositeFieldContainer[WriteRequest]
     piece: Piece
-    def __init__(self, open: _Optional[_Union[WriteRequest.Open, _Mapping]] = ..., chunk: _Optional[_Union[WriteRequest.Chunk, _Mapping]] = ..., want_credit: _Optional[_Union[WriteRequest.WantCredit, _Mapping]] = ..., leave: _Optional[_Union[WriteRequest.Leave, _Mapping]] = ..., piece: _Optional[_Union[Piece, _Mapping]] = ...) -> None: ...
+    def __init__(self, open: _Optional[_Union[WriteRequest.Open, _Mapping]] = ..., chunk: _Optional[_Union[WriteRequest.Chunk, _Mapping]] = ..., want_credit: _Optional[_Union[WriteRequest.WantCredit, _Mapping]] = ..., leave: _Optional[_Union[WriteRequest.Leave, _Mapping]] = ..., bundle: _Optional[_Iterable[_Union[WriteRequest, _Mapping]]] = ..., piece: _Optional[_Union[Piece, _Mapping]] = ...) -> None: ...
 
 class WriteResponse(_message.Message):
     __slots__ = ("opened", "ack", "refusal", "credit", "finished", "piece")
@@ -182,9 +184,9 @@ class WriteResponse(_message.Message):
     def __init__(self, opened: _Optional[_Union[WriteResponse.Opened, _Mapping]] = ..., ack: _Optional[_Union[WriteResponse.Ack, _Mapping]] = ..., refusal: _Optional[_Union[WriteResponse.Refusal, _Mapping]] = ..., credit: _Optional[_Union[WriteResponse.Credit, _Mapping]] = ..., finished: _Optional[_Union[WriteResponse.Finished, _Mapping]] = ..., piece: _Optional[_Union[Piece, _Mapping]] = ...) -> None: ...
 
 class SampleRequest(_message.Message):
-    __slots__ = ("open", "take", "used", "update")
+    __slots__ = ("open", "take", "used", "update", "bundle")
     class Open(_message.Message):
-        __slots__ = ("table", "size", "length", "fields", "shares", "beta", "sampler_id", "last_batch")
+        __slots__ = ("table", "size", "length", "fields", "shares", "beta", "sampler_id", "last_batch", "prefetch")
         TABLE_FIELD_NUMBER: _ClassVar[int]
         SIZE_FIELD_NUMBER: _ClassVar[int]
         LENGTH_FIELD_NUMBER: _ClassVar[int]
@@ -193,6 +195,7 @@ class SampleRequest(_message.Message):
         BETA_FIELD_NUMBER: _ClassVar[int]
         SAMPLER_ID_FIELD_NUMBER: _ClassVar[int]
         LAST_BATCH_FIELD_NUMBER: _ClassVar[int]
+        PREFETCH_FIELD_NUMBER: _ClassVar[int]
         table: str
         size: int
         length: int
@@ -201,7 +204,8 @@ class SampleRequest(_message.Message):
         beta: float
         sampler_id: str
         last_batch: int
-        def __init__(self, table: _Optional[str] = ..., size: _Optional[int] = ..., length: _Optional[int] = ..., fields: _Optional[_Iterable[str]] = ..., shares: _Optional[_Union[SampleRequest.Shares, _Mapping]] = ..., beta: _Optional[float] = ..., sampler_id: _Optional[str] = ..., last_batch: _Optional[int] = ...) -> None: ...
+        prefetch: int
+        def __init__(self, table: _Optional[str] = ..., size: _Optional[int] = ..., length: _Optional[int] = ..., fields: _Optional[_Iterable[str]] = ..., shares: _Optional[_Union[SampleRequest.Shares, _Mapping]] = ..., beta: _Optional[float] = ..., sampler_id: _Optional[str] = ..., last_batch: _Optional[int] = ..., prefetch: _Optional[int] = ...) -> None: ...
     class Shares(_message.Message):
         __slots__ = ("by_source",)
         class BySourceEntry(_message.Message):
@@ -215,8 +219,10 @@ class SampleRequest(_message.Message):
         by_source: _containers.ScalarMap[str, float]
         def __init__(self, by_source: _Optional[_Mapping[str, float]] = ...) -> None: ...
     class Used(_message.Message):
-        __slots__ = ()
-        def __init__(self) -> None: ...
+        __slots__ = ("waited_seconds",)
+        WAITED_SECONDS_FIELD_NUMBER: _ClassVar[int]
+        waited_seconds: float
+        def __init__(self, waited_seconds: _Optional[float] = ...) -> None: ...
     class Update(_message.Message):
         __slots__ = ("keys", "priorities")
         KEYS_FIELD_NUMBER: _ClassVar[int]
@@ -235,11 +241,13 @@ class SampleRequest(_message.Message):
     TAKE_FIELD_NUMBER: _ClassVar[int]
     USED_FIELD_NUMBER: _ClassVar[int]
     UPDATE_FIELD_NUMBER: _ClassVar[int]
+    BUNDLE_FIELD_NUMBER: _ClassVar[int]
     open: SampleRequest.Open
     take: SampleRequest.Take
     used: SampleRequest.Used
     update: SampleRequest.Update
-    def __init__(self, open: _Optional[_Union[SampleRequest.Open, _Mapping]] = ..., take: _Optional[_Union[SampleRequest.Take, _Mapping]] = ..., used: _Optional[_Union[SampleRequest.Used, _Mapping]] = ..., update: _Optional[_Union[SampleRequest.Update, _Mapping]] = ...) -> None: ...
+    bundle: _containers.RepeatedCompositeFieldContainer[SampleRequest]
+    def __init__(self, open: _Optional[_Union[SampleRequest.Open, _Mapping]] = ..., take: _Optional[_Union[SampleRequest.Take, _Mapping]] = ..., used: _Optional[_Union[SampleRequest.Used, _Mapping]] = ..., update: _Optional[_Union[SampleRequest.Update, _Mapping]] = ..., bundle: _Optional[_Iterable[_Union[SampleRequest, _Mapping]]] = ...) -> None: ...
 
 class TopPrioritiesRequest(_message.Message):
     __slots__ = ("table", "count", "fields")

@@ -90,7 +90,7 @@ class ReplayServicer(object):
     """Missing associated documentation comment in .proto file."""
 
     def Write(self, request_iterator, context):
-        """Send `open` and get `opened`. Then send chunks, each answered in order by `ack` or `refusal`,
+        """Send `open` and get `opened`. Then send chunks, answered in order by `ack` or `refusal`,
         and `want_credit`, each answered by `credit`, or by `finished` once the run is over.
         Half-close to leave: the call ends when every chunk has its answer. After a break, open again
         with the same id, and send the chunks above `last_sequence` that had no answer.

@@ -4,7 +4,7 @@ from functools import partial
 from typing import Any
 
 from millpond_core.chunk import Chunk
-from millpond_replay.feed import PREFETCH, Feed
+from millpond_replay.feed import Feed
 from millpond_replay.paths.credit import Outlook, allowance
 from millpond_replay.paths.store import PathStore, Reservation
 from millpond_replay.records import Records, remember
@@ -73,7 +73,7 @@ class PathFeed(Feed):
             return
         for sampler in [each for each in self.samplers if each.request.size]:
             with on_failure(partial(self.detach, sampler)):
-                while len(sampler.held) < PREFETCH and self._send(sampler):
+                while len(sampler.held) < sampler.prefetch and self._send(sampler):
                     pass
 
     def _answer(self, sampler: SamplerSession, now: float, finished: bool) -> None:

@@ -3,8 +3,8 @@
 A step's fields lie side by side, so that a window costs one or two cache misses a step.
 """
 
-import itertools
 from collections.abc import Collection, Iterable, Mapping
+from typing import Any
 
 import numpy as np
 
@@ -15,6 +15,8 @@ from millpond_core.spec import Field
 from millpond_core.tree import Path
 from millpond_replay.kernel import kernel
 from millpond_replay.rows.base import PADDING, Backing, Rows, grown
+
+_NARROW = 256  # bytes in a row
 
 
 class HostBacking(Backing):
@@ -28,11 +30,15 @@ class HostBacking(Backing):
 class HostRows(Rows):
     def __init__(self, fields: Mapping[Path, Field], size: int, packed: Collection[Path]) -> None:
         super().__init__(fields, size)
-        widths = {path: field.nbytes for path, field in fields.items() if path not in packed}
-        self._starts = dict(
-            zip(widths, itertools.accumulate(widths.values(), initial=0), strict=False)
-        )
-        self._bytes = np.zeros((size, sum(widths.values())), np.uint8)
+        # Fields of whole 32-bit words go first, and move as such.
+        self._places, width = dict[Path, tuple[Any, int, int]](), 0  # word, start and count
+        for word in (np.dtype(np.uint32), np.dtype(np.uint8)):
+            for path, field in fields.items():
+                whole = DTYPES[field.dtype].itemsize % word.itemsize == 0
+                if whole and path not in packed and path not in self._places:
+                    self._places[path] = word, width // word.itemsize, field.nbytes // word.itemsize
+                    width += field.nbytes
+        self._bytes = np.zeros((size, width + -width % 4), np.uint8)
         self._blocks = {path: np.empty(size, object) for path in fields if path in packed}
         for path, blocks in self._blocks.items():
             zeros = np.zeros((1, *fields[path].shape), DTYPES[fields[path].dtype])
@@ -51,27 +57,33 @@ class HostRows(Rows):
                     steps if is_packed(steps) else pack(steps, field)
                 ).ravel()
             else:
-                source = as_bytes(steps)
-                assert len(source) == len(slots) * field.nbytes
+                word, start, count = self._places[path]
+                source = steps.ravel().view(word)
+                assert len(source) == len(slots) * count
                 source.setflags(write=False)  # as some are: one kernel then does for all
-                _scatter(self._bytes, self._starts[path], field.nbytes, slots, source)
+                _scatter(self._bytes.view(word), start, count, slots, source)
 
     def get(self, slots: Array, paths: Iterable[Path]) -> dict[Path, Column]:
         flat, columns = _flat(slots), dict[Path, Column]()
+        rows, places = self._bytes, flat
+        if rows.shape[1] <= _NARROW:  # one pass waits for many rows of memory at once
+            rows, places = rows.take(flat, axis=0), np.arange(len(flat))
         for path in paths:
             field = self.fields[path]
             if path in self._blocks:
                 columns[path] = Packed(self._blocks[path][flat].reshape(slots.shape), field)
             else:
                 columns[path] = steps = np.empty(slots.shape + field.shape, DTYPES[field.dtype])
-                _gather(self._bytes, self._starts[path], field.nbytes, flat, as_bytes(steps))
+                word, start, count = self._places[path]
+                _gather(rows.view(word), start, count, places, steps.ravel().view(word))
         return columns
 
     def patch(self, column: Column, places: Array, slots: Array, path: Path) -> None:
         if isinstance(column, Packed):
             column.blocks.ravel()[places] = self._blocks[path][slots]
         elif (width := self.fields[path].nbytes) and isinstance(column, np.ndarray):
-            start = self._starts[path]
+            word, start, _ = self._places[path]
+            start *= word.itemsize
             as_bytes(column).reshape(-1, width)[places] = self._bytes[slots, start : start + width]
 
     def grow(self, size: int) -> None:
@@ -80,8 +92,8 @@ class HostRows(Rows):
 
 
 def compile_now() -> None:
-    rows, path = HostRows({("x",): Field("bool")}, 1, ()), ("x",)
-    rows.put(np.zeros(0, np.int64), rows.get(np.zeros(0, np.int64), [path]))
+    rows, none = HostRows({(each,): Field(each) for each in ("bool", "int32")}, 1, ()), np.zeros(0)
+    rows.put(none, rows.get(none, rows.fields))
 
 
 def _flat(slots: Array) -> Array:
@@ -96,8 +108,11 @@ def _scatter(rows: Array, start: int, width: int, slots: Array, source: Array) -
     flat, count = rows.ravel(), np.uint64(width)
     for step in range(len(slots)):
         to, at = np.uint64(slots[step] * rows.shape[1] + start), np.uint64(step * width)
-        for byte in range(count):
-            flat[to + np.uint64(byte)] = source[at + np.uint64(byte)]
+        if width == 1:
+            flat[to] = source[at]
+            continue
+        for word in range(count):
+            flat[to + np.uint64(word)] = source[at + np.uint64(word)]
 
 
 @kernel
@@ -105,5 +120,8 @@ def _gather(rows: Array, start: int, width: int, slots: Array, target: Array) ->
     flat, count = rows.ravel(), np.uint64(width)
     for step in range(len(slots)):
         at, to = np.uint64(slots[step] * rows.shape[1] + start), np.uint64(step * width)
-        for byte in range(count):
-            target[to + np.uint64(byte)] = flat[at + np.uint64(byte)]
+        if width == 1:
+            target[to] = flat[at]
+            continue
+        for word in range(count):
+            target[to + np.uint64(word)] = flat[at + np.uint64(word)]

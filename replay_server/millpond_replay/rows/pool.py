@@ -9,7 +9,7 @@ from millpond_core.spec import Field
 from millpond_core.tree import Path
 from millpond_replay.rows.base import Backing, grown
 
-_FIRST_BYTES = 256 << 20
+_FIRST_BYTES = 1 << 30
 
 
 class Pool:

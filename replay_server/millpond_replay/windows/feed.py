@@ -5,7 +5,7 @@ from typing import Any
 
 from millpond_core.chunk import Chunk
 from millpond_core.errors import MillpondError
-from millpond_replay.feed import PREFETCH, Feed
+from millpond_replay.feed import Feed
 from millpond_replay.sessions import SamplerSession, log, on_failure
 from millpond_replay.windows.store import WindowStore
 
@@ -56,7 +56,7 @@ class WindowFeed(Feed):
 
     def _send_one(self) -> bool:
         """Samplers take turns, so that small batches cannot keep the limiter from a large one."""
-        sampler = next((each for each in self.samplers if len(each.held) < PREFETCH), None)
+        sampler = next((each for each in self.samplers if len(each.held) < each.prefetch), None)
         if sampler is None or not self.store.can_draw(sampler.request):
             return False
         self.samplers.remove(sampler)

@@ -1,5 +1,6 @@
 """The vector that Millpond's CartPole actor steps, as a Stable-Baselines3 `VecEnv`."""
 
+from collections import deque
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ class NativeVecEnv(VecEnv):
     def __init__(self, envs: Any) -> None:
         self._envs = MaskedResets(envs)
         self._actions: Any = None
+        self._returns, self.recent = np.zeros(envs.num_envs), deque[float](maxlen=100)
         super().__init__(envs.num_envs, envs.single_observation_space, envs.single_action_space)
 
     def reset(self) -> Any:
@@ -27,7 +29,10 @@ class NativeVecEnv(VecEnv):
         for lane in np.flatnonzero(ended):
             timed_out = not terminated[lane]
             infos[lane] = {"terminal_observation": obs[lane], "TimeLimit.truncated": timed_out}
+        self._returns += reward
         if ended.any():
+            self.recent.extend(self._returns[ended])
+            self._returns[ended] = 0
             obs = self._envs.reset(options={"reset_mask": ended})[0]
         return obs, reward, ended, infos
 
