@@ -3,7 +3,6 @@
 Nothing inside a process can be relied on to survive a segfault, or to interrupt a loop in C.
 """
 
-import ctypes
 import faulthandler
 import os
 import signal
@@ -14,13 +13,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
 
-from millpond.process import EXIT_INTERRUPTED
+from millpond.process import EXIT_INTERRUPTED, die_with_parent
 from millpond_actor.pulse import Pulse
 from millpond_core.errors import how_it_ended
 
 _POLL_SECONDS = 0.05
 _STOP_SECONDS = 4.0
-_PR_SET_PDEATHSIG = 1
 
 
 def keep() -> Pulse:
@@ -36,8 +34,7 @@ def keep() -> Pulse:
     signal.signal(signal.SIGCONT, signal.SIG_DFL)
     faulthandler.enable()
     faulthandler.register(signal.SIGUSR1)
-    with suppress(AttributeError):
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    die_with_parent(signal.SIGKILL)
     threading.Thread(target=_follow, args=(parent,), daemon=True).start()
     return pulse
 

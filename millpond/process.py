@@ -1,6 +1,8 @@
 """Setting up a service's process. This must run before NumPy and torch are imported."""
 
+import atexit
 import ctypes
+import gc
 import logging
 import os
 import signal
@@ -12,6 +14,7 @@ from typing import NoReturn
 EXIT_FAILURE, EXIT_CONFIG, EXIT_NO_SERVER, EXIT_INTERRUPTED = 1, 2, 3, 130
 THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_PR_SET_PDEATHSIG, _PR_SET_NAME = 1, 15
 
 
 def cores() -> int:
@@ -30,8 +33,22 @@ def prepare(threads: int | None) -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
         libc.mallopt(_M_TRIM_THRESHOLD, 256 << 20)
+    # Collecting among torch's objects slows its import, and takes most of a second at the exit.
+    gc.set_threshold(50_000)
+    atexit.register(gc.freeze)
     logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%H:%M:%S")
     logging.getLogger("millpond").setLevel(logging.INFO)
+
+
+def set_name(name: str) -> None:
+    """As `top` and `pgrep` show it."""
+    with suppress(AttributeError):
+        ctypes.CDLL(None).prctl(_PR_SET_NAME, name.encode())
+
+
+def die_with_parent(by_signal: int) -> None:
+    with suppress(AttributeError):
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, by_signal)
 
 
 def stop_on_signals() -> None:

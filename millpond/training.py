@@ -107,11 +107,10 @@ def train(
         shared += [f"--library={library}"] if library else []
         for number in range(settings.run.actors):
             services.start(f"actor-{number}", ["actor", *shared, *next(scrapes)])
-        while not all(learner.process.poll() == 0 for learner in learners):
-            services.check()
+        while not all(learner.code == 0 for learner in learners):
+            services.check(_POLL_SECONDS)
             if view:
                 view.refresh()
-            time.sleep(_POLL_SECONDS)
 
     summary = json.loads((folder / run_folder.SUMMARY).read_bytes())
     summary["wall_seconds"] = time.monotonic() - started + (earlier or {}).get("wall_seconds", 0)

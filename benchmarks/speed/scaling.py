@@ -56,9 +56,7 @@ def by_size(device: str) -> None:
     rounds = [[call(device, size) for size in sizes] for _ in range(ROUNDS)]
     for name in rounds[0][0]:
         small, large = np.median([[max(e[name].values()) for e in each] for each in rounds], axis=0)
-        print(
-            f"{name}: {small:,.0f}/s of 100,000 steps, {large:,.0f} of 10 million: {large / small:.2f}"
-        )
+        print(f"{name}: {small:,.0f}/s at 100k steps, {large:,.0f} at 10M: {large / small:.2f}")
 
 
 def by_writers_and_under_load(device: str) -> None:

@@ -1,10 +1,11 @@
 """Payloads of any size, as messages small enough for gRPC to move at full speed."""
 
 from collections.abc import Callable, Iterator
-from typing import Generic, TypeVar
+from typing import Generic, TypeAlias, TypeVar
 
 import numpy as np
 import numpy.typing as npt
+from google.protobuf.message import Message
 
 from millpond_core.errors import MillpondError
 from millpond_core.limits import check_size
@@ -22,15 +23,35 @@ Carrier = TypeVar(
 )
 
 
-def split(head: Carrier, payload: bytes) -> Iterator[Carrier]:
+Parts: TypeAlias = list[bytes | memoryview]
+"""A serialised message, not yet joined. Through protobuf a payload would be copied three times."""
+_DATA, _BUNDLE, _PIECE = 2, 14, 15  # the fields' numbers
+
+
+def split(head: Carrier, payload: bytes) -> Iterator[Parts]:
     """`head` with the first piece of `payload`, then a message for each further piece."""
-    head.piece.payload_size = len(payload)
-    head.piece.data = payload[:PIECE_BYTES]
-    yield head
-    for start in range(PIECE_BYTES, len(payload), PIECE_BYTES):
-        message = type(head)()
-        message.piece.data = payload[start : start + PIECE_BYTES]
-        yield message
+    before: bytes = head.SerializeToString()
+    size: bytes = pb.Piece(payload_size=len(payload)).SerializeToString()
+    for start in range(0, len(payload) or 1, PIECE_BYTES):
+        data: Parts = _field(_DATA, [memoryview(payload)[start : start + PIECE_BYTES]])
+        yield [before, *_field(_PIECE, [size, *data])]
+        before = size = b""
+
+
+def bundle(messages: list[Parts]) -> Parts:
+    return [part for message in messages for part in _field(_BUNDLE, message)]
+
+
+def serialized(message: Message | Parts) -> bytes:
+    return b"".join(message) if isinstance(message, list) else message.SerializeToString()
+
+
+def _field(number: int, parts: Parts) -> Parts:
+    prefix, size = [number << 3 | 2], sum(map(len, parts))
+    while size > 127:
+        prefix.append(size & 127 | 128)
+        size >>= 7
+    return [bytes([*prefix, size]), *parts]
 
 
 class Joiner(Generic[Carrier]):

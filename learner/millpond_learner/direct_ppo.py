@@ -122,6 +122,12 @@ def _normal(head: Any, output: Array, actions: Array) -> Scores:
     return peak - 0.5 * (noise**2).sum(1), np.full(len(output), head.width / 2 - peak), back
 
 
+def _outer_sum(slope: Tensor, input: Tensor) -> Tensor:
+    if min(slope.shape[1], input.shape[1]) < 16:  # NumPy is several times as quick at these
+        return torch.from_numpy(slope.numpy().T @ input.numpy())
+    return slope.T @ input
+
+
 def _forward(tower: nn.Sequential, features: Tensor) -> list[Tensor]:
     """Each linear layer's input, and then the last one's output."""
     passed = [features]
@@ -139,7 +145,7 @@ def _backward(tower: Any, passed: list[Tensor], by_output: Array, found: Gradien
     slope, layers = torch.from_numpy(by_output), [*tower]
     for depth in reversed(range(len(passed) - 1)):
         layer, input = layers[2 * depth], passed[depth]
-        found[layer.weight], found[layer.bias] = slope.T @ input, slope.sum(0)
+        found[layer.weight], found[layer.bias] = _outer_sum(slope, input), slope.sum(0)
         if depth:
             slope = slope @ layer.weight
             if isinstance(layers[2 * depth - 1], nn.Tanh):

@@ -8,11 +8,27 @@ from typing import Any, NoReturn, TypeAlias
 import grpc
 
 from millpond_core.errors import MillpondError, ServerUnavailableError
+from millpond_core.pieces import serialized
+from millpond_core.proto import replay_pb2 as pb
 from millpond_core.wire import MOST_BUNDLED, SERVER_FAULT
 from millpond_replay.peers import Outbox
 from millpond_replay.sessions import on_failure
 
 Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
+
+
+def handler_of(service: object) -> Any:
+    """As the generated code makes, except that an answer may be `Parts`."""
+    described, methods = pb.DESCRIPTOR.services_by_name["Replay"], {}
+    for method in described.methods:
+        streams = method.client_streaming, method.server_streaming
+        kind = "_".join("stream" if each else "unary" for each in streams)
+        methods[method.name] = getattr(grpc, f"{kind}_rpc_method_handler")(
+            getattr(service, method.name),
+            getattr(pb, method.input_type.name).FromString,
+            serialized,
+        )
+    return grpc.method_handlers_generic_handler(described.full_name, methods)
 
 
 async def first_of(requests: AsyncIterator[Any]) -> Any:

@@ -24,12 +24,12 @@ from millpond_core.errors import ConfigError
 from millpond_core.files import locked
 from millpond_core.metrics import serve_metrics
 from millpond_core.proto import replay_pb2 as pb
-from millpond_core.proto.replay_pb2_grpc import add_ReplayServicer_to_server
 from millpond_core.run_folder import SNAPSHOTS
 from millpond_core.status import status_to_dict
 from millpond_core.wire import KEEPALIVE
 from millpond_replay.auth import RequireToken
 from millpond_replay.broker import Broker
+from millpond_replay.calls import handler_of
 from millpond_replay.ledger import Ledger
 from millpond_replay.metrics import StatusCollector
 from millpond_replay.service import Service
@@ -182,7 +182,7 @@ async def _start(
     checks = health_aio.HealthServicer()
     health_pb2_grpc.add_HealthServicer_to_server(checks, server)
     if service:
-        add_ReplayServicer_to_server(service, server)
+        server.add_generic_rpc_handlers([handler_of(service)])
         names = [_SERVICE, HEALTH_SERVICE, reflection.SERVICE_NAME]
         reflection.enable_server_reflection(names, server)
     try:

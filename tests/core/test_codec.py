@@ -110,7 +110,10 @@ def test_a_damaged_envelope_is_decoded_or_refused_cleanly():
 
 def test_pieces_join_around_other_messages():
     payload = np.random.default_rng(0).bytes(2 * pieces.PIECE_BYTES + 5)
-    first, second, third = pieces.split(pb.WriteRequest(chunk={"sequence": 7}), payload)
+    parts = list(pieces.split(pb.WriteRequest(chunk={"sequence": 7}), payload))
+    first, second, third = pb.WriteRequest.FromString(
+        pieces.serialized(pieces.bundle(parts))
+    ).bundle
     between, joiner = pb.WriteRequest(want_credit={}), pieces.Joiner()
     assert joiner.feed(first) is None
     assert joiner.feed(between)[0] is between

@@ -3,6 +3,7 @@
 import random
 
 import numpy as np
+import pytest
 from google.protobuf.message import DecodeError
 
 from millpond import ChunkError, PathTable, WindowTable
@@ -34,17 +35,20 @@ def spoiled(envelope, payload, chance):
             case 3:
                 field.encoding = chance.randrange(4)
             case 4:
-                setattr(field, chance.choice(["offset", "listed"]), chance.choice(NUMBERS))
+                setattr(
+                    field, chance.choice(["offset", "listed", "blocks"]), chance.choice(NUMBERS)
+                )
             case 5:
                 del payload[chance.randrange(len(payload) + 1) :]
     return envelope, np.frombuffer(payload, np.uint8)
 
 
-def test_a_spoiled_chunk_is_refused_cleanly_or_stored():
-    columns = Numbered(3, 34).chunk(5) | {"ticks": np.ones((5, 3)), "skip": np.eye(5, 3)}
+@pytest.mark.parametrize("width", [2, 100], ids=["plain", "compressed"])
+def test_a_spoiled_chunk_is_refused_cleanly_or_stored(width):
+    columns = Numbered(3, 34, width).chunk(5) | {"ticks": np.ones((5, 3)), "skip": np.eye(5, 3)}
     sound = codec.encode_chunk(Chunk.of(columns, {"h": np.ones((3, 2))}))
     chance, outcomes = random.Random(0), {"stored": 0, "refused": 0}
-    for _ in range(4000):
+    for _ in range(2500):
         try:
             chunk = codec.decode_chunk(*spoiled(*sound, chance), None)
             chunk.check_limits(Limits())
@@ -57,4 +61,4 @@ def test_a_spoiled_chunk_is_refused_cleanly_or_stored():
             outcomes["stored"] += 1
         except (ChunkError, DecodeError):
             outcomes["refused"] += 1
-    assert min(outcomes.values()) > 500
+    assert min(outcomes.values()) > 300

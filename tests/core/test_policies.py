@@ -9,6 +9,7 @@ from millpond import ConfigError, MillpondError, load_policy
 from millpond_core.policies.base import make_policy
 from millpond_core.policies.file import save_policy
 from millpond_core.policies.heads import make_head
+from millpond_core.policies.networks import tower
 from millpond_core.policies.normalize import RunningMoments
 from millpond_core.policies.settings import ActorCriticSettings
 from millpond_core.spaces import Spaces
@@ -100,3 +101,13 @@ def test_unsupported_spaces_are_refused_by_name():
         Spaces(spaces.Text(5), box).to_json()
     with pytest.raises(ConfigError, match="actions must be"):
         Spaces(box, spaces.Dict({"a": box})).to_json()
+
+
+@pytest.mark.parametrize("activation", ["tanh", "relu"])
+def test_a_tower_gives_an_actor_what_it_gives_a_learner(activation):
+    network, rows = tower(5, 3, ActorCriticSettings(activation=activation), 1.0), torch.randn(9, 5)
+    for layer in network[::2]:
+        torch.nn.init.normal_(layer.bias)
+    with torch.inference_mode():
+        acting = network(rows)
+    torch.testing.assert_close(acting, network(rows))

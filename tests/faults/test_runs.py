@@ -92,10 +92,11 @@ def test_a_second_learner_cannot_publish_over_a_live_one(serve, launch, tmp_path
 
 
 def service_of(train, command):
-    children = Path(f"/proc/{train.pid}/task/{train.pid}/children").read_text().split()
-    return next(
-        int(c) for c in children if f"\0{command}\0" in Path(f"/proc/{c}/cmdline").read_text()
-    )
+    def children(pid):
+        return Path(f"/proc/{pid}/task/{pid}/children").read_text().split()
+
+    (nursery,) = children(train.pid)
+    return next(int(c) for c in children(nursery) if command in Path(f"/proc/{c}/comm").read_text())
 
 
 def test_train_restarts_killed_services_and_resumes_on_its_folder(launch, tmp_path):

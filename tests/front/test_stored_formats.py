@@ -3,9 +3,14 @@
 import json
 import shutil
 
-from millpond import WindowTable, services, sources
+import numpy as np
+import torch
+
+from millpond import Client, PathTable, Server, WindowTable, services, sources
 from millpond.config import Config
-from support import ROOT, run_command
+from millpond_core.manifest import read_manifest
+from numbered import Numbered, stored_windows, whole_lengths
+from support import ROOT, eventually, run_command, table_status
 
 RUN = ROOT / "tests/cases/run-format-1"
 
@@ -37,3 +42,36 @@ def test_a_format_1_checkpoint_is_resumed(tmp_path, serve, launch):
     assert after[: len(before)] == before
     assert steps <= json.loads(after[len(before)])["env_steps"] < 1500
     assert json.loads(after[-1])["env_steps"] >= 1500
+
+
+def test_a_format_1_snapshot_and_ledger_are_restored(tmp_path):
+    """Of 50 steps a lane of `Numbered(2, width=100)`, whose writer was still there."""
+    folder = shutil.copytree(ROOT / "tests/cases/server-format-1", tmp_path / "run")
+    tables = [
+        WindowTable("windows", 80, window=3, alpha=1, scorer="events", archive_capacity=4),
+        PathTable("paths", gamma=1, lam=1, whole_episodes=True),
+    ]
+    ids = Numbered(2).ids(0, 50)
+    with (
+        Server(tables, "127.0.0.1:0", out=folder, writer_grace_seconds=0) as server,
+        Client(server.address) as client,
+    ):
+        eventually(lambda: table_status(client)["ready_steps"] == 100)
+        starts, lengths, _ = stored_windows(client)
+        assert np.array_equal(starts, np.sort(ids[10:].ravel()))
+        assert np.array_equal(lengths, whole_lengths(starts, 3, last=49))
+        top = client.top_priorities("windows", 80)
+        # One was given 5, and the four that have only now become ready got the highest so far.
+        assert set(top["id"][top.info.priority == 5, 0].tolist()) == {20, *ids[48:].flat}
+        assert table_status(client, "windows")["archive_fill_ratio"] == {"rare": 1}
+        paths = next(client.sample("paths"))
+        assert np.array_equal(np.sort(paths["id"]), np.sort(ids.ravel()))
+        assert np.array_equal(paths.info.returns, whole_lengths(paths["id"].numpy(), 99, last=49))
+        assert next(client.watch()) == (1, {"w": torch.ones(1)})
+        assert client._connection.reserve_seeds(1) == 7
+    assert json.loads((folder / "replay-ledger.json").read_text())["epoch"] == 101
+
+
+def test_a_format_1_manifest_names_its_environment():
+    environment = read_manifest(ROOT / "tests/cases/server-format-1")
+    assert (environment.id, environment.lanes) == ("CartPole-v1", 64)

@@ -121,7 +121,7 @@ def test_a_chunk_sent_again_after_a_reconnect_is_stored_once(serve):
     client = serve()
     converse(client, by_hand(1, good(0)), by_hand(2, good(2)))
     opened, *answers = converse(client, by_hand(2, good(2)), by_hand(3, good(4)))
-    assert (opened.opened.last_sequence, [each.ack.sequence for each in answers]) == (2, [2, 3])
+    assert (opened.opened.last_sequence, answers[-1].ack.sequence) == (2, 3)
     assert next(client.sample("paths"))["id"].tolist() == [0, 1, 2, 3, 4, 5]
 
 
@@ -145,6 +145,7 @@ def test_a_stream_that_breaks_the_protocol_ends_alone(serve):
         (lambda client: client.writer("path"), 'no table "path"; did you mean "paths"'),
         (lambda client: client.sample("pahts", 1), 'did you mean "paths"'),
         (lambda client: client.sample("paths", 11), "whose capacity is 10"),
+        (lambda client: client.sample("paths", 1, prefetch=65), "prefetch is at most 64"),
         (lambda client: client.sample("paths", 0), "size must be"),
         (lambda client: client.sample("paths", 10, length=3), "whole number of sequences"),
         (lambda client: client.writer("paths").write(chunk(1), version=-1), "version must be"),
@@ -155,3 +156,18 @@ def test_a_stream_that_breaks_the_protocol_ends_alone(serve):
 def test_bad_arguments_are_refused(call, reason, serve):
     with pytest.raises(MillpondError, match=reason):
         call(serve(capacity=10))
+
+
+def test_a_bundle_is_its_messages_in_order_and_an_ack_covers_those_before_it(serve):
+    client = serve()
+    chunks = [good(0), good(2), without("obs"), good(4), good(6)]
+    bundle = pb.WriteRequest(bundle=[by_hand(n, each) for n, each in enumerate(chunks, 1)])
+    _, *answers = converse(client, bundle)
+    assert [(each.ack.sequence, each.refusal.sequence) for each in answers] == [
+        (2, 0),
+        (0, 3),
+        (5, 0),
+    ]
+    assert next(client.sample("paths"))["id"].tolist() == list(range(8))
+    with pytest.raises(grpc.RpcError, match="a bundle has up to 64"):
+        converse(client, pb.WriteRequest(bundle=[by_hand(6, good())] * 65))

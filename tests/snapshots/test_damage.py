@@ -26,7 +26,7 @@ def tables():
 @pytest.fixture
 def newest(tmp_path):
     """The second of two snapshots, of 20 and 80 steps. It has open lanes."""
-    source = Numbered(2)
+    source = Numbered(2, width=100)
     with Server(tables(), "127.0.0.1:0", out=tmp_path) as server:
         client = Client(server.address, reconnect_timeout=0)
         client.publish(WEIGHTS)
@@ -110,6 +110,8 @@ def test_nonsense_with_the_right_checksums_is_refused_or_can_be_served(newest, t
             refused += "cannot start from" in str(error)
             continue
         for table in restored:
-            table.write(Numbered(2).chunk(40), state={"h": np.ones((2, 1))}, writer="new")
+            table.write(
+                Numbered(2, width=100).chunk(40), state={"h": np.ones((2, 1))}, writer="new"
+            )
             assert len(table.sample(16)["id"]) == 16
     assert 50 < refused < 200

@@ -81,10 +81,10 @@ class Connection:
         self._channel.close()
 
     def streaming(self, name: str) -> Any:
-        """A method that streams both ways, for requests that are serialised already."""
+        """A method that streams both ways, for requests as `Parts`."""
         method = pb.DESCRIPTOR.services_by_name["Replay"].methods_by_name[name]
         path, answer = method.full_name.rpartition(".")[0], getattr(pb, method.output_type.name)
-        return self._channel.stream_stream(f"/{path}/{name}", None, answer.FromString)
+        return self._channel.stream_stream(f"/{path}/{name}", b"".join, answer.FromString)
 
     def status(self, brief: bool = False, retry: bool = True) -> dict[str, Any]:
         request = pb.GetStatusRequest(brief=brief)

@@ -5,14 +5,12 @@ from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
-from millpond_core.pieces import PIECE_BYTES
+from millpond_core.pieces import PIECE_BYTES, Parts, bundle
 from millpond_core.wire import MOST_BUNDLED
-
-_BUNDLE_TAG = 14 << 3 | 2  # field 14, with a length
 
 
 class Outgoing:
-    """Iterates over serialised requests."""
+    """Iterates over requests."""
 
     def __init__(self, bundles: bool) -> None:
         self.urgent: deque[Any] = deque()
@@ -28,7 +26,7 @@ class Outgoing:
                 self.bulk.clear()
             self.changed.notify()
 
-    def __iter__(self) -> Iterator[bytes]:
+    def __iter__(self) -> Iterator[Parts]:
         most = 1  # the first goes alone
         while True:
             with self.changed:
@@ -37,28 +35,18 @@ class Outgoing:
                     return
                 messages = self._take(most)
             if messages:
-                yield messages[0] if len(messages) == 1 else _bundle(messages)
+                yield messages[0] if len(messages) == 1 else bundle(messages)
             most = self._most
 
-    def _take(self, most: int) -> list[bytes]:
-        messages, size = list[bytes](), 0
-        while (self.urgent or self.bulk) and len(messages) < most and size < PIECE_BYTES * 3 // 4:
+    def _take(self, most: int) -> list[Parts]:
+        messages, size = list[Parts](), 0
+        while (self.urgent or self.bulk) and len(messages) < most and size < PIECE_BYTES:
             message = self.urgent.popleft() if self.urgent else next(self.bulk[0], None)
             if message is None:
                 self.bulk.popleft()
             else:
-                messages.append(message.SerializeToString())
-                size += len(messages[-1])
+                messages.append(
+                    message if isinstance(message, list) else [message.SerializeToString()]
+                )
+                size += sum(map(len, messages[-1]))
         return messages
-
-
-def _bundle(messages: list[bytes]) -> bytes:
-    """Written out here, because protobuf would copy each payload twice more."""
-    parts = []
-    for message in messages:
-        prefix, size = bytearray([_BUNDLE_TAG]), len(message)
-        while size > 127:
-            prefix.append(size & 127 | 128)
-            size >>= 7
-        parts += [bytes([*prefix, size]), message]
-    return b"".join(parts)

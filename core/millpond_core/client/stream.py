@@ -50,10 +50,12 @@ class Stream:
             self._outgoing.urgent.append(message)
             self._outgoing.changed.notify()
 
-    def send_all(self, messages: Iterable[Any]) -> None:
+    def send_all(self, messages: Iterable[Any], hurry: bool = True) -> None:
+        """With no `hurry` they may wait for the next that has one."""
         with self.lock, self._outgoing.changed:
             self._outgoing.bulk.append(iter(messages))
-            self._outgoing.changed.notify()
+            if hurry:
+                self._outgoing.changed.notify()
 
     def wait(self, done: Callable[[], object], timeout: float | None = None) -> bool:
         """Whether `done` held before the timeout or a clean end. Raises if the stream failed."""

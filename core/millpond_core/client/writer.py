@@ -18,15 +18,16 @@ from millpond_core.client.stream import Stream
 from millpond_core.compression import Choice
 from millpond_core.errors import ChunkError, MillpondError, RunFinishedError
 from millpond_core.limits import Limits
-from millpond_core.pieces import Joiner, split
+from millpond_core.pieces import Joiner, Parts, split
 from millpond_core.proto import replay_pb2 as pb
 from millpond_core.spec import Spec, refuse
 from millpond_core.tree import Tree, map_tree
 from millpond_core.weights import load_weights
 
 # How far a writer runs ahead of the server's acks.
-_MAX_CHUNKS_AHEAD = 16
+_MAX_CHUNKS_AHEAD = 24
 _MAX_BYTES_AHEAD = 64 << 20
+_BUNDLED = 5
 
 
 class PolicyVersion(NamedTuple):
@@ -71,7 +72,7 @@ class Writer:
         self._lanes, self._chunk_length, self._timeout = lanes, chunk_length, timeout
         self._specs: dict[str, Spec] = {}
         self._appended = Steps()
-        self._sequence = self._lineage = self._version_had = 0
+        self._sequence = self._lineage = self._version_had = self._held_back = 0
         self._limits = Limits()
         self._compress: Choice = "auto"
         self._unanswered: deque[_Sent] = deque()
@@ -231,10 +232,19 @@ class Writer:
             )
             self._unanswered.append(_Sent(head, payload))
             if self._opened:
-                self._stream.send_all(self._pieces(self._unanswered[-1], self._lineage))
+                self._held_back += 1
+                hurry = self._is_due()
+                self._stream.send_all(self._pieces(self._unanswered[-1], self._lineage), hurry)
+
+    def _is_due(self) -> bool:
+        """While the server has enough to do, chunks wait to leave together."""
+        due = self._held_back >= _BUNDLED or len(self._unanswered) - self._held_back < _BUNDLED
+        if due:
+            self._held_back = 0
+        return due
 
     @staticmethod
-    def _pieces(sent: _Sent, lineage: int) -> Iterator[pb.WriteRequest]:
+    def _pieces(sent: _Sent, lineage: int) -> Iterator[Parts]:
         """A generator, so that a chunk counts as sent only once it starts to leave."""
         sent.lineage = lineage if sent.lineage is None else sent.lineage
         sent.head.in_doubt |= sent.lineage != lineage
@@ -310,3 +320,5 @@ class Writer:
                 self._grant, self._version_had = (message.credit, payload), message.credit.version
             case "finished":
                 self._finished = True
+        if self._held_back and self._is_due():
+            self._stream.send_all(())

@@ -5,7 +5,9 @@ from collections.abc import Collection
 from typing import Any
 
 import gymnasium
-from torch import nn
+import numpy as np
+import torch
+from torch import Tensor, nn
 
 from millpond_core.batch import Batch
 from millpond_core.policies.base import Policy
@@ -15,6 +17,8 @@ from millpond_core.policies.layers import initialized
 from millpond_core.policies.settings import NetworkSettings
 from millpond_core.spaces import Spaces
 from millpond_core.tree import Path, Tree, at, nest
+
+_FEW = 1 << 14  # numbers
 
 
 class EncodedPolicy(Policy):
@@ -40,10 +44,28 @@ class EncodedPolicy(Policy):
         self.encoder.observe(batch["obs"])
 
 
+class _Tower(nn.Sequential):
+    def forward(self, input: Tensor) -> Any:
+        """An actor's few rows go through NumPy, whose calls cost a third of torch's."""
+        acting = torch.is_inference_mode_enabled() and input.is_cpu and input.dtype == torch.float32
+        if not acting or input.numel() > _FEW:
+            return super().forward(input)  # type: ignore[no-untyped-call]
+        rows = input.numpy()
+        for layer in self:
+            if isinstance(layer, nn.Linear):
+                rows = rows @ layer.weight.numpy(force=True).T
+                rows += layer.bias.numpy(force=True)
+            elif isinstance(layer, nn.Tanh):
+                np.tanh(rows, out=rows)
+            else:
+                np.maximum(rows, 0, out=rows)
+        return torch.from_numpy(rows)
+
+
 def tower(inputs: int, outputs: int, settings: NetworkSettings, gain: float) -> nn.Sequential:
     activation = nn.Tanh if settings.activation == "tanh" else nn.ReLU
     widths = (inputs, *settings.hidden)
     layers: list[nn.Module] = []
     for narrow, wide in itertools.pairwise(widths):
         layers += [initialized(nn.Linear(narrow, wide)), activation()]
-    return nn.Sequential(*layers, initialized(nn.Linear(widths[-1], outputs), gain))
+    return _Tower(*layers, initialized(nn.Linear(widths[-1], outputs), gain))

@@ -1,0 +1,117 @@
+"""Compressed fields: on the wire, in both kinds of table, and in snapshots."""
+
+import numpy as np
+import pytest
+import torch
+
+from millpond import ChunkError, Client, ConfigError, Field, PathTable, Server, WindowTable
+from millpond_core import codec
+from millpond_core.chunk import Chunk
+from millpond_core.limits import Limits
+from numbered import Numbered, every_id, following, stored_windows
+from support import DEVICES, chunk
+
+RANDOM = np.random.default_rng(0)
+NOISE = RANDOM.integers(256, size=(8, 4, 2000), dtype=np.uint8)
+BODIES = np.where(np.arange(64)[:, None] < 5, RANDOM.random((8, 4, 64, 6), np.float32), 0)
+MIXED = chunk(8, 4, noise=NOISE, seen={"bodies": BODIES, "few": np.zeros((8, 4, 40), np.float32)})
+
+
+def compressed_in(envelope):
+    return {".".join(field.path) for field in envelope.fields if field.blocks}
+
+
+@pytest.mark.parametrize(
+    ("choice", "expected"),
+    [
+        ("auto", {"seen.bodies"}),
+        ("None", set()),
+        ("seen", {"seen.bodies", "seen.few"}),
+        (["noise", "reward"], {"noise"}),
+    ],
+)
+def test_the_table_chooses_for_itself_and_its_writers(choice, expected, serve):
+    client = serve(table := PathTable("paths", compress=choice, device="cpu"))
+    with client.writer("paths") as writer:
+        envelope, payload = codec.encode_chunk(Chunk.of(MIXED), writer._compress)
+        writer.write(MIXED)
+    assert compressed_in(envelope) == {".".join(path) for path in table._store.packed} == expected
+    if "seen.bodies" in expected:
+        assert len(payload) < NOISE.nbytes + 0.3 * BODIES.nbytes
+    batch = next(client.sample("paths"))
+    order = batch["id"].argsort()
+    assert np.array_equal(batch["noise"][order], NOISE.reshape(32, -1))
+    assert np.array_equal(batch["seen"]["bodies"][order], BODIES.reshape(32, 64, 6))
+
+
+def test_a_wrong_choice_is_named():
+    with pytest.raises(ChunkError, match='tables.t.compress: .* did you mean "noise"'):
+        PathTable("t", compress=["nose"]).write(MIXED)
+    with pytest.raises(ConfigError, match="a list of fields"):
+        PathTable("t", compress=True)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("compress", ["auto", "none"])
+def test_steps_come_back_exact_through_both_tables_and_a_snapshot(compress, device, tmp_path):
+    """The second server has the other choice. Writers compress for any table that wants it."""
+
+    def tables(compress):
+        scoring = {"scorer": "events", "keep_prob": 1, "archive_capacity": 50}
+        return [
+            WindowTable("windows", 300, window=4, compress=compress, device=device, **scoring),
+            PathTable("paths", compress=compress, device=device),
+            PathTable("asks", compress="obs"),
+        ]
+
+    source = Numbered(4, width=256)
+    for choice in (compress, "none" if compress == "auto" else "auto"):
+        with (
+            Server(tables(choice), "127.0.0.1:0", out=tmp_path) as server,
+            Client(server.address) as client,
+        ):
+            with client.writer(["windows", "paths", "asks"]) as writer:
+                for _ in range(10):
+                    writer.write(source.chunk(9))
+            assert np.array_equal(stored_windows(client)[0], np.sort(source.ids()[-75:].ravel()))
+            mixed = next(client.sample("windows", 40))
+            paths = next(client.sample("paths", length=10)) if source.length > 90 else mixed
+    assert set(mixed.info.source.tolist()) == {0, 1, 2}
+    assert np.array_equal(np.sort(paths["id"][paths.info.mask]), every_id(source))
+    for batch in (mixed, paths):
+        ids, mask = batch["id"].numpy(), batch.info.mask.numpy()
+        assert (batch["obs"].numpy() == ids[..., None]).all()
+        assert (batch["next_obs"].numpy() == (following(ids) * mask)[..., None]).all()
+
+
+def test_a_compressed_next_obs_is_kept_once_and_a_step_that_will_not_shrink_is_kept_whole():
+    table, frames = WindowTable("w", 100, window=2, device="cpu"), np.zeros((9, 4, 2000), np.uint8)
+    frames[5:] = NOISE[:4]
+    for t in range(8):
+        table.write(chunk(1, 4, start=4 * t, obs=frames[None, t], next_obs=frames[None, t + 1]))
+    assert table._store.packed.keys() == {("obs",), ("next_obs",)}
+    assert table._store.contents.ring._following["next_obs",]._pool.used == 4 + 1
+    batch = table.top_priorities(100)
+    assert np.array_equal(batch["next_obs"], frames.reshape(36, -1)[batch["id"] + 4])
+
+
+@pytest.mark.parametrize("declared", [False, True])
+def test_a_table_fits_or_not_by_its_compressed_size(declared, monkeypatch):
+    monkeypatch.setattr("millpond_replay.windows.memory.room", lambda device: 10**8)
+    spec = {name: Field(c.dtype, c.shape[2:]) for name, c in chunk(8, 4, obs=NOISE).items()}
+    table = WindowTable("w", 200_000, device="cpu", spec=spec if declared else None)
+    with pytest.raises(ChunkError, match="needs 4"):
+        table.write(chunk(8, 4, obs=NOISE))
+    table.write(chunk(8, 4, obs=NOISE * 0))
+    assert table.sample(3)["obs"].equal(torch.zeros(3, 1, 2000, dtype=torch.uint8))
+
+
+def test_blocks_that_are_unsound_or_too_large_are_refused_before_they_are_stored():
+    envelope, payload = codec.encode_chunk(Chunk.of(chunk(8, 4, obs=NOISE * 0)))
+    assert len(payload) < 2000
+    with pytest.raises(ChunkError, match="server.max_decoded_bytes is 60,000"):
+        codec.decode_chunk(
+            envelope, np.frombuffer(payload, "u1"), None, Limits(max_decoded_bytes=60_000)
+        )
+    with pytest.raises(ChunkError, match='"obs" is not sound LZ4'):
+        codec.decode_chunk(envelope, np.frombuffer(payload[:-12] + bytes(12), "u1"), None)
