@@ -4,6 +4,7 @@ It takes orders as lines of JSON on its input, and answers with each child's id,
 exit code. When its input closes, `train` has gone, and it stops whatever is left.
 """
 
+import gc
 import json
 import os
 import select
@@ -73,6 +74,7 @@ def main() -> None:
     # Plugins that `train` could import must be found here too.
     sys.path += [path for path in json.loads(os.environ[PATH_VARIABLE]) if path not in sys.path]
     process.prepare(threads=1)
+    gc.disable()  # it would find nothing in what is imported, and slow that down
     # None of these may start a thread, open a channel or touch a GPU.
     import numpy as np
     import torch
@@ -80,6 +82,8 @@ def main() -> None:
     import millpond_core.client.client  # noqa: F401
     from millpond import cli
 
+    gc.freeze()
+    gc.enable()
     order = _serve()
     _become(order)
     np.random.seed()
