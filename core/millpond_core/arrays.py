@@ -1,5 +1,6 @@
 """The dtypes that can travel, and the bridge between NumPy arrays and torch tensors."""
 
+from functools import lru_cache
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -49,6 +50,24 @@ def aligned(size: int) -> int:
 def as_bytes(array: Array) -> Array:
     """Flat, and a view where the array is contiguous."""
     return array.ravel().view(np.uint8)
+
+
+def frozen(array: Array) -> Array:
+    """Contiguous and read-only, as arrays off the wire are, so that one kernel does for all."""
+    view = np.ascontiguousarray(array).view()
+    view.setflags(write=False)
+    return view
+
+
+def constant(shape: tuple[int, int], value: int, dtype: str) -> Array:
+    """A frozen array that holds one value. Small ones are made once."""
+    small = shape[0] * shape[1] <= 1 << 16
+    return (_constant if small else _constant.__wrapped__)(shape, value, dtype)
+
+
+@lru_cache(64)
+def _constant(shape: tuple[int, int], value: int, dtype: str) -> Array:
+    return frozen(np.full(shape, value, dtype))
 
 
 def word_size(row_bytes: int) -> int:

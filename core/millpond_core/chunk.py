@@ -9,7 +9,17 @@ from typing import Any, NamedTuple, Self, TypeAlias
 
 import numpy as np
 
-from millpond_core.arrays import BFLOAT16, DTYPE_NAMES, DTYPES, Array, as_words, to_numpy, to_tensor
+from millpond_core.arrays import (
+    BFLOAT16,
+    DTYPE_NAMES,
+    DTYPES,
+    Array,
+    as_words,
+    constant,
+    frozen,
+    to_numpy,
+    to_tensor,
+)
 from millpond_core.compression import Packed, is_packed, pack, probe
 from millpond_core.limits import Limits
 from millpond_core.spec import RESERVED, Field, Spec, base_of, refuse
@@ -59,14 +69,16 @@ class Chunk:
             _outline({path: each.values for path, each in sparse.items()}, packed or {}),
             _outline(self.state, {}),
         )
-        self.real, self.steps = np.ones((self.length, self.lanes), bool), self.length * self.lanes
+        self.real = constant((self.length, self.lanes), True, "bool")
+        self.steps = self.real.size
         if ("skip",) in self.columns:
-            self.real = ~self._convert("skip")
+            self.real = frozen(~self._convert("skip"))
             self.steps = int(np.count_nonzero(self.real))
         for name in RESERVED:
             if (name,) in self.columns:
                 self.columns[name,] = self._convert(name)
-        self.ended: Array = (self["terminated"] | self["truncated"]) & self.real
+        ended = self["terminated"] | self["truncated"]
+        self.ended = frozen(ended & self.real if self.skips else ended)
         if "censored" in self:
             self._refuse_any(self["censored"] & ~self.ended, "censored", "set without truncated")
         self._keep_pairs_sparse()
@@ -83,6 +95,17 @@ class Chunk:
 
     def __contains__(self, name: str) -> bool:
         return (name,) in self.columns
+
+    @property
+    def skips(self) -> bool:
+        return self.steps < self.real.size
+
+    def rows(self, path: Path) -> Array:
+        """A column's real steps, in the order of t * B + b."""
+        column = self.columns[path]
+        if self.skips:
+            return np.asarray(column[self.real])
+        return column.reshape(self.steps, *column.shape[2:])
 
     def check_limits(self, limits: Limits) -> None:
         spec = self.spec
@@ -162,10 +185,16 @@ class Chunk:
 
 
 def _is_sound(given: Array) -> bool:
-    """Whether a reserved field that has its own dtype passes as it is."""
+    """Whether a reserved field that has its own dtype surely passes as it is.
+
+    It is read as bytes, since NumPy would let go of the GIL, which costs more than the check.
+    """
     if given.dtype.kind == "f":
-        return bool(np.isfinite(given).all())
-    return bool(given.view(np.uint8).max() <= 1 if given.dtype.kind == "b" else given.min() >= 1)
+        tops = given.tobytes()[3::4]  # the sign, and all but the last bit of the exponent
+        return 0x7F not in tops and 0xFF not in tops
+    if given.dtype.kind == "b":
+        return not given.tobytes().translate(None, b"\0\1")
+    return bool(given.min() >= 1)
 
 
 def _outline(arrays: Mapping[Path, Array], packed: Mapping[Path, Field]) -> _Outline:

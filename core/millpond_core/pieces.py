@@ -25,7 +25,7 @@ Carrier = TypeVar(
 
 Parts: TypeAlias = list[bytes | memoryview]
 """A serialised message, not yet joined. Through protobuf a payload would be copied three times."""
-_DATA, _BUNDLE, _PIECE = 2, 14, 15  # the fields' numbers
+DATA, BUNDLE, PIECE = 2, 14, 15  # the fields' numbers
 
 
 def split(head: Carrier, payload: bytes) -> Iterator[Parts]:
@@ -33,13 +33,13 @@ def split(head: Carrier, payload: bytes) -> Iterator[Parts]:
     before: bytes = head.SerializeToString()
     size: bytes = pb.Piece(payload_size=len(payload)).SerializeToString()
     for start in range(0, len(payload) or 1, PIECE_BYTES):
-        data: Parts = _field(_DATA, [memoryview(payload)[start : start + PIECE_BYTES]])
-        yield [before, *_field(_PIECE, [size, *data])]
+        data: Parts = _field(DATA, [memoryview(payload)[start : start + PIECE_BYTES]])
+        yield [before, *_field(PIECE, [size, *data])]
         before = size = b""
 
 
 def bundle(messages: list[Parts]) -> Parts:
-    return [part for message in messages for part in _field(_BUNDLE, message)]
+    return [part for message in messages for part in _field(BUNDLE, message)]
 
 
 def serialized(message: Message | Parts) -> bytes:
@@ -64,11 +64,13 @@ class Joiner(Generic[Carrier]):
         self._payload = _NOTHING
         self._filled = 0
 
-    def feed(self, message: Carrier) -> tuple[Carrier, npt.NDArray[np.uint8]] | None:
+    def feed(
+        self, message: Carrier, data: bytes | memoryview | None = None
+    ) -> tuple[Carrier, npt.NDArray[np.uint8]] | None:
         """A head and its payload, once that is whole."""
         if not message.HasField("piece"):
             return message, _NOTHING
-        data = message.piece.data
+        data = message.piece.data if data is None else data
         if self._head is None:
             self._check(message.piece.payload_size)
             if len(data) == message.piece.payload_size and not self._writable:

@@ -3,11 +3,13 @@
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any, NoReturn, TypeAlias
 
 import grpc
 
 from millpond_core.errors import MillpondError, ServerUnavailableError
+from millpond_core.parsing import BUNDLED, Received, parsed
 from millpond_core.pieces import serialized
 from millpond_core.proto import replay_pb2 as pb
 from millpond_core.wire import MOST_BUNDLED, SERVER_FAULT
@@ -15,34 +17,38 @@ from millpond_replay.peers import Outbox
 from millpond_replay.sessions import on_failure
 
 Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
+Requests: TypeAlias = AsyncIterator[list[Received]]
 
 
 def handler_of(service: object) -> Any:
-    """As the generated code makes, except that an answer may be `Parts`."""
+    """As the generated code makes, except that an answer may be `Parts`, and that requests which
+    may be bundles come as `parsed` gives them.
+    """
     described, methods = pb.DESCRIPTOR.services_by_name["Replay"], {}
     for method in described.methods:
         streams = method.client_streaming, method.server_streaming
         kind = "_".join("stream" if each else "unary" for each in streams)
+        request = getattr(pb, method.input_type.name)
         methods[method.name] = getattr(grpc, f"{kind}_rpc_method_handler")(
             getattr(service, method.name),
-            getattr(pb, method.input_type.name).FromString,
+            partial(parsed, request) if request in BUNDLED else request.FromString,
             serialized,
         )
     return grpc.method_handlers_generic_handler(described.full_name, methods)
 
 
-async def first_of(requests: AsyncIterator[Any]) -> Any:
-    async for message in requests:
-        if message.HasField("open"):
+async def first_of(requests: Requests) -> Any:
+    async for (message, _), *more in requests:
+        if message.HasField("open") and not more:
             return message
         break
     raise MillpondError('the first message of a stream must be "open"')
 
 
-def unbundled(message: Any) -> Any:
-    if len(message.bundle) > MOST_BUNDLED:
+def checked(bundle: list[Received]) -> list[Received]:
+    if len(bundle) > MOST_BUNDLED:
         raise MillpondError(f"a bundle has up to {MOST_BUNDLED} messages")
-    return message.bundle or [message]
+    return bundle
 
 
 async def converse(

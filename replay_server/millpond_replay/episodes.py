@@ -4,7 +4,7 @@ from collections import deque
 
 import numpy as np
 
-from millpond_core.arrays import Array
+from millpond_core.arrays import Array, constant, frozen
 from millpond_core.chunk import Chunk
 from millpond_replay.kernel import kernel
 
@@ -16,7 +16,9 @@ class Episodes:
         self.count = 0
         self.mean_return: float | None = None
         self.recent: deque[float] = deque(maxlen=RECENT)
-        _finish(np.zeros(1), np.zeros((1, 1)), np.zeros((1, 1), bool))  # compiles it
+        no = constant((1, 1), False, "bool")
+        for dtype in ("float32", "float64"):  # compiles it
+            _finish(np.zeros(1), constant((1, 1), 0, dtype), no, no)
 
     def add(self, chunk: Chunk, running: Array) -> None:
         """`running` is each lane's return so far. `raw_reward`, if there is one, beats `reward`."""
@@ -27,8 +29,8 @@ class Episodes:
         if raw is None:  # a window table needs no rewards
             self.count += int(chunk.ended.sum())
             return
-        reward = np.ascontiguousarray(np.where(chunk.real, raw, 0), np.float64)
-        returns = _finish(running, reward, np.ascontiguousarray(chunk.ended))
+        reward = frozen(raw if raw.dtype == np.float32 else raw.astype(np.float64))
+        returns = _finish(running, reward, chunk.real, chunk.ended)
         if len(returns):
             self.extend(len(returns), returns)
 
@@ -40,12 +42,13 @@ class Episodes:
 
 
 @kernel
-def _finish(running: Array, reward: Array, ended: Array) -> Array:
+def _finish(running: Array, reward: Array, real: Array, ended: Array) -> Array:
     returns = np.empty(reward.size)
     count = 0
     for t in range(reward.shape[0]):
         for b in range(reward.shape[1]):
-            running[b] += reward[t, b]
+            if real[t, b]:
+                running[b] += reward[t, b]
             if ended[t, b]:
                 returns[count], running[b] = running[b], 0.0
                 count += 1

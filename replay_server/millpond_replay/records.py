@@ -9,7 +9,7 @@ from millpond_core.arrays import Array
 
 T = TypeVar("T")
 REMEMBERED = 100_000
-REMEMBERED_REFUSALS = 32  # of each writer, which is more than it can have unanswered
+REMEMBERED_REFUSALS = 64  # of each writer, which is more than it can have unanswered
 
 
 class Refusal(NamedTuple):

@@ -4,6 +4,7 @@ import asyncio
 import math
 from collections.abc import AsyncIterator, Awaitable, Callable
 from functools import partial, wraps
+from itertools import starmap
 from typing import Any, TypeAlias, TypeVar, cast
 from urllib.parse import unquote
 
@@ -13,6 +14,7 @@ from millpond_core import codec
 from millpond_core.arrays import Array
 from millpond_core.chunk import Chunk
 from millpond_core.errors import ChunkError, MillpondError, ServerUnavailableError
+from millpond_core.parsing import Received
 from millpond_core.pieces import Joiner, split
 from millpond_core.priorities import checked_update
 from millpond_core.proto import replay_pb2 as pb
@@ -20,7 +22,7 @@ from millpond_core.proto.replay_pb2_grpc import ReplayServicer
 from millpond_core.settings import MAIN
 from millpond_core.wire import NAME_TAKEN
 from millpond_replay.broker import Broker
-from millpond_replay.calls import Context, abort, converse, first_of, unbundled
+from millpond_replay.calls import Context, Requests, abort, checked, converse, first_of
 from millpond_replay.peers import SamplerOutbox, WriterOutbox
 from millpond_replay.run import merge
 from millpond_replay.sessions import Offer, Opening, SamplerSession, Want, WriterSession, on_failure
@@ -61,7 +63,7 @@ class Service(ReplayServicer):
         self._streams = 0
 
     @_stream
-    async def Write(self, requests: AsyncIterator[pb.WriteRequest], context: Context) -> None:
+    async def Write(self, requests: Requests, context: Context) -> None:
         broker, outbox = self._broker, WriterOutbox(self._limits)
         writer = WriterSession(outbox, _host(context.peer()))
         post = self._poster(writer, partial(broker.end_writer, writer))
@@ -87,7 +89,7 @@ class Service(ReplayServicer):
             post(broker.open_writer, Opening(*names, *past))
             joiner: Joiner[pb.WriteRequest] = self._joiner("chunk")
             async for request in requests:
-                if messages := [*filter(None, map(joiner.feed, unbundled(request)))]:
+                if messages := [*filter(None, starmap(joiner.feed, checked(request)))]:
                     await outbox.admit(sum(each.HasField("chunk") for each, _ in messages))
                     post(handle, messages)
             post(broker.leave)
@@ -95,13 +97,13 @@ class Service(ReplayServicer):
         await converse(context, outbox, read, partial(post, broker.end_writer))
 
     @_stream
-    async def Sample(self, requests: AsyncIterator[pb.SampleRequest], context: Context) -> None:
+    async def Sample(self, requests: Requests, context: Context) -> None:
         broker, outbox = self._broker, SamplerOutbox(self._limits)
         sampler = SamplerSession(outbox)
         post = self._poster(sampler, partial(broker.end_sampler, sampler))
 
-        def handle(_: SamplerSession, request: pb.SampleRequest) -> None:
-            for message in unbundled(request):
+        def handle(_: SamplerSession, bundle: list[Received]) -> None:
+            for message, _data in checked(bundle):
                 if message.HasField("take"):
                     take = message.take
                     timeout = take.timeout_seconds if take.HasField("timeout_seconds") else math.inf

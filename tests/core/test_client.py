@@ -61,15 +61,15 @@ def test_a_bad_step_is_refused_and_the_steps_before_it_are_kept(serve):
 def test_an_append_that_times_out_can_be_made_again_and_is_stored_once(serve):
     client = serve(capacity=1)
     writer = client.writer("paths", chunk_length=1, timeout=1)
-    for number in range(25):  # one in the table, and a full window behind it
+    for number in range(49):  # one in the table, and a full window behind it
         writer.append(step(number, 1))
     with pytest.raises(TimeoutError, match="no room"):
-        writer.append(step(25, 1))
+        writer.append(step(49, 1))
     batches = client.sample("paths", 1)
-    seen = [next(batches)["id"].item() for _ in range(25)]
-    for number in (25, 26):
+    seen = [next(batches)["id"].item() for _ in range(49)]
+    for number in (49, 50):
         writer.append(step(number, 1))
-    assert seen + [next(batches)["id"].item() for _ in range(2)] == list(range(27))
+    assert seen + [next(batches)["id"].item() for _ in range(2)] == list(range(51))
 
 
 def test_closing_raises_a_refusal_and_still_delivers_what_came_after_it(serve):

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 import torch
 
-from millpond import ChunkError, Field, MillpondError
-from millpond_core import codec, pieces
+from millpond import ChunkError, Field
+from millpond_core import codec
 from millpond_core.arrays import DTYPES, to_numpy, to_tensor
 from millpond_core.chunk import Chunk
 from millpond_core.proto import replay_pb2 as pb
@@ -108,21 +108,9 @@ def test_a_damaged_envelope_is_decoded_or_refused_cleanly():
     assert 500 < refused < 2000
 
 
-def test_pieces_join_around_other_messages():
-    payload = np.random.default_rng(0).bytes(2 * pieces.PIECE_BYTES + 5)
-    parts = list(pieces.split(pb.WriteRequest(chunk={"sequence": 7}), payload))
-    first, second, third = pb.WriteRequest.FromString(
-        pieces.serialized(pieces.bundle(parts))
-    ).bundle
-    between, joiner = pb.WriteRequest(want_credit={}), pieces.Joiner()
-    assert joiner.feed(first) is None
-    assert joiner.feed(between)[0] is between
-    assert joiner.feed(second) is None
-    head, joined = joiner.feed(third)
-    assert (head.chunk.sequence, joined.tobytes()) == (7, payload)
-
-
-@pytest.mark.parametrize(("size", "reason"), [(2, "longer than its stated"), (2**40, "2 GiB")])
-def test_a_payload_that_lies_about_its_size_is_refused(size, reason):
-    with pytest.raises(MillpondError, match=reason):
-        pieces.Joiner().feed(pb.WriteRequest(piece={"payload_size": size, "data": b"abc"}))
+def test_the_largest_rewards_pass_and_those_beyond_them_do_not():
+    most = np.finfo(np.float32).max
+    assert Chunk.of(chunk(2, reward=np.float32([[most], [-most]])))["reward"][1] == -most
+    for wrong in (np.inf, -np.inf, np.nan, -np.nan):
+        with pytest.raises(ChunkError, match=r'"reward" at step 1 of lane 0 .* not a finite'):
+            Chunk.of(chunk(2, reward=np.float32([[most], [wrong]])))

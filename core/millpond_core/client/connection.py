@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from numbers import Real
 from typing import Any, TypeVar
 
@@ -15,6 +16,7 @@ from millpond_core.access import ClientAccess
 from millpond_core.address import Address
 from millpond_core.client.handshake import tls_fault
 from millpond_core.errors import ConfigError, MillpondError, ServerUnavailableError
+from millpond_core.parsing import parsed
 from millpond_core.proto import replay_pb2 as pb
 from millpond_core.proto.replay_pb2_grpc import ReplayStub
 from millpond_core.status import status_to_dict
@@ -81,10 +83,11 @@ class Connection:
         self._channel.close()
 
     def streaming(self, name: str) -> Any:
-        """A method that streams both ways, for requests as `Parts`."""
+        """A method that streams both ways, for requests as `Parts` and answers as `parsed`."""
         method = pb.DESCRIPTOR.services_by_name["Replay"].methods_by_name[name]
-        path, answer = method.full_name.rpartition(".")[0], getattr(pb, method.output_type.name)
-        return self._channel.stream_stream(f"/{path}/{name}", b"".join, answer.FromString)
+        path = method.full_name.rpartition(".")[0]
+        answer = partial(parsed, getattr(pb, method.output_type.name))
+        return self._channel.stream_stream(f"/{path}/{name}", b"".join, answer)
 
     def status(self, brief: bool = False, retry: bool = True) -> dict[str, Any]:
         request = pb.GetStatusRequest(brief=brief)

@@ -5,8 +5,10 @@ from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
-from millpond_core.pieces import PIECE_BYTES, Parts, bundle
+from millpond_core.pieces import Parts, bundle
 from millpond_core.wire import MOST_BUNDLED
+
+_BUNDLE_BYTES = 2 << 20  # with one more piece, still under the 4 MiB that gRPC takes
 
 
 class Outgoing:
@@ -40,7 +42,7 @@ class Outgoing:
 
     def _take(self, most: int) -> list[Parts]:
         messages, size = list[Parts](), 0
-        while (self.urgent or self.bulk) and len(messages) < most and size < PIECE_BYTES:
+        while (self.urgent or self.bulk) and len(messages) < most and size < _BUNDLE_BYTES:
             message = self.urgent.popleft() if self.urgent else next(self.bulk[0], None)
             if message is None:
                 self.bulk.popleft()

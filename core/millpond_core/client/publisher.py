@@ -39,6 +39,6 @@ class Publisher:
         head.CopyFrom(self._head)
         self.stream.send_all(split(head, self._payload))
 
-    def _receive(self, message: pb.PublishResponse) -> None:
+    def _receive(self, message: pb.PublishResponse, data: object) -> None:
         self._unanswered -= 1
         self._head.after_version = message.version

@@ -139,8 +139,8 @@ class Sampler:
         while self._unsent:
             self._stream.send(self._unsent.pop(0))
 
-    def _receive(self, piece: pb.SampleResponse) -> None:
-        if (whole := self._joiner.feed(piece)) is None:
+    def _receive(self, piece: pb.SampleResponse, data: memoryview | None) -> None:
+        if (whole := self._joiner.feed(piece, data)) is None:
             return
         message, payload = whole
         match message.WhichOneof("kind"):

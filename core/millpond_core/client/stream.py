@@ -22,7 +22,7 @@ class Stream:
         connection: Connection,
         method: str,
         greet: Callable[[], None],
-        receive: Callable[[Any], None],
+        receive: Callable[[Any, memoryview | None], None],
     ) -> None:
         self.lock = threading.RLock()
         self.ended = False
@@ -114,9 +114,9 @@ class Stream:
             self._outgoing = Outgoing(self._bundles)
             self._greet()
             self._call = self._method(iter(self._outgoing), metadata=connection.metadata)
-        for message in self._call:
+        for ((message, data),) in self._call:
             connection.note_answer(outage)
             with self._received:
                 self.interrupted = ""
-                self._receive(message)
+                self._receive(message, data)
                 self._received.notify_all()

@@ -25,9 +25,9 @@ from millpond_core.tree import Tree, map_tree
 from millpond_core.weights import load_weights
 
 # How far a writer runs ahead of the server's acks.
-_MAX_CHUNKS_AHEAD = 24
+_MAX_CHUNKS_AHEAD = 48
 _MAX_BYTES_AHEAD = 64 << 20
-_BUNDLED = 5
+_BUNDLED = 10
 
 
 class PolicyVersion(NamedTuple):
@@ -76,6 +76,7 @@ class Writer:
         self._limits = Limits()
         self._compress: Choice = "auto"
         self._unanswered: deque[_Sent] = deque()
+        self._ahead = 0  # the bytes of those
         self._refusals: deque[ChunkError] = deque()
         self._newest: PolicyVersion | None = None
         self._grant: tuple[pb.WriteResponse.Credit, Array] | None = None
@@ -204,8 +205,7 @@ class Writer:
 
     def _wait_for_window(self) -> None:
         def is_open() -> bool:
-            sizes = [len(each.payload) for each in self._unanswered]
-            return len(sizes) < _MAX_CHUNKS_AHEAD and sum(sizes) < _MAX_BYTES_AHEAD
+            return len(self._unanswered) < _MAX_CHUNKS_AHEAD and self._ahead < _MAX_BYTES_AHEAD
 
         self._wait(is_open, "room")
 
@@ -231,6 +231,7 @@ class Writer:
                 sequence=self._sequence, version=chunk.version, envelope=envelope
             )
             self._unanswered.append(_Sent(head, payload))
+            self._ahead += len(payload)
             if self._opened:
                 self._held_back += 1
                 hurry = self._is_due()
@@ -297,13 +298,13 @@ class Writer:
             self._stream.send(self._want)
 
     def _answered(self, refusal: pb.WriteResponse.Refusal | None) -> None:
-        self._unanswered.popleft()
+        self._ahead -= len(self._unanswered.popleft().payload)
         if refusal is not None:
             kind = RunFinishedError if refusal.run_finished else ChunkError
             self._refusals.append(kind(refusal.reason))
 
-    def _receive(self, piece: pb.WriteResponse) -> None:
-        if (whole := self._joiner.feed(piece)) is None:
+    def _receive(self, piece: pb.WriteResponse, data: memoryview | None) -> None:
+        if (whole := self._joiner.feed(piece, data)) is None:
             return
         message, payload = whole
         match message.WhichOneof("kind"):

@@ -2,7 +2,9 @@
 
 import numpy as np
 
-from millpond_core.arrays import Array
+from millpond_core.arrays import Array, constant, frozen
+from millpond_core.chunk import Chunk
+from millpond_core.spec import RESERVED
 from millpond_replay.kernel import kernel
 
 STEP = np.dtype(
@@ -43,23 +45,24 @@ LANE = np.dtype(
     ],
     align=True,
 )
+_DEFAULTS = {"reward": 0, "value": 0, "next_value": 0, "ticks": 1, "terminated": 0, "censored": 0}
+
+
+def inputs(chunk: Chunk) -> tuple[Array, ...]:
+    """The columns that `link` takes."""
+    given = (
+        frozen(chunk[name]) if name in chunk else constant(chunk.real.shape, value, RESERVED[name])
+        for name, value in _DEFAULTS.items()
+    )
+    return *given, chunk.ended
 
 
 @kernel
 def link(
-    steps: Array,
-    cells: Array,
-    lanes: Array,
-    slots: Array,
-    numbers: Array,
-    ticks: Array,
-    flags: Array,
-    version: int,
+    steps: Array, cells: Array, lanes: Array, slots: Array, columns: tuple[Array, ...], version: int
 ) -> None:
-    """Chains a chunk's real steps, those with a slot in [T, B], onto their lanes.
-
-    `numbers` stacks reward, value and next_value; `flags` stacks terminated, ended and censored.
-    """
+    """Chains a chunk's real steps, those with a slot in [T, B], onto their lanes."""
+    reward, value, next_value, ticks, terminated, censored, ended = columns
     free, used = cells[0].previous, cells[0].slot
     for b in range(slots.shape[1]):
         lane = lanes[b]
@@ -74,12 +77,12 @@ def link(
                 used += 1
                 place = used
             step, cell = steps[slot], cells[place]
-            step.version, step.mask, step.first = version, not flags[2, t, b], not lane.in_episode
+            step.version, step.mask, step.first = version, not censored[t, b], not lane.in_episode
             cell.previous, cell.slot, cell.ticks = lane.newest, slot, ticks[t, b]
-            cell.reward = numbers[0, t, b]
-            cell.value = numbers[1, t, b]
-            cell.next_value = numbers[2, t, b]
-            cell.terminated, cell.ended = flags[0, t, b], flags[1, t, b]
+            cell.reward = reward[t, b]
+            cell.value = value[t, b]
+            cell.next_value = next_value[t, b]
+            cell.terminated, cell.ended = terminated[t, b], ended[t, b]
             lane.newest, lane.in_episode = place, not cell.ended
             lane.open += 1
             if cell.ended:
@@ -165,8 +168,7 @@ def cut_sequences(serials: Array, may_start: Array, length: int) -> Array:
 
 def compile_now() -> None:
     """So that the first chunk does not wait for the compiler."""
-    records, grid = [np.zeros(1, each) for each in (STEP, OPEN, LANE)], np.zeros((3, 1, 1))
-    steps, cells, lanes = records
-    slots, ticks = grid[0].astype("i8"), grid[0].astype("i4")
-    link(steps, cells, lanes, slots, grid.astype("f4"), ticks, grid > 0, 0)
+    steps, cells, lanes = (np.zeros(1, each) for each in (STEP, OPEN, LANE))
+    slots = np.zeros((1, 1), np.int64)
+    link(steps, cells, lanes, slots, inputs(Chunk.of({"terminated": slots, "truncated": slots})), 0)
     close(steps, cells, lanes, True, 1.0, 1.0, False, 0)

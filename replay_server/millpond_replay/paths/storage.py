@@ -70,15 +70,15 @@ class StepStorage:
 
     def put(self, chunk: Chunk) -> Array:
         """Stores the chunk's real steps, and returns their slots as [T, B]."""
-        chunk, steps = chunk.packed_as(self.backing.packed), np.flatnonzero(chunk.real)
-        slots = self._pool.take(len(steps))
-        self._pool.rows.put(
-            slots, {path: rows_of(chunk.columns[path], steps) for path in self._plain}
-        )
+        chunk, slots = chunk.packed_as(self.backing.packed), self._pool.take(chunk.steps)
+        self._pool.rows.put(slots, {path: chunk.rows(path) for path in self._plain})
         for pair in self._pairs:
-            pair.put(slots, steps, chunk, self.slot_count)
-        grid = np.zeros((chunk.length, chunk.lanes), np.int64)
-        grid.ravel()[steps] = slots
+            pair.put(slots, np.flatnonzero(chunk.real), chunk, self.slot_count)
+        if chunk.skips:
+            grid = np.zeros(chunk.real.shape, np.int64)
+            grid[chunk.real] = slots
+        else:
+            grid = slots.reshape(chunk.real.shape)
         if chunk.state:
             lanes = np.flatnonzero(chunk.real.any(axis=0))
             firsts = grid[chunk.real.argmax(axis=0)[lanes], lanes]

@@ -112,16 +112,8 @@ class PathStore(Store):
         if (lanes := self.writers.get(writer)) is None:
             lanes = self.writers[writer] = OpenLanes(np.zeros(chunk.lanes, scan.LANE))
         lanes.version = chunk.version
-        numbers = np.zeros((3, *slots.shape), np.float32)
-        ticks = np.ones(slots.shape, np.int32)
-        flags = np.zeros((3, *slots.shape), bool)
-        flags[1] = chunk.ended
-        names = ("reward", "value", "next_value", "ticks", "terminated", "censored")
-        for name, column in zip(names, (*numbers, ticks, flags[0], flags[2]), strict=True):
-            if name in chunk:
-                column[:] = chunk[name]
         version = -1 if chunk.version is None else chunk.version
-        scan.link(self.steps, self.cells, lanes.records, slots, numbers, ticks, flags, version)
+        scan.link(self.steps, self.cells, lanes.records, slots, scan.inputs(chunk), version)
         self.inserted += chunk.steps
         self.open += chunk.steps
         self._make_ready(self._close(lanes, cut=not self.settings.whole_episodes))

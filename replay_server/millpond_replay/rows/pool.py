@@ -29,9 +29,10 @@ class Pool:
     def take(self, count: int) -> Array:
         again = min(count, self._free_count)
         self._free_count -= again
-        slots = np.arange(self.used - again, self.used + count - again)
-        slots[:again] = self._free[self._free_count : self._free_count + again][::-1]
-        self.used += count - again
+        slots = self._free[self._free_count : self._free_count + again][::-1].astype(np.int64)
+        if count > again:
+            slots = np.concatenate([slots, np.arange(self.used, self.used + count - again)])
+            self.used += count - again
         if self.used > (size := self.rows.size):
             self.rows.grow(max(self.used, min(2 * size, self._expected + 1), size + size // 8))
             self._free = grown(self._free, self.rows.size)

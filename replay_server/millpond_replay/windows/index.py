@@ -3,6 +3,7 @@
 import numpy as np
 
 from millpond_core.arrays import Array
+from millpond_replay.kernel import kernel
 from millpond_replay.windows.sum_tree import SumTree
 
 NOT_READY = -1.0
@@ -29,13 +30,10 @@ class Index:
 
     def replace(self, gone: Array, ready: Array) -> None:
         """The windows at `gone` are no more, and then those at `ready` can be drawn."""
-        gone = gone[self.is_ready(gone)]
-        self.ready += len(ready) - len(gone)
-        self.priorities[gone], self.priorities[ready] = NOT_READY, self.highest
-        for tree, mass in ((self.masses, self._highest_mass), (self._uniform, 1)):
-            if tree:
-                tree.leaves[gone], tree.leaves[ready] = 0, mass
-                tree.refresh(np.concatenate([gone, ready]))
+        self.ready += _replace(self.priorities, gone, ready, float(self.highest))
+        self.masses.replace(gone, ready, self._highest_mass)
+        if self._uniform:
+            self._uniform.replace(gone, ready, 1.0)
 
     def load(self, slots: Array, priorities: Array, ranks: Array | None) -> None:
         """Into empty slots. A negative priority is that of a window that is not ready."""
@@ -70,3 +68,19 @@ class Index:
         with np.errstate(over="ignore"):
             mass = priorities.astype(np.float64) ** self._alpha
         return (np.minimum(np.maximum(mass, _TINY), _HUGE) * (priorities > 0)).astype(np.float32)
+
+
+def compile_now() -> None:
+    Index(1, 0.0, False).replace(np.zeros(0, np.int64), np.zeros(0, np.int64))
+
+
+@kernel
+def _replace(priorities: Array, gone: Array, ready: Array, priority: float) -> int:
+    """Returns how many more windows are ready."""
+    more = len(ready)
+    for slot in gone:
+        more -= priorities[slot] >= 0
+        priorities[slot] = NOT_READY
+    for slot in ready:
+        priorities[slot] = priority
+    return more

@@ -5,7 +5,7 @@ Steps are known by their numbers, which count all that a table has stored.
 
 import numpy as np
 
-from millpond_core.arrays import Array
+from millpond_core.arrays import Array, constant
 from millpond_core.chunk import Chunk
 from millpond_replay.kernel import kernel
 
@@ -16,12 +16,11 @@ class Lanes:
         self.recent = np.zeros((lanes, window), np.int64)  # a ring of each lane's last steps
         self.episode = np.zeros(lanes, np.int64)  # steps so far in each lane's episode
 
-    def add(self, chunk: Chunk, first: int, links: Array) -> Array:
-        """Links the chunk's real steps, numbered from `first`, by slot. Returns the slots where
-        windows start that are now ready.
+    def add(self, chunk: Chunk, first: int, links: Array) -> tuple[Array, Array]:
+        """Links the chunk's real steps, numbered from `first`, by slot. Returns their slots, and
+        those where windows start that are now ready.
         """
-        real, ended = np.array(chunk.real, order="C"), np.array(chunk.ended, order="C")
-        return _add(self.recent, self.episode, real, ended, first, chunk.steps, links)
+        return _add(self.recent, self.episode, chunk.real, chunk.ended, first, chunk.steps, links)
 
     def unfinished(self) -> Array:
         """The starts of the windows that still wait for steps."""
@@ -31,7 +30,7 @@ class Lanes:
 
 
 def compile_now() -> None:
-    flags, links = np.zeros((1, 1), bool), np.zeros(2, np.int32)
+    flags, links = constant((1, 1), False, "bool"), np.zeros(2, np.int32)
     _add(np.zeros((1, 1), np.int64), np.zeros(1, np.int64), flags, flags, 0, 0, links)
     follow(links, np.zeros(1, np.int64), 1)
 
@@ -51,7 +50,7 @@ def follow(links: Array, starts: Array, window: int) -> Array:
 @kernel
 def _add(
     recent: Array, episode: Array, real: Array, ended: Array, first: int, steps: int, links: Array
-) -> Array:
+) -> tuple[Array, Array]:
     window, capacity = recent.shape[1], len(links) - 1
     oldest = max(first + steps - capacity, 0)
     lap = oldest - oldest % capacity  # the number of a step in the first slot
@@ -60,16 +59,17 @@ def _add(
         return number - lap + 1 - (capacity if number - lap >= capacity else 0)
 
     places = episode % window  # in `recent`, of each lane's next step
-    ready = np.empty(real.size + recent.size, np.int64)
+    slots, ready = np.empty(steps, np.int64), np.empty(real.size + recent.size, np.int64)
     number, found = first, 0
     for t in range(real.shape[0]):
         for b in range(real.shape[1]):
             if not real[t, b]:
                 continue
-            links[slot_of(number)] = 0
+            slots[number - first] = slot = slot_of(number)
+            links[slot] = 0
             previous = recent[b, places[b] - 1]
             if episode[b] and previous >= oldest:
-                links[slot_of(previous)] = slot_of(number)
+                links[slot_of(previous)] = slot
             recent[b, places[b]] = number
             places[b] = places[b] + 1 if places[b] + 1 < window else 0
             number += 1
@@ -82,4 +82,4 @@ def _add(
                     found += 1
             if ended[t, b]:
                 episode[b] = places[b] = 0
-    return ready[:found]
+    return slots, ready[:found]

@@ -9,7 +9,7 @@ from millpond_core.chunk import Chunk
 from millpond_core.columns import Column
 from millpond_core.spec import Field, Spec
 from millpond_core.tree import Path
-from millpond_replay.rows.base import PADDING, Backing, rows_of
+from millpond_replay.rows.base import PADDING, Backing
 from millpond_replay.snapshots.frames import Frame, grouped, require
 from millpond_replay.windows.following import Following
 from millpond_replay.windows.lanes import Lanes, follow
@@ -58,14 +58,12 @@ class Ring:
         """The slots that it overwrote, and those where windows start that it made ready."""
         if writer not in self.writers:
             self.writers[writer] = Lanes(chunk.lanes, self._window)
-        first, steps = self.head, np.flatnonzero(chunk.real)
-        slots = np.arange(len(steps)) + (first % self._capacity + 1)
-        slots[self._capacity - first % self._capacity :] -= self._capacity
-        self._put(slots, {path: rows_of(chunk.columns[path], steps) for path in self._rows.fields})
+        slots, ready = self.writers[writer].add(chunk, self.head, self._links)
+        self._put(slots, {path: chunk.rows(path) for path in self._rows.fields})
         for following in self._following.values():
-            following.append(writer, chunk, first)
-        self.head += len(steps)
-        return slots, self.writers[writer].add(chunk, first, self._links)
+            following.append(writer, chunk, self.head)
+        self.head += chunk.steps
+        return slots, ready
 
     def end_writer(self, writer: Hashable) -> Array:
         """The slots where windows start that will get no more steps."""

@@ -19,7 +19,7 @@ from millpond_replay.rows import host
 from millpond_replay.scorers.base import Scorer, marks_of
 from millpond_replay.settings import EVENT, RING, WindowSettings, check_shares
 from millpond_replay.store import Request, Store
-from millpond_replay.windows import lanes, sum_tree
+from millpond_replay.windows import index, lanes, sum_tree
 from millpond_replay.windows.contents import Contents, Part, plain_info
 from millpond_replay.windows.keys import Keys
 from millpond_replay.windows.limiter import Limiter
@@ -68,7 +68,7 @@ class WindowStore(Store):
             self.adopt(spec, lambda _: 0.0)
             if self.packed:  # it might fit; a first chunk will show how well its fields compress
                 self.contents = self.packed = None
-        for module in (host, lanes, sum_tree):
+        for module in (host, index, lanes, sum_tree):
             module.compile_now()
 
     @property

@@ -26,6 +26,11 @@ class SumTree:
         _refresh(self.leaves, self._sums, self._starts, changed.astype(np.int64))
         self.total = float(self._sums[-1])
 
+    def replace(self, gone: Array, new: Array, mass: float) -> None:
+        """The leaves at `gone` become zero, and then those at `new` get `mass`."""
+        _replace(self.leaves, self._sums, self._starts, gone, new, mass)
+        self.total = float(self._sums[-1])
+
     def draw(self, count: int, generator: np.random.Generator) -> Array:
         """With replacement. Each level has a random number of its own, so none runs out of bits."""
         chances = generator.random((len(self._starts), count))
@@ -59,6 +64,18 @@ def _refresh(leaves: Array, sums: Array, starts: Array, nodes: Array) -> None:
     nodes = _add_up(leaves, sums, nodes)
     for level in range(1, len(starts)):
         nodes = _add_up(sums[starts[level - 1] :], sums[starts[level] :], nodes)
+
+
+@kernel
+def _replace(
+    leaves: Array, sums: Array, starts: Array, gone: Array, new: Array, mass: float
+) -> None:
+    changed = np.empty(len(gone) + len(new), np.int64)
+    for each in range(len(gone)):
+        leaves[gone[each]], changed[each] = 0, gone[each]
+    for each in range(len(new)):
+        leaves[new[each]], changed[len(gone) + each] = mass, new[each]
+    _refresh(leaves, sums, starts, changed)
 
 
 @kernel
