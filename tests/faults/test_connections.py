@@ -42,6 +42,19 @@ def test_100_000_steps_are_stored_and_served_once_each_through_random_cuts(serve
     assert np.array_equal(lengths, whole_lengths(starts, 4, last=4999))  # no cut broke a lane
 
 
+def test_a_backlog_gets_through_connections_that_each_carry_only_a_few_chunks(server):
+    source = Numbered(10)
+    with (
+        Proxy(server.address, lambda: 60_000) as proxy,
+        Client(proxy.address) as client,
+        client.writer("windows", timeout=30) as writer,
+    ):
+        for _ in range(60):
+            writer.write(source.chunk(25))  # 10 KB
+    with Client(server.address) as client:
+        assert table_status(client, "windows")["inserted_steps"] == 15_000
+
+
 def test_both_sides_notice_silence_within_15_seconds(server):
     with (
         Proxy(server.address) as proxy,

@@ -29,16 +29,18 @@ class Outgoing:
             self.changed.notify()
 
     def __iter__(self) -> Iterator[Parts]:
-        most = 1  # the first goes alone
+        # `open` goes alone. Then bundles grow by degrees, since one that is cut is lost whole, and
+        # a link that keeps breaking might never carry a backlog as one.
+        sent = 0
         while True:
             with self.changed:
                 self.changed.wait_for(lambda: self.urgent or self.bulk or not self._open)
                 if not (self.urgent or self.bulk):
                     return
-                messages = self._take(most)
+                messages = self._take(min(max(sent, 1), self._most))
             if messages:
                 yield messages[0] if len(messages) == 1 else bundle(messages)
-            most = self._most
+            sent += len(messages)
 
     def _take(self, most: int) -> list[Parts]:
         messages, size = list[Parts](), 0
