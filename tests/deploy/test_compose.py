@@ -8,6 +8,7 @@ import socket
 import subprocess
 import time
 from contextlib import ExitStack
+from ipaddress import ip_network
 from urllib.parse import urlencode
 
 import numpy as np
@@ -175,7 +176,8 @@ def test_a_wrong_config_is_given_up(project):
 def test_a_head_a_learner_and_actors_as_three_projects_learn_cartpole(project, files, tmp_path):
     """Each project has a network of its own, so they meet only at the head's published port."""
     bridge = json.loads(output_of("docker", "network", "inspect", "bridge"))
-    host = bridge[0]["IPAM"]["Config"][0]["Gateway"]
+    addresses = bridge[0]["IPAM"]["Config"][0]  # an engine's first start lists no gateway
+    host = addresses.get("Gateway") or str(ip_network(addresses["Subnet"])[1])
     _, key = make_certificate(files / "tls", f"DNS:replay-server,IP:{host}")
     key.chmod(0o644)
     shared = {"token": "sesame", "tls_ca": "tls/cert.pem", "until_return": 475}
