@@ -1,13 +1,25 @@
 """Adam, with gradient clipping and a learning rate that can fall linearly to zero."""
 
-from collections.abc import Mapping
+import math
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.optim.adam import adam
 
+from millpond_core.arrays import Array
 from millpond_learner.settings import OptimizerSettings
+
+_ADAM: dict[str, Any] = {
+    "beta1": 0.9,
+    "beta2": 0.999,
+    "eps": 1e-5,
+    "weight_decay": 0.0,
+    "amsgrad": False,
+    "maximize": False,
+}
+_ZERO, _ONE = torch.zeros(()), torch.ones(())
 
 
 class Optimizer:
@@ -26,6 +38,7 @@ class Optimizer:
         ]
         # The kernel walks a gradient in its parameter's memory order, and overwrites it.
         self._gradients = [torch.empty_like(p) for p in self._parameters]
+        self._joined: Array | None = None
         self._skips: list[Tensor] = []
 
     def count_steps(self) -> tuple[int, int]:
@@ -52,15 +65,12 @@ class Optimizer:
         the loss or a gradient is not finite.
         """
         found = torch.autograd.grad(loss, self._parameters, allow_unused=True)
-        self.apply(loss, dict(zip(self._parameters, found, strict=True)))
-
-    def apply(self, loss: Tensor | float, by_parameter: Mapping[Tensor, Tensor | None]) -> None:
         used = [
             (gradient, parameter, own, *moments)
-            for parameter, own, moments in zip(
-                self._parameters, self._gradients, self._moments, strict=True
+            for gradient, parameter, own, moments in zip(
+                found, self._parameters, self._gradients, self._moments, strict=True
             )
-            if (gradient := by_parameter[parameter]) is not None
+            if gradient is not None
         ]
         given, parameters, gradients, firsts, seconds, counts = map(list, zip(*used, strict=True))
         with torch.no_grad():
@@ -75,10 +85,41 @@ class Optimizer:
                 grad_scale=excess,  # the kernel divides the gradients by it
                 found_inf=self._skips[-1],
                 lr=self._rate,
-                beta1=0.9,
-                beta2=0.999,
-                eps=1e-5,
-                weight_decay=0.0,
-                amsgrad=False,
-                maximize=False,
+                **_ADAM,
+            )
+
+    def host_gradients(self) -> dict[Tensor, Tensor]:
+        """Where to put each parameter's gradient for `step_on_host`. The parameters must all be
+        contiguous float32 on the CPU.
+        """
+        if self._joined is None:
+            sizes = [p.numel() for p in self._parameters]
+            self._joined = np.zeros(sum(sizes), np.float32)
+            parts = torch.from_numpy(self._joined).split(sizes)
+            self._gradients = list(map(Tensor.view_as, parts, self._parameters))
+        return dict(zip(self._parameters, self._gradients, strict=True))
+
+    def step_on_host(self, loss: float) -> None:
+        """As `step`, in a quarter of its time, because reading the norm waits for no device."""
+        assert self._joined is not None
+        with np.errstate(all="ignore"):
+            norm = math.sqrt(self._joined.dot(self._joined))
+        if not math.isfinite(norm + loss):
+            self._skips.append(_ONE)
+            return
+        self._skips.append(_ZERO)
+        if (limit := self._settings.max_grad_norm) is not None and norm > limit:
+            self._joined *= limit / norm
+        firsts, seconds, counts = zip(*self._moments, strict=True)
+        with torch.no_grad():
+            torch._foreach_add_(counts, [_ONE] * len(counts))
+            torch._fused_adam_(
+                self._parameters,
+                self._gradients,
+                firsts,
+                seconds,
+                [],
+                counts,
+                lr=self._rate,
+                **_ADAM,
             )

@@ -8,6 +8,7 @@ import torch
 
 from millpond_core.batch import Batch
 from millpond_core.errors import MillpondError
+from millpond_core.policies.base import Policy
 from millpond_learner import direct_ppo, losses
 from millpond_learner.batches import minibatches, with_advantage
 from millpond_learner.gradient_algorithm import GradientAlgorithm
@@ -17,6 +18,10 @@ from millpond_learner.settings import PPOSettings
 class PPO(GradientAlgorithm):
     Settings = PPOSettings
     settings: PPOSettings
+
+    def __init__(self, policy: Policy, settings: PPOSettings) -> None:
+        super().__init__(policy, settings)
+        self._direct = direct_ppo.fits(policy)
 
     def sample_options(self) -> dict[str, Any]:
         fields = [*self.policy.reads, "log_prob", "value"]
@@ -31,7 +36,7 @@ class PPO(GradientAlgorithm):
             batch = with_advantage(batch, losses.standardized(batch.info.advantage, share))
         rate = self._optimizer.schedule(progress)
         steps = self._gradient_steps(batch)
-        if direct_ppo.fits(self.policy):
+        if self._direct:
             steps = direct_ppo.gradient_steps(self.policy, batch, settings, self._optimizer)
         history: list[dict[str, Any]] = []
         for figures, step in steps:
