@@ -7,6 +7,7 @@ shrink is kept as it is, and is known by having its full size.
 from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple, TypeAlias
 
+import cramjam
 import lz4.block
 import numpy as np
 
@@ -36,7 +37,7 @@ class Packed(NamedTuple):
         steps = np.empty(self.blocks.size * size, np.uint8)
         view = steps.data
         for start, block in zip(range(0, len(steps), size), self.blocks.flat, strict=True):
-            view[start : start + size] = expanded(block, size)
+            _expand(block, view[start : start + size])
         return steps.view(DTYPES[self.field.dtype]).reshape(*self.blocks.shape, *self.field.shape)
 
 
@@ -54,14 +55,12 @@ def as_objects(blocks: Sequence[bytes]) -> Array:
     return np.fromiter(blocks, object, len(blocks))
 
 
-def expanded(block: bytes, size: int) -> bytes:
+def check_block(block: bytes, size: int) -> None:
+    """Raises ValueError unless it is a bare block of `size` bytes."""
     try:
-        step: bytes = block if len(block) == size else lz4.block.decompress(block, size)
+        _check_size(len(block if len(block) == size else lz4.block.decompress(block, size)), size)
     except lz4.block.LZ4BlockError as error:
         raise ValueError(error) from None
-    if len(step) != size:
-        raise ValueError(f"a block holds {len(step)} bytes, and not {size}")
-    return step
 
 
 def probe(steps: Array, field: Field) -> float:
@@ -87,6 +86,24 @@ def choose(spec: Spec, choice: Choice, share: Callable[[Path], float]) -> dict[P
         elif any(dotted(path[: depth + 1]) in choice for depth in range(len(path))):
             chosen[path] = share(path)
     return chosen | {path: chosen[base] for path, base in spec.pairs.items() if base in chosen}
+
+
+def _expand(block: bytes, step: memoryview) -> None:
+    """cramjam writes in place, which saves two copies. It would let a block start with its size,
+    and so is not what checks a writer's.
+    """
+    if len(block) == (size := len(step)):
+        step[:] = block
+        return
+    try:
+        _check_size(cramjam.lz4.decompress_block_into(block, step, size), size)
+    except cramjam.DecompressionError as error:
+        raise ValueError(error) from None
+
+
+def _check_size(found: int, size: int) -> None:
+    if found != size:
+        raise ValueError(f"a block holds {found} bytes, and not {size}")
 
 
 def _block(step: Array) -> bytes:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, NoReturn, Self
 import numpy as np
 
 from millpond_core.arrays import ALIGNMENT, DTYPE_NAMES, DTYPES, Array, aligned, as_bytes
-from millpond_core.compression import LARGEST, SMALLEST, Packed, as_objects, expanded, is_packed
+from millpond_core.compression import LARGEST, SMALLEST, Packed, as_objects, check_block, is_packed
 from millpond_core.proto import replay_pb2 as pb
 from millpond_core.spec import Field, refuse
 from millpond_core.tree import Path, dotted
@@ -74,7 +74,7 @@ class Described(NamedTuple):
         blocks = self.split(payload, offset, size := Field(self.dtype, self.shape[2:]).nbytes)
         try:
             for block in blocks:
-                expanded(block, size)
+                check_block(block, size)
         except ValueError as error:
             self.refuse(f"is not sound LZ4 ({error})")
         return blocks.reshape(lead)

@@ -1,5 +1,6 @@
 """Compressed fields: on the wire, in both kinds of table, and in snapshots."""
 
+import lz4.block
 import numpy as np
 import pytest
 import torch
@@ -7,6 +8,7 @@ import torch
 from millpond import ChunkError, Client, ConfigError, Field, PathTable, Server, WindowTable
 from millpond_core import codec
 from millpond_core.chunk import Chunk
+from millpond_core.compression import Packed, as_objects, check_block
 from millpond_core.limits import Limits
 from numbered import Numbered, every_id, following, stored_windows
 from support import DEVICES, chunk
@@ -115,3 +117,28 @@ def test_blocks_that_are_unsound_or_too_large_are_refused_before_they_are_stored
         )
     with pytest.raises(ChunkError, match='"obs" is not sound LZ4'):
         codec.decode_chunk(envelope, np.frombuffer(payload[:-12] + bytes(12), "u1"), None)
+
+
+ZEROS = lz4.block.compress(bytes(600), store_size=False)
+UNSOUND = {
+    "short": lz4.block.compress(bytes(599), store_size=False),
+    "long": lz4.block.compress(bytes(601), store_size=False),
+    "cut": ZEROS[:-1],
+    "junk": b"\xff" * 30,
+    "empty": b"",
+}
+
+
+@pytest.mark.parametrize("fault", UNSOUND)
+def test_a_block_must_hold_exactly_one_step(fault):
+    blocks = as_objects([ZEROS, b"\x07" * 600, UNSOUND[fault]])
+    assert Packed(blocks[:2], Field("uint8", [600])).unpacked().tolist() == [[0] * 600, [7] * 600]
+    with pytest.raises(ValueError, match="[Dd]ecompression failed|holds 599 bytes"):
+        Packed(blocks, Field("uint8", [600])).unpacked()
+    with pytest.raises(ValueError, match="[Dd]ecompression failed|holds 599 bytes"):
+        check_block(UNSOUND[fault], 600)
+
+
+def test_a_writers_block_may_not_start_with_its_size():
+    with pytest.raises(ValueError, match="Decompression failed"):
+        check_block(lz4.block.compress(bytes(600), store_size=True), 600)
