@@ -181,12 +181,16 @@ def test_a_head_a_learner_and_actors_as_three_projects_learn_cartpole(project, f
     _, key = make_certificate(files / "tls", f"DNS:replay-server,IP:{host}")
     key.chmod(0o644)
     shared = {"token": "sesame", "tls_ca": "tls/cert.pem", "until_return": 475}
+    # At full speed the whole run can fall between two scrapes.
+    shutil.copy(ROOT / "benchmarks/slow_simulator.py", files)
+    shared |= {"plugin": "slow_simulator.py", "env": "SlowCartPole"}
     head = project("head", **shared, bind=host, tls_cert="tls/cert.pem", tls_key="tls/key.pem")
     shared["server"] = f"{host}:{head.variables['MILLPOND_PORT']}"
     learner, actors = project("learner", **shared), project("actors", **shared)
 
     head("up", "--build", "--wait", "replay-server", "prometheus")
     assert "refused the token" in actors.refusal("run", "--rm", "-eMILLPOND_TOKEN=barley", "actor")
+    soon(lambda: head.query('up{job="replay-server"} == 1'))
     actors("up", "--detach", "--scale", "actor=2")
     learner("up", "--detach")
     soon(lambda: learner.exits() == [0] and actors.exits() == [0, 0])
