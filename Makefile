@@ -1,11 +1,17 @@
 PYTHON ?= python3
 DEVICE ?= cpu
+REPORT ?= gpu-report.md
+SOURCE := $(CURDIR):$(CURDIR)/core:$(CURDIR)/replay_server:$(CURDIR)/actor:$(CURDIR)/learner
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 GENERATED := millpond_core/proto
+# The commit that tests/released compares today's code with. tests/released/origin.py names it too.
+RELEASED := 6617f6c
 
-.PHONY: train test test-learning test-faults test-deploy test-compose chaos soak
-.PHONY: lint proto check-proto learning bench
+.PHONY: train test test-learning test-faults test-released test-deploy test-compose chaos soak
+.PHONY: test-environments test-pretend-gpu test-gpu lint proto check-proto learning bench
+.PHONY: test-workflows test-integrations test-scale test-kubernetes test-docs docs
+.PHONY: bench-scale bench-rsl-rl
 
 train: .venv/.base
 	$(BIN)/millpond train cartpole --until-return 475
@@ -13,11 +19,41 @@ train: .venv/.base
 test: .venv/.dev
 	$(BIN)/pytest -q -n 2 -m "not learning"
 
+test-environments: .venv/.dev
+	$(BIN)/pytest -q -n 2 tests/environments
+
+test-workflows: .venv/.dev
+	$(BIN)/pytest -q -n 2 tests/workflows
+
+# It builds the light install, and puts that into a new environment.
+test-integrations: .venv/.dev
+	$(BIN)/pytest -q -n 2 tests/integrations
+
+test-scale: .venv/.dev
+	$(BIN)/pytest -q -n 2 tests/scale --dist loadgroup
+
+test-docs: docs
+	$(BIN)/pytest -q tests/docs
+
+docs: .venv/.dev
+	$(BIN)/zensical build --clean --strict
+
 test-learning: .venv/.dev
 	$(BIN)/pytest -q -n 2 -m learning
 
+test-pretend-gpu: .venv/.dev
+	PYTHONPATH=$(CURDIR)/tests/pretend_gpu $(BIN)/pytest -q -n 2 -m cuda
+
+# Installs nothing: PYTHON must have Millpond's dependencies, pytest, and a torch that sees a GPU.
+test-gpu:
+	PYTHONPATH=$(SOURCE):$$PYTHONPATH $(PYTHON) benchmarks/gpu/report.py $(REPORT)
+
 test-faults: .venv/.dev
 	$(BIN)/pytest -q -n 2 tests/faults
+
+# Needs git, and a clone that has the released commit.
+test-released: .venv/.dev .venv-released/$(RELEASED)/.installed
+	$(BIN)/pytest -q -n 2 tests/released --dist loadgroup
 
 # Needs iproute2, and root for its network namespaces.
 chaos: .venv/.dev
@@ -28,11 +64,15 @@ soak: .venv/.dev
 
 # Needs promtool, kustomize and iproute2, and root for its network namespaces.
 test-deploy: .venv/.dev
-	$(BIN)/pytest -q tests/deploy --ignore tests/deploy/test_compose.py
+	$(BIN)/pytest -q tests/deploy --ignore tests/deploy/test_compose.py --ignore tests/deploy/test_cluster.py
 
 # Needs a Docker engine with Compose.
 test-compose: .venv/.dev
 	$(BIN)/pytest -q tests/deploy/test_compose.py
+
+# Needs kubectl, pointed at a cluster. docs/kubernetes.md says how the image gets there.
+test-kubernetes: .venv/.dev
+	$(BIN)/pytest -q tests/deploy/test_cluster.py
 
 lint: .venv/.dev check-proto
 	$(BIN)/ruff check
@@ -43,6 +83,8 @@ lint: .venv/.dev check-proto
 learning: .venv/.dev examples/gallery/gallery.so
 	$(BIN)/python benchmarks/learning.py
 	$(BIN)/python benchmarks/world_model.py
+	$(BIN)/python benchmarks/demonstrations.py
+	$(BIN)/python examples/hindsight.py
 
 # The peers need Python 3.11 and 7 GB, and Reverb needs iproute2.
 bench: .venv/.dev .venv-reverb/.peer .venv-torchrl/.peer benchmarks/n_body.so
@@ -50,6 +92,23 @@ bench: .venv/.dev .venv-reverb/.peer .venv-torchrl/.peer benchmarks/n_body.so
 	$(BIN)/python benchmarks/speed/scaling.py --device $(DEVICE)
 	$(BIN)/python benchmarks/runners.py
 	$(BIN)/python benchmarks/actor_scaling.py
+
+bench-scale: .venv/.dev
+	$(BIN)/python benchmarks/scale/ranks.py
+	$(BIN)/python benchmarks/scale/far_learner.py
+	$(BIN)/python benchmarks/scale/wide_fleet.py
+	$(BIN)/python benchmarks/scale/costs.py
+
+bench-rsl-rl: .venv/.dev .venv-mjlab/.done
+	$(BIN)/python benchmarks/tensor_vectors/speed.py
+	$(BIN)/python benchmarks/tensor_vectors/speed.py --hidden 512 256 128 --updates 6 --rounds 3
+	.venv-mjlab/bin/python benchmarks/tensor_vectors/mjlab_learning.py
+
+# mjlab needs older versions of some packages than constraints.txt has.
+.venv-mjlab/.done: pyproject.toml
+	$(PYTHON) -m venv .venv-mjlab
+	.venv-mjlab/bin/python -m pip install --quiet torch==2.13.0 mjlab==1.6.0 --editable '.[mjlab]'
+	@touch $@
 
 # The include path is mapped so that the generated modules import each other from inside core.
 protoc = .venv-proto/bin/python -m grpc_tools.protoc -I$(GENERATED)=proto/millpond/v1 \
@@ -71,13 +130,23 @@ $(BIN)/python:
 	@touch $@
 
 .venv/.dev: pyproject.toml constraints.txt | $(BIN)/python
-	$(INSTALL) --editable '.[dev,envpool,tensorboard]'
+	$(INSTALL) --editable '.[dev,envpool,minari,onnx,optuna,pettingzoo,tensorboard]'
 	@touch $@ .venv/.base
 
 # The generator needs an older protobuf than the one we run with, so it lives apart.
 .venv-proto/.done: proto/requirements.txt
 	$(PYTHON) -m venv .venv-proto
 	.venv-proto/bin/python -m pip install --quiet --requirement $<
+	@touch $@
+
+# A release is installed without its dependencies, and runs on those of .venv.
+.venv-released/%/.installed: | .venv/.dev
+	@git cat-file -e '$*^{commit}' || { \
+	echo "git cannot find the released commit $*. In a shallow clone, run 'git fetch --unshallow'."; \
+	exit 1; }
+	rm -rf $(@D)
+	source=$$(mktemp -d) && trap 'rm -rf $$source' EXIT && git archive $* | tar -x -C $$source && \
+	$(BIN)/python -m pip install --quiet --no-deps --no-build-isolation --target $(@D) $$source
 	@touch $@
 
 .venv-%/.peer: benchmarks/speed/%.txt

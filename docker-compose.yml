@@ -1,6 +1,6 @@
 # docker compose up --scale actor=4
 #
-# docs/compose.md lists the variables, and the files under deploy/ for a GPU or more machines.
+# docs/compose.md lists the variables, and the files under deploy/ for GPUs, ranks, shards and more machines.
 name: millpond
 
 x-service: &service
@@ -27,6 +27,7 @@ x-files: &files ${MILLPOND_FILES:-.}:/files:ro
 x-common: &common
   MILLPOND_METRICS: 0.0.0.0:9420
   MILLPOND_PLUGIN:
+  MILLPOND_LIBRARY:
   MILLPOND_TOKEN:
   MILLPOND_TOKEN_FILE:
 
@@ -37,6 +38,7 @@ x-run: &run
   MILLPOND_STEPS:
   MILLPOND_UNTIL_RETURN:
   MILLPOND_SEED:
+  MILLPOND_FROM:
   MILLPOND_SET:
 
 x-client: &client
@@ -60,6 +62,7 @@ services:
       MILLPOND_LISTEN: 0.0.0.0:7420
       MILLPOND_HEALTH: 0.0.0.0:7421
       MILLPOND_INSECURE: "true" # only this machine can reach it; a token still counts, if set
+      MILLPOND_SHARD:
       MILLPOND_TLS_CERT:
       MILLPOND_TLS_KEY:
     ports: ["127.0.0.1:${MILLPOND_PORT:-7420}:7420"]
@@ -81,7 +84,6 @@ services:
     environment:
       <<: [*common, *client]
       MILLPOND_LANES:
-      MILLPOND_LIBRARY:
       MILLPOND_RUNNER:
       MILLPOND_WORKERS:
     volumes: [*files]

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import millpond
-from millpond.services import evaluate
+from millpond.launch.evaluation import evaluate
 
 
 @dataclass(frozen=True)
@@ -25,13 +25,34 @@ class Goal:
     evaluated: bool = False  # instead: train to the end, and judge 100 episodes of each policy
     least_lag: float = 0.0  # the mean over a run's batches must be this or more
     judged: bool = True  # if not, it is there to compare with
-    ceiling: bool = False  # instead: no mean return in the whole run may reach the target
+    ceiling: bool = False  # instead: no mean return in the run, or no evaluation, may reach it
     library: Path | None = None
+    plugins: tuple[Path, ...] = ()
+    episodes: int = 100  # of an evaluation
 
 
-GALLERY = Path(__file__).parent.parent / "examples/gallery"
+HERE = Path(__file__).parent
+EXAMPLES = HERE.parent / "examples"
+GALLERY = EXAMPLES / "gallery"
 GAME, LIBRARY = str(GALLERY / "gallery.toml"), GALLERY / "gallery.so"
 NO_MEMORY = {"policy.core": "none"}
+# These keep the preset's 5-step returns, and about as many steps trained on for each one stored.
+DQN_WITH_NO_MEMORY = NO_MEMORY | {
+    "tables.windows.stride": 1,
+    "tables.windows.window": 5,
+    "tables.windows.tolerance": 4096,
+    "learners.main.batch_size": 256,
+    "learners.main.burn_in": 0,
+    "learners.main.n_steps": "none",
+}
+BLACKJACK = {"env.id": "Blackjack-v1", "run.steps": 300_000}
+MINIGRID = {
+    "env.id": "MiniGrid-Empty-5x5-v0",
+    "env.backend": "envpool",
+    "env.drop_obs": ["mission"],
+}
+SPREAD = {"env.id": "Spread", "run.steps": 300_000, "tables.paths.gamma": 0.9}
+BREAKOUT = {"env.id": "Breakout", "policy.encoder": "cnn"}
 GOALS = {
     "cartpole": Goal("cartpole", 475, 5),
     "cartpole-4-actors": Goal("cartpole", 475, 5, {"run.actors": 4}),
@@ -48,12 +69,23 @@ GOALS = {
     "memory": Goal("cartpole-memory", 450, 3),
     "memory-gru": Goal("cartpole-memory", 450, 3, {"policy.core": "gru"}),
     "no-memory": Goal("cartpole-memory", 100, 3, NO_MEMORY, ceiling=True),
+    "memory-dqn": Goal("cartpole-memory-dqn", 400, 3, evaluated=True),
+    "no-memory-dqn": Goal(
+        "cartpole-memory-dqn", 100, 3, DQN_WITH_NO_MEMORY, ceiling=True, evaluated=True
+    ),
     "gallery": Goal(GAME, 450, 3, evaluated=True, library=LIBRARY),
     "gallery-no-memory": Goal(
         GAME, 450, 1, NO_MEMORY, evaluated=True, judged=False, library=LIBRARY
     ),
     "snake": Goal("snake", 10, 1, at_the_end=True),
     "hopper": Goal("hopper", 2100, 5, at_the_end=True),
+    "ppo-lunar-lander": Goal("ppo", 200, 3, {"env.id": "LunarLander-v3"}),
+    "ppo-blackjack": Goal("ppo", -0.08, 1, BLACKJACK, evaluated=True, episodes=20_000),
+    "ppo-minigrid": Goal("ppo", 0.9, 3, MINIGRID),
+    "ppo-spread": Goal("ppo", -22, 1, SPREAD, evaluated=True, plugins=(EXAMPLES / "spread.py",)),
+    "ppo-breakout": Goal("ppo", 5, 1, BREAKOUT, plugins=(HERE / "minatar_breakout.py",)),
+    "dqn-acrobot": Goal("dqn", -100, 2, {"env.id": "Acrobot-v1"}),
+    "sac-lunar-lander": Goal("sac", 200, 1, {"env.id": "LunarLanderContinuous-v3"}),
 }
 MOST_STALE = 0.02
 
@@ -72,17 +104,18 @@ def reaches(name: str, goal: Goal) -> bool:
                 until_return=None if goal.at_the_end or goal.evaluated else goal.target,
                 overrides=goal.overrides,
                 library=goal.library,
+                plugins=goal.plugins,
                 out=out,
                 progress=False,
             )
             if goal.ceiling:
                 run["mean_return"] = max(line["mean_return"] or 0 for line in read_metrics(out))
             if goal.evaluated:
-                run |= evaluate(Path(out), episodes=100, seed=0, deterministic=True)
+                run |= evaluate(Path(out), episodes=goal.episodes, seed=0, deterministic=True)
             lags.append(statistics.mean(line["policy_lag"] for line in read_metrics(out)))
         returns.append(run["mean_return"])
         print(
-            f"{name} seed {seed}: return {run['mean_return']:.0f} after {run['env_steps']:,} steps "
+            f"{name} seed {seed}: return {run['mean_return']:.4g} after {run['env_steps']:,} steps "
             f"and {run['wall_seconds']:.0f} s, at a mean lag of {lags[-1]:.1f}; "
             f"dropped {run['dropped_steps'].get('stale', 0)} as stale",
             flush=True,

@@ -15,13 +15,13 @@ from typing import Any
 import torch
 
 import millpond
-from millpond import sources
-from millpond.config import Config
+from millpond.config import sources
+from millpond.config.config import Config
 from millpond_actor.driver import Driver
 from millpond_actor.environments import open_vector
 from millpond_actor.rollout import Rollout
-from millpond_core.selector import select
-from millpond_replay.scorers.base import make_scorer
+from millpond_core.tensors.selector import select
+from millpond_replay.tables.scorers.base import make_scorer
 
 HELD_OUT_SEED, HELD_OUT_STEPS = 2**30 + 7, 2000  # for each lane; no actor has such a seed
 MODELS = ("world", "plain")

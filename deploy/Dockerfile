@@ -2,6 +2,8 @@
 FROM python:3.11-slim
 
 # PyPI's torch, the one with CUDA, is several gigabytes larger: compose.gpu.yml asks for it.
+# It needs NVIDIA's driver 580 or later, and a card of sm_75 (Turing) or later. For older ones, use
+# https://download.pytorch.org/whl/cu126.
 ARG TORCH_INDEX=https://download.pytorch.org/whl/cpu
 ENV PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1 PIP_ROOT_USER_ACTION=ignore
 WORKDIR /src
@@ -24,6 +26,8 @@ RUN pip install --no-deps . \
 
 USER 1000
 WORKDIR /home/millpond
+# The image has no C compiler, which some of torch's CUDA operations would otherwise look for.
+ENV TORCH_DISABLE_NATIVE_JIT=1
 ENV PYTHONUNBUFFERED=1 NUMBA_CACHE_DIR=/home/millpond/numba \
     NVIDIA_DRIVER_CAPABILITIES=compute,utility
 # Compiles the server's kernels now, and not at each start.

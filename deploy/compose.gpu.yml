@@ -1,6 +1,8 @@
 # A GPU for the replay server and the learner. It needs the NVIDIA Container Toolkit.
 #
 #   docker compose -f docker-compose.yml -f deploy/compose.gpu.yml up --scale actor=4
+#
+# It trains pong, whose CNN uses the card. The presets with small networks stay on the CPU.
 x-gpu: &gpu
   image: &image ${MILLPOND_IMAGE:-millpond:cuda}
   deploy:
@@ -8,13 +10,19 @@ x-gpu: &gpu
       reservations:
         devices:
           - { driver: nvidia, count: all, capabilities: [gpu] }
+  environment:
+    MILLPOND_CONFIG: ${MILLPOND_CONFIG:-pong}
+    MILLPOND_OUT: /runs/${MILLPOND_RUN:-${MILLPOND_CONFIG:-pong}}
 
 services:
   replay-server:
     <<: *gpu
     build:
       args:
-        TORCH_INDEX: https://pypi.org/simple
+        # PyPI's torch has CUDA 13: it needs driver 580 or later, and a card of sm_75 or later.
+        # For older ones, set MILLPOND_TORCH_INDEX=https://download.pytorch.org/whl/cu126.
+        TORCH_INDEX: ${MILLPOND_TORCH_INDEX:-https://pypi.org/simple}
+        PACKAGES: envpool ${MILLPOND_PACKAGES:-}
   learner: *gpu
   actor:
     image: *image

@@ -3,21 +3,27 @@
 The names in `__all__` are the public API. Each is imported when first used.
 """
 
-import importlib
+import importlib.util
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from millpond.launch.training import train
     from millpond.registering import (
         register_algorithm,
+        register_encoder,
         register_env,
         register_policy,
         register_scorer,
+        register_wrapper,
     )
-    from millpond.training import train
+    from millpond.snapshots import open_snapshot
     from millpond.vectors import make_vector
     from millpond_actor.timed import TimedActions
-    from millpond_core.batch import Batch
     from millpond_core.client.client import Client
+    from millpond_core.client.sampler import Sampler
+    from millpond_core.client.writer import Writer
+    from millpond_core.data.batch import Batch
+    from millpond_core.data.spec import Field
     from millpond_core.errors import (
         ChunkError,
         ConfigError,
@@ -29,15 +35,14 @@ if TYPE_CHECKING:
     from millpond_core.policies.base import Evaluation, Policy
     from millpond_core.policies.file import load_policy
     from millpond_core.policies.settings import PolicySettings
-    from millpond_core.spaces import Branching
-    from millpond_core.spec import Field
-    from millpond_learner.algorithm import Algorithm
+    from millpond_core.policies.spaces import Branching
+    from millpond_learner.algorithms.base import Algorithm
     from millpond_learner.settings import LearnerSettings
-    from millpond_replay.path_table import PathTable
-    from millpond_replay.scorers.base import Scorer
-    from millpond_replay.scorers.settings import ScorerSettings
     from millpond_replay.server import Server
-    from millpond_replay.window_table import WindowTable
+    from millpond_replay.tables.paths.table import PathTable
+    from millpond_replay.tables.scorers.base import Scorer
+    from millpond_replay.tables.scorers.settings import ScorerSettings
+    from millpond_replay.tables.windows.table import WindowTable
 
 __all__ = [
     "Algorithm",
@@ -55,56 +60,71 @@ __all__ = [
     "Policy",
     "PolicySettings",
     "RunFinishedError",
+    "Sampler",
     "Scorer",
     "ScorerSettings",
     "Server",
     "ServerUnavailableError",
     "TimedActions",
     "WindowTable",
+    "Writer",
     "load_policy",
     "make_vector",
+    "open_snapshot",
     "register_algorithm",
+    "register_encoder",
     "register_env",
     "register_policy",
     "register_scorer",
+    "register_wrapper",
     "train",
 ]
 
 _HOMES = {
-    "Algorithm": "millpond_learner.algorithm",
-    "Batch": "millpond_core.batch",
-    "Branching": "millpond_core.spaces",
+    "Algorithm": "millpond_learner.algorithms.base",
+    "Batch": "millpond_core.data.batch",
+    "Branching": "millpond_core.policies.spaces",
     "ChunkError": "millpond_core.errors",
     "Client": "millpond_core.client.client",
     "ConfigError": "millpond_core.errors",
     "EnvError": "millpond_core.errors",
     "Evaluation": "millpond_core.policies.base",
-    "Field": "millpond_core.spec",
+    "Field": "millpond_core.data.spec",
     "LearnerSettings": "millpond_learner.settings",
     "MillpondError": "millpond_core.errors",
-    "PathTable": "millpond_replay.path_table",
+    "PathTable": "millpond_replay.tables.paths.table",
     "Policy": "millpond_core.policies.base",
     "PolicySettings": "millpond_core.policies.settings",
     "RunFinishedError": "millpond_core.errors",
-    "Scorer": "millpond_replay.scorers.base",
-    "ScorerSettings": "millpond_replay.scorers.settings",
+    "Sampler": "millpond_core.client.sampler",
+    "Scorer": "millpond_replay.tables.scorers.base",
+    "ScorerSettings": "millpond_replay.tables.scorers.settings",
     "Server": "millpond_replay.server",
     "ServerUnavailableError": "millpond_core.errors",
     "TimedActions": "millpond_actor.timed",
-    "WindowTable": "millpond_replay.window_table",
+    "WindowTable": "millpond_replay.tables.windows.table",
+    "Writer": "millpond_core.client.writer",
     "load_policy": "millpond_core.policies.file",
     "make_vector": "millpond.vectors",
+    "open_snapshot": "millpond.snapshots",
     "register_algorithm": "millpond.registering",
+    "register_encoder": "millpond.registering",
     "register_env": "millpond.registering",
     "register_policy": "millpond.registering",
     "register_scorer": "millpond.registering",
-    "train": "millpond.training",
+    "register_wrapper": "millpond.registering",
+    "train": "millpond.launch.training",
 }
+
+_IN_THE_LIGHT_INSTALL = ("millpond_core.client", "millpond_core.data", "millpond_core.errors")
 
 
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'millpond' has no attribute {name!r}")
+    is_of_the_client = _HOMES[name].startswith(_IN_THE_LIGHT_INSTALL)
+    if not is_of_the_client and importlib.util.find_spec("millpond_replay") is None:
+        raise ImportError(f"millpond.{name} is not part of millpond-client: install millpond")
     return getattr(importlib.import_module(_HOMES[name]), name)
 
 

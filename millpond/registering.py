@@ -1,23 +1,39 @@
-"""How a plugin gives names to its environments, policies, algorithms and scorers."""
+"""How a plugin gives names to its environments, networks, algorithms and scorers."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 from millpond_actor import environments
+from millpond_actor.adapters.named_wrappers import WRAPPERS
 from millpond_core.errors import ConfigError
-from millpond_core.plugins import Registry
-from millpond_core.policies.settings import POLICIES
+from millpond_core.policies.settings import BUILT_IN_ENCODERS, ENCODERS, POLICIES
+from millpond_core.system.plugins import Named, Registry
 from millpond_learner.settings import ALGORITHMS
-from millpond_replay.scorers.settings import SCORERS
+from millpond_replay.tables.scorers.settings import SCORERS
 
 F = TypeVar("F", bound=Callable[..., Any])
 C = TypeVar("C", bound=type)
 
+_NAMED = {"wrapper": WRAPPERS, "encoder": ENCODERS}
+_REGISTRIES: dict[str, Registry[Any]] = {
+    "policy": POLICIES,
+    "algorithm": ALGORITHMS,
+    "scorer": SCORERS,
+}
+
 
 def register_env(name: str, *, vector: bool = False) -> Callable[[F], F]:
-    """Decorates a class or function that makes a Gymnasium environment from `env.kwargs`.
+    """Decorates a class or function that makes an environment from `env.kwargs`.
 
-    With `vector=True` it takes the number of lanes first, and makes a Gymnasium vector.
+    It may make a Gymnasium environment or a PettingZoo `ParallelEnv`.
+
+    Args:
+        name: The id for `env.id` to name.
+        vector: If true, what is decorated takes the number of lanes first, and makes a vector
+            of that many environments: Gymnasium's, Isaac Lab's or mjlab's, or rsl_rl's `VecEnv`.
+
+    Raises:
+        ConfigError: The name is taken, or cannot be an id.
     """
     _check_name(name)
 
@@ -28,19 +44,83 @@ def register_env(name: str, *, vector: bool = False) -> Callable[[F], F]:
     return register
 
 
+def register_wrapper(name: str) -> Callable[[F], F]:
+    """Decorates a class or function, so that `env.wrappers` can name it.
+
+    It is called with the environment and the keywords of its item, and returns the wrapped one.
+
+    Raises:
+        ConfigError: The name is taken.
+    """
+    return _naming(WRAPPERS, name)
+
+
+def register_encoder(name: str) -> Callable[[F], F]:
+    """Decorates a `torch.nn.Module`, so that `policy.encoder` can put it in a built-in policy.
+
+    It is made with the observation space and `policy.encoder_kwargs`. Its `forward` maps [N, ...]
+    observations, nested as the space is and in its dtypes, to [N, features].
+
+    Raises:
+        ConfigError: The name is taken.
+    """
+    if isinstance(name, str) and name.lower() in BUILT_IN_ENCODERS:
+        raise ConfigError(f'encoder "{name}" is built in: choose another name')
+    return _naming(ENCODERS, name)
+
+
 def register_policy(name: str) -> Callable[[C], C]:
-    """Decorates a subclass of `Policy`, for `policy.kind` to name."""
+    """Decorates a subclass of `Policy`, so that `policy.kind` can name it.
+
+    Raises:
+        ConfigError: The name is taken, or the class is no `Policy`.
+    """
     return _registering(POLICIES, name, "Policy")
 
 
 def register_algorithm(name: str) -> Callable[[C], C]:
-    """Decorates a subclass of `Algorithm`, for a learner's `algorithm` to name."""
+    """Decorates a subclass of `Algorithm`, so that a learner's `algorithm` can name it.
+
+    Raises:
+        ConfigError: The name is taken, or the class is no `Algorithm`.
+    """
     return _registering(ALGORITHMS, name, "Algorithm")
 
 
 def register_scorer(name: str) -> Callable[[C], C]:
-    """Decorates a subclass of `Scorer`, for a window table's `scorer` to name."""
+    """Decorates a subclass of `Scorer`, so that a window table's `scorer` can name it.
+
+    Raises:
+        ConfigError: The name is taken, or the class is no `Scorer`.
+    """
     return _registering(SCORERS, name, "Scorer")
+
+
+def registered(kind: str, name: str) -> Any:
+    """Returns a user's "environment", "policy" or the like of that name, or None."""
+    if kind == "environment":
+        return environments.registered(name)
+    return _NAMED[kind].get(name) if kind in _NAMED else _REGISTRIES[kind].registered(name)
+
+
+def adopt(kind: str, name: str, target: Any) -> None:
+    """Registers what `registered` gave in another process. Importing it may have done so."""
+    if kind == "environment":
+        environments.adopt(name, target)
+    elif kind in _NAMED:
+        _NAMED[kind][name] = target
+    elif name not in _REGISTRIES[kind].names:
+        _REGISTRIES[kind].register(name, target, target.Settings)
+
+
+def _naming(known: Named, name: str) -> Callable[[F], F]:
+    _check_name(name)
+
+    def register(target: F) -> F:
+        known.register(name, target)
+        return target
+
+    return register
 
 
 def _registering(registry: Registry[Any], name: str, base: str) -> Callable[[C], C]:

@@ -4,13 +4,19 @@ from contextlib import ExitStack
 import pytest
 import torch
 
-from millpond import Client, PathTable, Server
-from millpond_replay.rows import backing
+from millpond import PathTable, Server
+from millpond_core.client.run import RunClient
+from millpond_replay.tables.rows import backing
 from support import GALLERY, compiled, start_command
 
 torch.set_num_threads(1)
 # A shell starts background jobs with Ctrl-C ignored, which the commands under test would inherit.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
 
 
 @pytest.fixture(autouse=True)
@@ -27,7 +33,7 @@ def serve():
         def start(*tables, server=None, **settings):
             tables = tables or [PathTable("paths", **{"device": "cpu"} | settings)]
             server = Server(tables, "127.0.0.1:0", metrics="127.0.0.1:0", **server or {})
-            client = Client(stack.enter_context(server).address)
+            client = RunClient(stack.enter_context(server).address)
             # As if by an exception, so that a writer left waiting does not hold the test up.
             stack.callback(client.__exit__, Exception, None, None)
             client.server = server

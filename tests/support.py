@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 import time
@@ -14,17 +15,40 @@ import pytest
 import torch
 from prometheus_client.parser import text_string_to_metric_families
 
-from millpond_actor.vectors.library import HEADER
+from millpond_actor.adapters.library import HEADER
+from millpond_core.wire import codec
+from millpond_learner.settings import PathParameters
+from millpond_replay.tables.table import lend
 
+PATHS = PathParameters(gamma=0.99, lam=0.95, length=32)
 ROOT = Path(__file__).parent.parent
 PLUGIN = str(ROOT / "tests/plugins/odd_things.py")
 WALKERS = str(ROOT / "tests/plugins/walkers.py")
+DART = str(ROOT / "tests/plugins/dart.py")
+DARTS = {
+    "run": {"steps": 8192},
+    "env": {"id": "Dart", "lanes": 16, "log_info": ["success"]},
+    "policy": {"hidden": [16], "normalize_reward": True},
+    "learners": {"main": {"batch_size": 512, "minibatch_size": 128, "learning_rate": 0.01}},
+}
 GALLERY = ROOT / "examples/gallery"
-NO_CUDA = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-TORCH_DEVICES = ["cpu", pytest.param("cuda", marks=NO_CUDA)]
+PRETEND_GPU = "pretend_cuda" in sys.modules
+TORCH_DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
 # For tables. The last keeps rows as on a GPU, but in the host's memory.
 DEVICES = [*TORCH_DEVICES, pytest.param("cpu", id="as on a GPU", marks=pytest.mark.gpu_rows)]
 WEIGHTS = {"w": torch.zeros(1)}
+
+
+def store_of(table):
+    """The inside of a table that no server has, for tests of the `Store` interface."""
+    with lend(table) as store:
+        return store
+
+
+def encoded(chunk, compress="auto"):
+    """A chunk's envelope, and its payload as bytes."""
+    envelope, payload = codec.encode_chunk(chunk, compress)
+    return envelope, bytes(payload.copy())
 
 
 def chunk(length, lanes=1, start=0, values=True, **fields):
@@ -62,6 +86,14 @@ def lines_of(folder):
     """The whole lines of a run's metrics."""
     path = folder / "metrics.jsonl"
     return [json.loads(line) for line in path.read_text().split("\n")[:-1]] if path.exists() else []
+
+
+def scalars_of(folder):
+    """The steps and values of each tag in a folder of logs, as TensorBoard reads them."""
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    logs = EventAccumulator(str(folder)).Reload()
+    return {tag: [(s.step, s.value) for s in logs.Scalars(tag)] for tag in logs.Tags()["scalars"]}
 
 
 def holds(folder, secret):
@@ -104,16 +136,23 @@ def logged(process, pattern):
 
 
 def compiled(source, folder, *flags):
-    """A shared library, built as the manual says."""
+    """Builds a shared library as the manual says. Skips the test if there is no compiler."""
     library = folder / f"{source.stem}{len(list(folder.glob('*.so')))}.so"
     compiler = "c++" if source.suffix == ".cpp" else "cc"
+    if shutil.which(compiler) is None:
+        pytest.skip(f"needs the compiler `{compiler}`, which is not on the PATH")
     options = ["-O1", "-Wall", "-Wextra", "-Werror", "-shared", "-fPIC", f"-I{HEADER.parent}"]
     subprocess.run([compiler, *options, *flags, source, "-o", library, "-lm"], check=True)
     return library
 
 
 def make_certificate(folder, names="DNS:localhost,IP:127.0.0.1"):
-    """Self-signed, by the manual's command. Gives the certificate's path and the key's."""
+    """Makes a self-signed certificate by the manual's command, and returns its path and the key's.
+
+    Skips the test if there is no `openssl`.
+    """
+    if shutil.which("openssl") is None:
+        pytest.skip("needs `openssl`, which is not on the PATH")
     folder.mkdir(exist_ok=True)
     command = (
         "openssl req -x509 -newkey rsa:2048 -nodes -days 365 -subj /CN=millpond "

@@ -1,9 +1,12 @@
-"""Environments by name: users' own first, then those that the backend knows."""
+"""Finds an environment by its name, and opens a vector of it with the adapter that fits.
+
+A name that a user has registered comes before those that Gymnasium or EnvPool knows.
+"""
 
 import hashlib
 import inspect
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,52 +14,88 @@ from typing import Any, NamedTuple
 import gymnasium
 from gymnasium.vector import VectorEnv
 
+from millpond_actor.adapters import cartpole, library
+from millpond_actor.adapters.envpool_vector import EnvPoolVector, import_envpool
+from millpond_actor.adapters.gymnasium_env import GymnasiumLane, stated_version_and_hash
+from millpond_actor.adapters.gymnasium_vector import GymnasiumVector
+from millpond_actor.adapters.named_wrappers import Wrapper, find_wrappers, wrapped
+from millpond_actor.adapters.pettingzoo_game import ParallelGame, is_game
 from millpond_actor.settings import ActorSettings, EnvSettings
-from millpond_actor.vectors import cartpole, library
-from millpond_actor.vectors.base import Identity, Vector
-from millpond_actor.vectors.envpool_vector import EnvPoolVector, import_envpool
-from millpond_actor.vectors.gymnasium_vector import GymnasiumVector
+from millpond_actor.vectors.base import Identity, Vector, as_stated
 from millpond_actor.vectors.info import InfoPicker
+from millpond_actor.vectors.lane_pool import LanePool
 from millpond_actor.vectors.lane_vector import LaneVector
-from millpond_actor.vectors.lanes import GymnasiumLane, Lane, identity_of
+from millpond_actor.vectors.lanes import Lane
+from millpond_actor.vectors.multi_agent import MultiAgentVector
 from millpond_core.errors import ConfigError, suggest
-from millpond_core.plugins import PLUGIN_HINT
+from millpond_core.policies.settings import COMPAT_VERSION
+from millpond_core.system.plugins import PLUGIN_HINT
 
 
 class _Source(NamedTuple):
-    """The ways in which an environment can be made."""
+    """The ways in which an environment can be made. It has at least one.
+
+    Attributes:
+        single: Makes one Gymnasium environment, or one PettingZoo game.
+        vector: Makes a Gymnasium vector or a tensor vector, of a given number of lanes.
+        library: The path of a shared library.
+        timed: Whether its Gymnasium vector may report ticks.
+    """
 
     single: Callable[..., Any] | None = None
     vector: Callable[..., Any] | None = None
     library: Path | None = None
-    timed: bool = True  # whether its vector may report ticks
+    timed: bool = True
 
 
 _REGISTERED = {
     "CartPoleNoVelocity": _Source(
-        cartpole.without_velocity, cartpole.without_velocities, None, False
+        single=cartpole.single_without_velocity,
+        vector=cartpole.vector_without_velocity,
+        timed=False,
     )
 }
 
 
 def register(name: str, factory: Callable[..., Any], vector: bool) -> None:
+    """Names a function that makes one environment, or a vector of them if `vector`."""
     _register(name, _Source(vector=factory) if vector else _Source(single=factory))
 
 
+def registered(name: str) -> Any:
+    """Returns what another process must `adopt` to know an environment in Python, or None."""
+    source = _REGISTERED.get(name)
+    if source is None:
+        return gymnasium.registry.get(name)
+    return None if source.library else source
+
+
+def adopt(name: str, source: Any) -> None:
+    """Takes over what `registered` gave in another process."""
+    if isinstance(source, _Source):
+        _REGISTERED[name] = source
+    else:
+        gymnasium.registry[name] = source
+
+
 def register_library(path: str | Path) -> str:
-    """Returns the name that the library gives its environment."""
-    found = Path(path).resolve()
-    _register(name := library.name_of(found), _Source(library=found))
+    """Registers a shared library, and returns the name that it gives its environment."""
+    absolute = Path(path).resolve()
+    name = library.name_of(absolute)
+    _register(name, _Source(library=absolute))
     return name
 
 
 def check_exists(env: EnvSettings) -> None:
+    """Raises a `ConfigError` if the environment or a wrapper is unknown. It makes neither."""
+    find_wrappers(env.wrappers)
     if env.id in _REGISTERED:
         return
-    pooled = env.backend == "envpool"
-    known = [*_REGISTERED, *(import_envpool().list_all_envs() if pooled else gymnasium.registry)]
+    in_envpool = env.backend == "envpool"
+    backend_names = import_envpool().list_all_envs() if in_envpool else gymnasium.registry
+    known = [*_REGISTERED, *backend_names]
     if env.id not in known:
-        where = " in EnvPool" if pooled else ""
+        where = " in EnvPool" if in_envpool else ""
         # Of names that match equally well the last wins, which is the newest version.
         raise ConfigError(
             f'unknown environment "{env.id}"{where}{suggest(env.id, known)} '
@@ -65,35 +104,63 @@ def check_exists(env: EnvSettings) -> None:
 
 
 def open_vector(
-    env: EnvSettings, actor: ActorSettings | None = None, to_render: bool = False
+    env: EnvSettings,
+    actor: ActorSettings | None = None,
+    to_render: bool = False,
+    *,
+    to_record: bool = False,
+    compat_version: int = COMPAT_VERSION,
+    seed: int | None = None,
 ) -> Vector:
-    """`env.lanes` lanes, by the runner that `actor` names or else by the fastest."""
+    """Opens `env.lanes` lanes of an environment.
+
+    Args:
+        env: The environment's settings.
+        actor: Names the runner and the number of workers. By default the fastest runner is used.
+        to_render: Whether to ask the environment for frames, which may make it slower.
+        to_record: Whether its steps go into a table, where each entry of `info` keeps one dtype.
+        compat_version: That of the policy which will act in it.
+        seed: Seeds the global random generators of any worker processes.
+
+    Raises:
+        ConfigError: The environment is unknown, or cannot work with these settings.
+        EnvError: A single environment failed as it was made.
+    """
     check_exists(env)
     actor = actor or ActorSettings()
-    identity = Identity(env.id, "", _hash_of(env), actor.runner, min(actor.workers, env.lanes))
+    identity = Identity(
+        id=env.id,
+        config_hash=_hash_of(env),
+        runner=actor.runner,
+        workers=min(actor.workers, env.lanes),
+    )
     if env.backend == "envpool" and env.id not in _REGISTERED:
-        return _envpool(env, identity, to_render)
-    source = _REGISTERED.get(env.id) or _from_gymnasium(env.id)
-    has_lanes = source.single or source.library
-    plain = (actor.runner, actor.workers) == ("auto", 1)
-    if source.vector and (not has_lanes or (plain and not env.options and not to_render)):
-        if not plain:
+        return _open_envpool(env, identity, to_render)
+    source = _source_of(env, compat_version)
+    ints_as_floats = to_record and compat_version > 1 and not source.library
+    asks_for_runner = actor.runner != "auto" or actor.workers != 1
+    # An environment's own vector is the fastest way, so it is used unless single ones are needed.
+    needs_singles = asks_for_runner or env.options or env.wrappers or to_render
+    has_singles = source.single or source.library
+    if source.vector and not (needs_singles and has_singles):
+        if asks_for_runner:
             raise ConfigError(f'"{env.id}" makes its own vector, so it takes no runner or workers')
-        return _own_vector(env, source, identity._replace(runner="native"), to_render)
-    if actor.runner == "auto":
-        parallel = "threads" if source.library else "processes"  # Python code holds the GIL
-        identity = identity._replace(runner=parallel if identity.workers > 1 else "sequential")
-    elif actor.runner == "sequential" and actor.workers > 1:
-        raise ConfigError(f'the runner "sequential" has one worker, not {actor.workers}')
-    picker = InfoPicker(env.record_info)
-    make: Callable[[], Lane]
-    if source.library:
-        make = partial(library.LibraryLane, source.library, env.kwargs)
-    else:
-        assert source.single
-        single = partial(source.single, **_keywords(source.single, env, to_render))
-        make = partial(GymnasiumLane, single, frozenset(picker.keys))
-    return LaneVector(make, env.lanes, identity, picker, env.options)
+        picker = InfoPicker(env.record_info, source.timed, ints_as_floats, env.log_info)
+        return _open_native(env, source, identity._replace(runner="native"), picker, to_render)
+    identity = identity._replace(runner=_choose_runner(actor, source, identity.workers))
+    picker = InfoPicker(env.record_info, ints_as_floats=ints_as_floats, logged=env.log_info)
+    pool = LanePool(_lane_maker(env, source, picker, to_render), env.lanes, identity, seed)
+    kind = MultiAgentVector if pool.description.agents else LaneVector
+    return kind(pool, picker, env.options)
+
+
+def steps_as_a_whole(env: EnvSettings) -> bool:
+    """Tells whether an environment comes only as a vector, which may need all of its lanes."""
+    check_exists(env)
+    if env.backend == "envpool" and env.id not in _REGISTERED:
+        return False
+    source = _source_of(env, COMPAT_VERSION)
+    return not (source.single or source.library)
 
 
 def _register(name: str, source: _Source) -> None:
@@ -104,25 +171,47 @@ def _register(name: str, source: _Source) -> None:
 
 
 def _hash_of(env: EnvSettings) -> int:
-    text = json.dumps([env.id, env.backend, env.kwargs, env.options], sort_keys=True, default=str)
+    """Returns the config hash of an environment that states none."""
+    # With no wrappers, the hash must stay what it was before there was such a key.
+    described = [env.id, env.backend, env.kwargs, env.options, *env.wrappers]
+    text = json.dumps(described, sort_keys=True, default=str)
     return int.from_bytes(hashlib.sha256(text.encode()).digest()[:8])
 
 
-def _from_gymnasium(id: str) -> _Source:
-    spec = gymnasium.spec(id)
+def _source_of(env: EnvSettings, compat_version: int) -> _Source:
+    if env.id in _REGISTERED:
+        return _REGISTERED[env.id]
+    spec = gymnasium.spec(env.id)
 
     def single(render_mode: str | None = None, **kwargs: Any) -> Any:
-        kwargs |= {"render_mode": render_mode} if render_mode else {}
+        if render_mode:
+            kwargs["render_mode"] = render_mode
         return gymnasium.make(spec, **kwargs)
 
     def vector(lanes: int, **kwargs: Any) -> Any:
         return gymnasium.make_vec(spec, lanes, "vector_entry_point", **kwargs)
 
-    if id == "CartPole-v1":
-        return _Source(single, cartpole.cartpoles, timed=False)
-    return _Source(
-        single if spec.entry_point else None, vector if spec.vector_entry_point else None
-    )
+    if env.backend == "gymnasium-vector" and not spec.vector_entry_point:
+        raise ConfigError(f'"{env.id}" has no vector of its own: set env.backend = "gymnasium"')
+    if env.backend == "gymnasium-vector" or not spec.entry_point:
+        return _Source(vector=vector)
+    if env.id == cartpole.ID:
+        return _Source(single=single, vector=cartpole.vector, timed=False)
+    # An id's own vector may be another environment than its single one, as Atari's is. Version 1
+    # preferred the vector, so its policies must still get that.
+    prefers_vector = compat_version == 1 and spec.vector_entry_point
+    return _Source(single=single, vector=vector if prefers_vector else None)
+
+
+def _choose_runner(actor: ActorSettings, source: _Source, workers: int) -> str:
+    if actor.runner == "sequential" and actor.workers > 1:
+        raise ConfigError(f'the runner "sequential" has one worker, not {actor.workers}')
+    if actor.runner != "auto":
+        return actor.runner
+    if workers == 1:
+        return "sequential"
+    # An environment in Python holds the GIL, so threads would not step it in parallel.
+    return "threads" if source.library else "processes"
 
 
 def _keywords(factory: Callable[..., Any], env: EnvSettings, to_render: bool) -> dict[str, Any]:
@@ -131,31 +220,96 @@ def _keywords(factory: Callable[..., Any], env: EnvSettings, to_render: bool) ->
     return env.kwargs
 
 
-def _envpool(env: EnvSettings, identity: Identity, to_render: bool) -> Vector:
+def _lane_maker(
+    env: EnvSettings, source: _Source, picker: InfoPicker, to_render: bool
+) -> Callable[[], Lane]:
+    if source.library:
+        _refuse_wrappers(env, "a shared library")
+        return partial(library.LibraryLane, source.library, env.kwargs, env.drop_obs)
+    assert source.single
+    make_env = partial(source.single, **_keywords(source.single, env, to_render))
+    _check_is_not_for_vectors(make_env, env.id)
+    chain = find_wrappers(env.wrappers)
+    return partial(_make_lane, make_env, chain, frozenset(picker.keys), env.drop_obs)
+
+
+def _check_is_not_for_vectors(make_env: Callable[..., Any], name: str) -> None:
+    """Refuses a factory that needs an argument, which is most likely its number of lanes."""
+    try:
+        parameters = inspect.signature(make_env, follow_wrapped=False).parameters.values()
+    except (TypeError, ValueError):
+        return  # Calling it will show what is wrong, if anything is.
+    for each in parameters:
+        if each.default is each.empty and each.kind is each.POSITIONAL_OR_KEYWORD:
+            raise ConfigError(
+                f'"{name}" needs the argument {each.name}: set it in env.kwargs, or if that is the '
+                "number of lanes, register the environment with vector=True"
+            )
+
+
+def _make_lane(
+    make_env: Callable[[], Any], chain: list[Wrapper], keys: frozenset[str], drop_obs: Sequence[str]
+) -> Any:
+    env = wrapped(make_env(), chain)
+    is_multi_agent = is_game(env) and not isinstance(env, gymnasium.Env)
+    return (ParallelGame if is_multi_agent else GymnasiumLane)(env, keys, drop_obs)
+
+
+def _refuse_wrappers(env: EnvSettings, kind: str) -> None:
+    if env.wrappers:
+        raise ConfigError(f"{kind} takes no env.wrappers: its settings are env.kwargs")
+
+
+def _open_envpool(env: EnvSettings, identity: Identity, to_render: bool) -> Vector:
     if identity.runner not in ("auto", "threads"):
         raise ConfigError(f'EnvPool steps on threads of its own, not by runner "{identity.runner}"')
     if env.options:
         raise ConfigError("EnvPool takes no env.options: its settings are env.kwargs")
     kwargs = env.kwargs | ({"render_mode": "rgb_array"} if to_render else {})
-    picker = InfoPicker(env.record_info, timed=False)
-    return EnvPoolVector(identity._replace(runner="envpool"), env.lanes, kwargs, picker)
+    _refuse_wrappers(env, "EnvPool")
+    picker = InfoPicker(env.record_info, timed=False, logged=env.log_info)
+    identity = identity._replace(runner="envpool")
+    return EnvPoolVector(identity, env.lanes, kwargs, picker, env.drop_obs)
 
 
-def _own_vector(env: EnvSettings, source: _Source, identity: Identity, to_render: bool) -> Vector:
-    assert source.vector
-    try:
-        envs = source.vector(env.lanes, **_keywords(source.vector, env, to_render))
-    except gymnasium.error.DependencyNotInstalled as error:
-        raise ConfigError(f'cannot make environment "{env.id}": {error}') from None
-    if not isinstance(envs, VectorEnv) or envs.num_envs != env.lanes:
-        raise ConfigError(f'"{env.id}" must make a Gymnasium vector of {env.lanes} lanes: {envs}')
-    try:
-        version, config_hash = identity_of(lambda name: getattr(envs.unwrapped, name, None))
-        identity = identity._replace(
-            version=version, config_hash=config_hash or identity.config_hash
+def _open_native(
+    env: EnvSettings, source: _Source, identity: Identity, picker: InfoPicker, to_render: bool
+) -> Vector:
+    def make() -> Any:
+        assert source.vector
+        try:
+            made = source.vector(env.lanes, **_keywords(source.vector, env, to_render))
+        except gymnasium.error.DependencyNotInstalled as error:
+            raise ConfigError(f'cannot make environment "{env.id}": {error}') from None
+        return wrapped(made, find_wrappers(env.wrappers))
+
+    envs = make()
+    inner = getattr(envs, "unwrapped", envs)
+    if (lanes := getattr(envs, "num_envs", getattr(inner, "num_envs", None))) != env.lanes:
+        raise ConfigError(
+            f'"{env.id}" must make a Gymnasium vector of {env.lanes} lanes, or a tensor vector '
+            f"whose num_envs is that, but {envs} has num_envs = {lanes}"
         )
-        picker = InfoPicker(env.record_info, source.timed)
-        return GymnasiumVector(envs, identity, picker, env.options)
+    try:
+        version, config_hash = stated_version_and_hash(lambda name: getattr(inner, name, None))
+        identity = as_stated(identity, version, config_hash)
+        if isinstance(envs, VectorEnv):
+            return GymnasiumVector(envs, identity, picker, env.options, env.drop_obs)
+        return _open_tensor_vector(env, envs, make, identity)
     except BaseException:
-        envs.close()
+        if hasattr(envs, "close"):
+            envs.close()
         raise
+
+
+def _open_tensor_vector(
+    env: EnvSettings, envs: Any, remake: Callable[[], Any], identity: Identity
+) -> Vector:
+    # These import torch, which worker processes do without.
+    from millpond_actor.adapters.tensor_simulator import TensorSimulator
+    from millpond_actor.adapters.tensor_vector import TensorVector
+
+    if env.options:
+        raise ConfigError("a tensor vector takes no env.options: its settings are env.kwargs")
+    picker = InfoPicker(env.record_info, timed=False, logged=env.log_info)
+    return TensorVector(TensorSimulator(envs, remake, picker.keys, env.drop_obs), identity, picker)

@@ -4,136 +4,212 @@ import logging
 import time
 from collections.abc import Mapping
 from contextlib import ExitStack, suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from prometheus_client import CollectorRegistry, Counter, Gauge
 
-from millpond_actor.driver import Driver, calling
+from millpond_actor.adapters.tensor_vector import TensorVector
+from millpond_actor.deployment_checks import check_outside_state, warn_of_privileged_groups
+from millpond_actor.driver import Driver, call_env
 from millpond_actor.environments import open_vector
-from millpond_actor.pulse import Pulse
+from millpond_actor.heartbeat import Heartbeat
 from millpond_actor.rollout import Rollout
 from millpond_actor.settings import Assignment
+from millpond_actor.tensor_rollout import TensorRollout
 from millpond_actor.vectors.base import Vector
-from millpond_actor.vectors.seeds import Numbering
-from millpond_core.arrays import resolve_device
-from millpond_core.client.client import Client
+from millpond_actor.vectors.info_log import InfoLog
+from millpond_actor.vectors.seeds import Numbering, first_training_seed
+from millpond_core.client.run import RunClient
 from millpond_core.client.writer import Writer
+from millpond_core.data.seeding import seed_globals
 from millpond_core.errors import ChunkError, EnvError, MillpondError, RunFinishedError
 from millpond_core.policies.base import Policy, make_policy
-from millpond_core.proto import replay_pb2 as pb
+from millpond_core.policies.spaces import Spaces
+from millpond_core.system.run_info import RECENT_EPISODES, Environment
+from millpond_core.tensors.convert import resolve_device
 
 log = logging.getLogger("millpond")
 
 
-def first_seed(run_seed: int) -> int:
-    """Far from those of runs with neighbouring seeds, and well below those of evaluation."""
-    return int(np.random.SeedSequence(run_seed).generate_state(1)[0]) % 2**30
-
-
 def run_actor(
-    client: Client,
+    client: RunClient,
     lanes: int | None,
     changes: Mapping[str, Any],
     metrics: CollectorRegistry,
-    pulse: Pulse | None = None,
+    heartbeat: Heartbeat | None = None,
 ) -> None:
-    """`changes` are to the run's [actor] section."""
+    """Acts for a run until it finishes. An environment that fails is made anew.
+
+    Args:
+        client: The connection to the run's server.
+        lanes: This actor's number of lanes, or None for the run's.
+        changes: The keys of the run's [actor] section that this actor overrides.
+        metrics: The registry for the actor's metrics.
+        heartbeat: The one that a watchdog reads, if there is a watchdog.
+
+    Raises:
+        ConfigError: The environment or the settings do not fit the run.
+        EnvError: The environment has failed `actor.max_failures` times in a row.
+    """
     log.info("waiting for a learner to publish the run's settings")
-    if run := client._connection.wait_for_run(lambda run: run.settings):
-        job = Assignment.from_json(run.settings).changed(lanes, changes)
-        client._connection.update_run(pb.Run(fingerprint=run.fingerprint))
-        _Actor(client, job, metrics, pulse or Pulse()).run()
+    if run := client.wait_for_settings():
+        job = Assignment.from_json(run.settings).overridden(lanes, changes)
+        _Actor(client, job, run.spaces, _Metrics(metrics), heartbeat or Heartbeat()).run()
     log.info("the run has finished")
+
+
+def load_published(policy: Policy, weights: Mapping[str, torch.Tensor]) -> None:
+    """Loads the learner's weights into a policy, without waiting for a GPU that it is on."""
+    if (like := next(policy.parameters(), None)) is not None and not like.is_cpu:
+        weights = {name: each.to(like.device, non_blocking=True) for name, each in weights.items()}
+    try:
+        policy.load_state_dict(weights)
+    except RuntimeError as error:
+        raise MillpondError(f"the run's weights do not fit this policy: {error}") from None
+
+
+class _Metrics:
+    def __init__(self, registry: CollectorRegistry) -> None:
+        def counter(name: str, meaning: str) -> Counter:
+            return Counter(f"millpond_actor_{name}", meaning, registry=registry)
+
+        self.steps = counter("steps", "Steps that this actor has taken, over all its lanes.")
+        self.episodes = counter("episodes", "Episodes that have ended in this actor's lanes.")
+        self.blocked_seconds = counter(
+            "blocked_seconds", "Seconds that this actor has spent waiting for credit."
+        )
+        self.env_failures = counter(
+            "env_failures", "Times that this actor's environment has failed."
+        )
+        self.policy_version = Gauge(
+            "millpond_actor_policy_version",
+            "Version of the policy that this actor is running.",
+            registry=registry,
+        )
 
 
 class _Actor:
     def __init__(
-        self, client: Client, job: Assignment, registry: CollectorRegistry, pulse: Pulse
+        self,
+        client: RunClient,
+        job: Assignment,
+        spaces: bytes,
+        metrics: _Metrics,
+        heartbeat: Heartbeat,
     ) -> None:
-        self._client, self._job, self._pulse = client, job, pulse
-        pulse.configure(job.actor.max_failures, job.actor.hang_seconds)
-
-        def counter(name: str, meaning: str) -> Counter:
-            return Counter(f"millpond_actor_{name}", meaning, registry=registry)
-
-        self._steps = counter("steps", "Steps taken.")
-        self._episodes = counter("episodes", "Episodes ended.")
-        self._blocked = counter("blocked_seconds", "Time spent waiting for credit.")
-        self._failures = counter("env_failures", "Times that the environment has failed.")
-        self._failures.inc(pulse.failures)
-        self._version = Gauge("millpond_actor_policy_version", "That acts.", registry=registry)
+        """`spaces` are those that the run has already, as JSON, or are empty."""
+        self._spaces_of_run = spaces
+        self._client = client
+        self._job = job
+        self._metrics = metrics
+        self._heartbeat = heartbeat
+        heartbeat.configure(job.actor.max_failures, job.actor.hang_seconds)
+        metrics.env_failures.inc(heartbeat.failures)  # These are the failures of earlier processes.
 
     def run(self) -> None:
-        while error := self._live():
-            self._failures.inc()
+        while error := self._run_one_vector():
+            self._metrics.env_failures.inc()
             for note in getattr(error, "__notes__", ()):
-                log.warning("%s", note)
-            self._pulse.fail(str(error))
+                log.info("%s", note)
+            self._heartbeat.fail(str(error))
 
-    def _live(self) -> MillpondError | None:
-        """Makes a vector, and steps it to the run's end or to its failure, which it returns.
+    def _run_one_vector(self) -> MillpondError | None:
+        """Makes a vector and steps it. Returns its failure, or None once the run has finished.
 
-        Each has a writer of its own, so that its lanes are never joined to those of the last.
+        Each vector has a writer of its own, so its lanes are never joined to those of the last.
         """
-        job, client = self._job, self._client
+        job = self._job
         with ExitStack() as stack:
             try:
-                vector = calling(self._pulse, open_vector, job.env, job.actor)
+                numbering = Numbering(first_training_seed(job.seed), self._reserve_seeds)
+                # The global generators take the seed of one episode, so no two actors share them.
+                _, seeds = numbering.take(1)
+                seed = int(seeds[0])
+                vector = self._open(seed)
                 stack.callback(self._close, vector)
-                policy, rollout = self._prepare(vector)
-                client._env_failures = self._pulse.failures
+                vector.numbering = numbering
+                self._report(vector)
+                policy, rollout = self._prepare(vector, seed)
                 stack.enter_context(suppress(RunFinishedError))
-                writer = client.writer(
-                    job.tables, lanes=vector.lanes, chunk_length=job.actor.chunk_length
+                writer = self._client.actor_writer(
+                    job.tables,
+                    lanes=vector.lanes,
+                    chunk_length=job.actor.chunk_length,
+                    env_failures=self._heartbeat.failures,
                 )
-                self._act(stack.enter_context(writer), policy, rollout)
+                self._act(stack.enter_context(writer), policy, rollout, vector.info_log)
             except RunFinishedError:
-                raise
+                raise  # It is a ChunkError, but no failure. The stack suppresses it.
             except (EnvError, ChunkError) as error:
                 return error
         return None
 
-    def _prepare(self, vector: Vector) -> tuple[Policy, Rollout]:
-        job, connection = self._job, self._client._connection
+    def _reserve_seeds(self, count: int) -> int:
+        with self._heartbeat.paused():
+            return self._client.reserve_seeds(count)
 
-        def reserve(count: int) -> int:
-            with self._pulse.paused():
-                return connection.reserve_seeds(count)
+    def _open(self, seed: int) -> Vector:
+        job = self._job
+        seed_globals(seed)
+        version = job.policy.compat_version
+        make = partial(open_vector, to_record=True, compat_version=version, seed=seed)
+        return call_env(self._heartbeat, make, job.env, job.actor)
 
-        environment = pb.Environment(**vector.identity._asdict(), lanes=vector.lanes)
+    def _report(self, vector: Vector) -> None:
+        """Describes the environment to the server, or refuses one whose wrappers keep state."""
+        check_outside_state(vector, self._job.policy.compat_version, log.warning)
+        warn_of_privileged_groups(vector, self._job.policy, log.warning)
         spaces = vector.spaces.to_json().encode()
-        connection.update_run(pb.Run(spaces=spaces, environment=environment))
-        vector.numbering = Numbering(first_seed(job.seed), reserve)
-        torch.manual_seed(seed := int(vector.numbering.take(1)[1][0]))
-        device = resolve_device(job.actor.device)
-        policy = make_policy(job.policy, vector.spaces).to(device).eval()
-        rollout = Rollout(Driver(vector, policy, device, pulse=self._pulse))
+        # The server compares the text, which an older Millpond may have written differently.
+        if self._spaces_of_run and vector.spaces.match(Spaces.from_json(self._spaces_of_run)):
+            spaces = self._spaces_of_run
+        environment = Environment(**vector.identity._asdict(), lanes=vector.lanes)
+        self._client.report_environment(spaces, environment)
+
+    def _prepare(self, vector: Vector, seed: int) -> tuple[Policy, Rollout]:
+        job = self._job
+        torch.manual_seed(seed)
+        kind = TensorRollout if isinstance(vector, TensorVector) else Rollout
+        if isinstance(vector, TensorVector):
+            device = vector.simulator.device
+        else:
+            device = resolve_device(job.actor.device)
+        # The learner knows the spaces only from their JSON, so the policy is built from that too.
+        spaces = Spaces.from_json(vector.spaces.to_json())
+        policy = make_policy(job.policy, spaces).to(device).eval()
+        rollout = kind(Driver(vector, policy, device, heartbeat=self._heartbeat), job.replays)
         log.info("stepping %d lanes of %s, seeded from %d", vector.lanes, job.env.id, seed)
+        log.info("the policy acts on %s", device)
         return policy, rollout
 
-    def _act(self, writer: Writer, policy: Policy, rollout: Rollout) -> None:
-        loaded = 0
+    def _act(self, writer: Writer, policy: Policy, rollout: Rollout, info_log: InfoLog) -> None:
+        """Writes a chunk for each grant of credit, until the run finishes."""
+        loaded_version = 0
+        episodes = 0
         while True:
-            asked = time.monotonic()
+            asked_at = time.monotonic()
             if (newest := writer.next_policy()) is None:
                 return
-            self._blocked.inc(time.monotonic() - asked)
-            if newest.version != loaded:
-                try:
-                    policy.load_state_dict(newest.weights)
-                except RuntimeError as error:
-                    fault = f"the run's weights do not fit this policy: {error}"
-                    raise MillpondError(fault) from None
-                loaded = newest.version
-                self._version.set(loaded)
+            self._metrics.blocked_seconds.inc(time.monotonic() - asked_at)
+            if newest.version != loaded_version:
+                load_published(policy, newest.weights)
+                loaded_version = newest.version
+                self._metrics.policy_version.set(loaded_version)
             columns, state = rollout.collect(writer.credit)
-            writer.write(columns, state=state)
-            self._pulse.made_a_chunk()
-            self._steps.inc(columns["reward"].size - int(np.sum(columns.get("skip", 0))))
-            self._episodes.inc(int(np.sum(columns["terminated"] | columns["truncated"])))
+            self._client.write_with_totals(writer, columns, state, info_log.take())
+            self._heartbeat.count_chunk()
+            skipped = int(np.sum(columns.get("skip", 0)))
+            self._metrics.steps.inc(columns["reward"].size - skipped)
+            ended = int(np.sum(columns["terminated"] | columns["truncated"]))
+            self._metrics.episodes.inc(ended)
+            if episodes < RECENT_EPISODES <= episodes + ended:
+                for warning in info_log.describe_missing():
+                    log.warning("%s", warning)
+            episodes += ended
 
     def _close(self, vector: Vector) -> None:
-        with suppress(EnvError):  # one that has failed may well fail here too
-            calling(self._pulse, vector.close)
+        with suppress(EnvError):  # A vector that has failed may well fail here too.
+            call_env(self._heartbeat, vector.close)

@@ -10,19 +10,42 @@ from pydantic import Field, field_validator
 
 from millpond_core.errors import ConfigError
 from millpond_core.policies.settings import POLICIES, PolicySettings
-from millpond_core.settings import DEVICE_PATTERN, Settings
+from millpond_core.system.settings import DEFAULT_CHUNK_LENGTH, DEVICE_PATTERN, Settings
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""The version of an `Assignment` as JSON. Version 1 stands for `policy.compat_version = 1`."""
+
+MAX_EVALUATED_STEPS = 100_000
+"""By default, an evaluation cuts an episode after this many steps."""
+
 Runner: TypeAlias = Literal["auto", "sequential", "threads", "processes"]
 
 
 class EnvSettings(Settings):
+    """The [env] section: which environment to make, and how many lanes of it each actor has."""
+
     id: str
-    backend: Literal["gymnasium", "envpool"] = "gymnasium"
+    backend: Literal["gymnasium", "gymnasium-vector", "envpool"] = "gymnasium"
     lanes: int = Field(64, ge=1)
     kwargs: dict[str, Any] = Field(default_factory=dict)
     options: dict[str, Any] = Field(default_factory=dict)
     record_info: tuple[str, ...] = ()
+    log_info: tuple[str, ...] = ()
+    drop_obs: tuple[str, ...] = ()
+    wrappers: tuple[dict[str, Any], ...] = ()
+
+    @field_validator("wrappers", mode="before")
+    @classmethod
+    def _as_tables(cls, given: Any) -> Any:
+        """Takes a bare name for a wrapper with no keywords."""
+        items = given if isinstance(given, list | tuple) else [None]
+        tables = [{"name": each} if isinstance(each, str) else each for each in items]
+        if not all(isinstance(t, Mapping) and isinstance(t.get("name"), str) for t in tables):
+            raise ValueError(
+                'should list wrappers, as in ["ClipAction", { name = "TimeLimit", '
+                "max_episode_steps = 100 }]"
+            )
+        return tables
 
     @field_validator("id")
     @classmethod
@@ -34,7 +57,9 @@ class EnvSettings(Settings):
 
 
 class ActorSettings(Settings):
-    chunk_length: int = Field(32, ge=1)
+    """The [actor] section: how an actor steps its lanes. Each actor's flags can override it."""
+
+    chunk_length: int = Field(DEFAULT_CHUNK_LENGTH, ge=1)
     device: str = Field("cpu", pattern=DEVICE_PATTERN)
     runner: Runner = "auto"
     workers: int = Field(1, ge=1)
@@ -42,29 +67,45 @@ class ActorSettings(Settings):
     max_failures: int = Field(5, ge=1)
 
 
+class EvaluationSettings(Settings):
+    """The [evaluation] section: how the newest policy is tried beside training."""
+
+    every_steps: int | None = Field(None, ge=1)
+    episodes: int = Field(20, ge=1)
+    lanes: int | None = Field(None, ge=1)
+    max_steps: int = Field(MAX_EVALUATED_STEPS, ge=1)
+
+
 @dataclass(frozen=True)
 class Assignment:
-    """All that an actor needs to know of a run."""
+    """All that an actor needs to know of a run.
+
+    Attributes:
+        replays: Whether any of the tables serves a step more than once.
+    """
 
     env: EnvSettings
     actor: ActorSettings
     policy: PolicySettings
     tables: list[str]
     seed: int
+    replays: bool = False
 
     @property
     def fingerprint(self) -> str:
-        """Of what may not change when a run is resumed. Defaults are left out, so that a later
-        version with more keys gives the same.
+        """A hash of the settings that may not change when a run is resumed.
+
+        Defaults are left out, so that a later version with more keys gives the same hash.
         """
-        parts = [
-            each.model_dump(mode="json", exclude_defaults=True) for each in (self.env, self.policy)
-        ]
-        text = json.dumps([*parts, self.tables, self.seed], sort_keys=True)
+        env = self.env.model_dump(mode="json", exclude_defaults=True)
+        policy = self.policy.model_dump(mode="json", exclude_defaults=True)
+        env.pop("log_info", None)
+        policy.pop("compat_version", None)  # A run of version 1 began without this key.
+        text = json.dumps([env, policy, self.tables, self.seed], sort_keys=True)
         return hashlib.sha256(text.encode()).hexdigest()[:16]
 
-    def changed(self, lanes: int | None, actor: Mapping[str, Any]) -> Self:
-        """As one actor's flags have it."""
+    def overridden(self, lanes: int | None, actor: Mapping[str, Any]) -> Self:
+        """Returns a copy with one actor's own number of lanes, and its own keys of [actor]."""
         return replace(
             self,
             env=self.env.model_copy(update={"lanes": lanes or self.env.lanes}),
@@ -72,19 +113,34 @@ class Assignment:
         )
 
     def to_json(self) -> bytes:
-        sections = {name: getattr(self, name).to_section() for name in ("env", "actor", "policy")}
-        rest = {"format": FORMAT_VERSION, "tables": self.tables, "seed": self.seed}
-        return json.dumps(sections | rest, sort_keys=True).encode()
+        """Returns the text that a learner publishes as the run's settings."""
+        data = {
+            "format": FORMAT_VERSION,
+            "env": self.env.to_section(),
+            "actor": self.actor.to_section(),
+            "policy": self.policy.to_section(),
+            "tables": self.tables,
+            "seed": self.seed,
+            "replays": self.replays,
+        }
+        return json.dumps(data, sort_keys=True).encode()
 
     @classmethod
     def from_json(cls, text: bytes) -> Self:
+        """Undoes `to_json`.
+
+        Raises:
+            ConfigError: The text has another format, or settings that this process cannot read.
+        """
         data = json.loads(text)
-        if data.get("format") != FORMAT_VERSION:
+        if data.get("format") not in (1, FORMAT_VERSION):
             raise ConfigError("the run's settings come from another version of Millpond")
+        old_rules = {"compat_version": 1} if data["format"] == 1 else {}
         return cls(
-            EnvSettings.parse(data["env"], "env"),
-            ActorSettings.parse(data["actor"], "actor"),
-            POLICIES.parse(data["policy"], "policy"),
-            data["tables"],
-            data["seed"],
+            env=EnvSettings.parse(data["env"], "env"),
+            actor=ActorSettings.parse(data["actor"], "actor"),
+            policy=POLICIES.parse(data["policy"] | old_rules, "policy"),
+            tables=data["tables"],
+            seed=data["seed"],
+            replays=data.get("replays", False),
         )

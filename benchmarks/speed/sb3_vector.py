@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from stable_baselines3.common.vec_env import VecEnv
 
-from millpond_actor.vectors.cartpole import MaskedResets
+from millpond_actor.adapters.internals.cartpole_vector import MaskedResets
 
 
 class NativeVecEnv(VecEnv):

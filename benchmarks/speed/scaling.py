@@ -21,7 +21,7 @@ import with_millpond
 import work
 
 import millpond
-from millpond import process
+from millpond.launch import process
 
 ROUNDS = 3
 
@@ -129,7 +129,13 @@ def draws_beside_copies(device: str) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cpu", help="of the tables")
-    device = parser.parse_args().device
+    parser.add_argument("--only-copies", action="store_true", help="only draws beside copies")
+    args = parser.parse_args()
+    device = args.device
+    if args.only_copies:
+        with pong.frames_on_disk():
+            draws_beside_copies(device)
+        return
     by_size(device)
     by_writers_and_under_load(device)
     with pong.frames_on_disk():

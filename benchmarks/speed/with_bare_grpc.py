@@ -8,7 +8,7 @@ from typing import Any
 import grpc
 import work
 
-from millpond import process
+from millpond.launch import process
 
 
 def swallow(requests: Iterator[bytes], context: object) -> bytes:

@@ -12,7 +12,7 @@ import work
 from work import Figures
 
 import millpond
-from millpond import process
+from millpond.launch import process
 
 
 def table_of(kind: str, capacity: int, device: str) -> Any:

@@ -1,1 +1,1 @@
-"""What the services share: field specs, the codec, the client and policies."""
+"""What the three services share: the data model, the wire format, the client and policies."""

@@ -1,24 +1,32 @@
 # Everything here comes from the replay server's metrics, so it holds wherever the others run.
+# A rate needs two scrapes in its range, so each rule has a range that holds two at one a minute.
 groups:
   - name: millpond-rates
     rules:
       - record: millpond:insert_rate
-        expr: rate(millpond_table_inserted_steps_total[30s])
+        expr: >-
+          rate(millpond_table_inserted_steps_total[30s])
+          or (irate(millpond_table_inserted_steps_total[3m]) and millpond_table_inserted_steps_total)
       - record: millpond:sample_rate
-        expr: rate(millpond_table_sampled_steps_total[30s])
+        expr: >-
+          rate(millpond_table_sampled_steps_total[30s])
+          or (irate(millpond_table_sampled_steps_total[3m]) and millpond_table_sampled_steps_total)
       - record: millpond:learner_blocked_ratio
-        expr: rate(millpond_table_sampler_blocked_seconds_total[2m]) / (millpond_table_samplers > 0)
+        expr: rate(millpond_table_sampler_blocked_seconds_total[3m]) / (millpond_table_samplers > 0)
       - record: millpond:actor_blocked_ratio
-        expr: avg without (actor, host) (rate(millpond_fleet_blocked_seconds_total[2m]))
+        expr: avg without (actor, host) (rate(millpond_fleet_blocked_seconds_total[3m]))
       - record: millpond:stale_ratio
         expr: >-
-          sum without (reason) (rate(millpond_table_dropped_steps_total{reason="stale"}[2m]))
-          / (rate(millpond_table_inserted_steps_total[2m]) > 0)
+          sum without (reason) (rate(millpond_table_dropped_steps_total{reason="stale"}[3m]))
+          / (rate(millpond_table_inserted_steps_total[3m]) > 0)
 
   - name: millpond-alerts
     rules:
       - alert: MillpondLearnerStarved
-        expr: millpond:learner_blocked_ratio > 0.9 and on (instance) millpond_run_finished == 0
+        # A learner rightly gets nothing from a shard that has no actors.
+        expr: >-
+          millpond:learner_blocked_ratio > 0.9 and on (instance) millpond_run_finished == 0
+          unless on (instance) (millpond_shards > 1 and millpond_connected_actors == 0)
         for: 5m
         labels: { severity: warning }
         annotations:
@@ -42,11 +50,19 @@ groups:
             Table {{ $labels.table }} drops {{ $value | humanizePercentage }} of its steps as stale.
             Raise its max_lag or its lease_seconds.
       - alert: MillpondNoActors
-        expr: millpond_connected_actors == 0 and millpond_run_finished == 0
+        expr: >-
+          millpond_connected_actors == 0 and millpond_run_finished == 0
+          unless (millpond_shards > 1 and on (namespace, job) millpond_connected_actors > 0)
         for: 3m
         labels: { severity: critical }
         annotations:
           summary: The run is not finished, and no actor is connected.
+      - alert: MillpondShardDown
+        expr: count by (namespace, job) (millpond_shards) < max by (namespace, job) (millpond_shards)
+        for: 3m
+        labels: { severity: warning }
+        annotations:
+          summary: A shard does not answer Prometheus. The run goes on without its steps.
       - alert: MillpondServerDown
         expr: absent(millpond_run_finished)
         for: 3m

@@ -1,28 +1,39 @@
 """checkpoint.safetensors: all that a learner needs to go on. Nothing in it is pickled."""
 
 import json
+import logging
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from millpond_core.errors import MillpondError
-from millpond_core.files import write_atomically
-from millpond_core.weights import dump_weights, read_weights
+from millpond_core.errors import DamagedFileError, MillpondError
+from millpond_core.system.files import write_atomically
+from millpond_core.system.run_folder import CHECKPOINT, POLICY, PREVIOUS_CHECKPOINT
+from millpond_core.tensors.weights import dump_file, read_file
 
-FORMAT_VERSION = 1
+log = logging.getLogger("millpond")
+
+FORMAT_VERSION = 3
+"""Version 2 has no checksum. In version 1, each normaliser also has one count in place of a count
+for each entry."""
 
 
-def save_checkpoint(state: Mapping[str, Any], path: Path) -> None:
-    """`state` is tensors and plain values, in mappings, lists and tuples."""
+def save_checkpoint(state: Mapping[str, Any], path: Path, previous: Path | None = None) -> None:
+    """Writes tensors and plain values, which may be nested in mappings, lists and tuples.
+
+    The tensors are the file's own. An outline in JSON holds the rest, and says where each belongs.
+    The file that was at `path` is kept as `previous`, if that is given.
+    """
     tensors: dict[str, torch.Tensor] = {}
 
     def outline(part: Any) -> Any:
         if isinstance(part, torch.Tensor):
-            tensors[name := str(len(tensors))] = part
+            name = str(len(tensors))
+            tensors[name] = part
             return {"tensor": name}
-        if isinstance(part, Mapping):  # as pairs, because an optimiser's keys are numbers
+        if isinstance(part, Mapping):  # It is kept as pairs, because its keys may be numbers.
             return {"dict": [[outline(key), outline(value)] for key, value in part.items()]}
         if isinstance(part, list | tuple):
             return {"list" if isinstance(part, list) else "tuple": [outline(each) for each in part]}
@@ -33,13 +44,38 @@ def save_checkpoint(state: Mapping[str, Any], path: Path) -> None:
             "have only tensors, numbers, strings and None, in mappings, lists and tuples"
         )
 
-    metadata = {"millpond_checkpoint_format": str(FORMAT_VERSION)}
-    metadata["outline"] = json.dumps(outline(state))
-    write_atomically(path, dump_weights(tensors, metadata))
+    metadata = {"outline": json.dumps(outline(state))}
+    write_atomically(path, dump_file(tensors, metadata, "checkpoint", FORMAT_VERSION), previous)
+
+
+def load_newest_checkpoint(folder: Path) -> Any:
+    """Returns the state in a run's newest sound checkpoint, or None if the run has none yet.
+
+    A damaged checkpoint is set aside once the one before it has proved sound.
+    """
+    newest, previous = folder / CHECKPOINT, folder / PREVIOUS_CHECKPOINT
+    faults = []
+    for path in filter(Path.exists, (newest, previous)):
+        try:
+            state = load_checkpoint(path)
+        except DamagedFileError as fault:
+            faults.append(str(fault))
+            continue
+        if faults:
+            newest.replace(f"{newest}.damaged")
+            log.warning("%s; going back to %s", faults[0], path.name)
+        return state
+    if faults:
+        raise DamagedFileError(
+            f"{'; '.join(faults)}. Put a copy in its place, or start a new run with another --out. "
+            f"{POLICY} is a file of its own, and may still be sound"
+        )
+    return None
 
 
 def load_checkpoint(path: Path) -> Any:
-    tensors, metadata = read_weights(path, "checkpoint", FORMAT_VERSION)
+    """Returns the state that `save_checkpoint` wrote."""
+    tensors, metadata, _ = read_file(path, "checkpoint", FORMAT_VERSION)
 
     def filled(part: Any) -> Any:
         match part:
@@ -53,4 +89,7 @@ def load_checkpoint(path: Path) -> Any:
                 return tuple(filled(each) for each in items)
         return part
 
-    return filled(json.loads(metadata["outline"]))
+    try:
+        return filled(json.loads(metadata["outline"]))
+    except (ValueError, LookupError, TypeError) as error:  # Older versions have no checksum.
+        raise DamagedFileError(f"the checkpoint {path} is damaged ({error!r})") from None

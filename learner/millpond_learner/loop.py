@@ -1,214 +1,208 @@
-"""The learning loop: set the run up, then take batches, update and publish until it is done."""
+"""The learning loop: set the run up, then update and publish the policy until the run is done."""
 
 import logging
 import time
 from contextlib import closing
-from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
 from prometheus_client import CollectorRegistry
 
-from millpond_core.arrays import resolve_device
-from millpond_core.batch import Batch
-from millpond_core.client.client import Client
-from millpond_core.errors import ConfigError, MillpondError
-from millpond_core.manifest import read_manifest, write_manifest
-from millpond_core.policies.base import Policy, make_policy
-from millpond_core.policies.file import save_policy
-from millpond_core.policies.settings import PolicySettings
-from millpond_core.proto import replay_pb2 as pb
-from millpond_core.run_folder import CHECKPOINT, ENVIRONMENT, POLICY
-from millpond_core.settings import MAIN
-from millpond_core.spaces import Spaces
-from millpond_core.wire import NAME_TAKEN
-from millpond_learner.algorithm import Algorithm
-from millpond_learner.checkpoint import load_checkpoint, save_checkpoint
+from millpond_core.client.run import RunClient
+from millpond_core.data.batch import Batch
+from millpond_core.errors import ConfigError, MillpondError, PolicyTakenError
+from millpond_core.policies.base import Policy
+from millpond_core.policies.file import read_policy
+from millpond_core.policies.inputs import describe_inputs
+from millpond_core.policies.spaces import Spaces
+from millpond_core.system.run_folder import ENVIRONMENT
+from millpond_core.system.run_info import RECENT_EPISODES, read_environment, write_environment
+from millpond_core.system.stopping import saving
+from millpond_core.tensors.convert import resolve_device
+from millpond_core.tensors.transfer import needing_gpu_memory
+from millpond_learner.algorithms.base import Algorithm
+from millpond_learner.algorithms.factory import make_algorithm
+from millpond_learner.checkpoint import load_newest_checkpoint
+from millpond_learner.feeding import open_batches
+from millpond_learner.follower import dismiss_followers, start_followers
 from millpond_learner.guard import Guard
-from millpond_learner.intake import Intake
-from millpond_learner.report import Report
-from millpond_learner.settings import ALGORITHMS, LearnerSettings, RunSettings
+from millpond_learner.reporting.evaluations import Evaluations, Evaluator
+from millpond_learner.reporting.report import Report
+from millpond_learner.saving import LOSS, restore_run, save_last, save_run
+from millpond_learner.settings import Job
+from millpond_learner.updates import Updater, sample_options
 
 log = logging.getLogger("millpond")
+
 CLAIM_SECONDS = 15.0
 """How long a server may take to notice that the last publisher has gone."""
-EPISODES_FOR_A_MEAN = 100
 
 
-@dataclass(frozen=True)
-class Job:
-    """The learner named "main" leads: actors follow its policy, and it ends the run."""
-
-    name: str
-    learner: LearnerSettings
-    policy: PolicySettings
-    run: RunSettings
-    for_actors: bytes
-    fingerprint: str
-    folder: Path
-
-
-def run_learner(client: Client, job: Job, metrics: CollectorRegistry) -> None:
-    """Goes on from the checkpoint in the job's folder, if there is one."""
-    report = Report(job.folder, job.learner.table, metrics)
-    saved = load_checkpoint(path) if (path := job.folder / CHECKPOINT).exists() else None
-    if saved:
-        report.load_state_dict(saved["report"])
+def run_learner(
+    client: RunClient, job: Job, registry: CollectorRegistry, evaluator: Evaluator | None = None
+) -> None:
+    """Trains until the run is done. It resumes from the job's checkpoint, if there is one."""
+    client.check_has_every_shard()
+    report = Report(job.folder, job.learner.table, registry)
+    if checkpoint := load_newest_checkpoint(job.folder):
+        report.load_state_dict(checkpoint["report"])
     if reason := _reason_to_stop(job, report.latest):
         log.info("this run has finished already")
+        dismiss_followers()
         report.summarize(reason)
-        if job.name == MAIN:
-            _announce(client, job, report)
+        _announce(client, job, report)
+        try:
+            read_policy(job.folder)
+        except MillpondError as error:
+            log.warning("%s", error)
     else:
-        _train(client, job, report, saved)
-    if job.name == MAIN:
+        cure = f'lower the batch sizes of learners.{job.name}, or set its table\'s device to "cpu"'
+        with needing_gpu_memory("training", cure):
+            _train(client, job, report, checkpoint, evaluator)
+    if job.is_main:
         client.finish()
 
 
-def _train(client: Client, job: Job, report: Report, saved: Any) -> None:
+def _train(
+    client: RunClient, job: Job, report: Report, checkpoint: Any, evaluator: Evaluator | None
+) -> None:
     device = resolve_device(job.learner.device)
-    if job.name == MAIN:
+    if job.is_main:
         _announce(client, job, report)
-    log.info("waiting for an actor to report the environment's spaces")
-    if (run := client._connection.wait_for_run(lambda run: run.spaces)) is None:
-        return _too_late(job)
-    client._connection.update_run(pb.Run(fingerprint=run.fingerprint))
-    if run.HasField("environment"):
-        with report.trying_to_write(ENVIRONMENT):
-            write_manifest(job.folder, run.environment)
-
-    def example() -> Batch:
-        with client.sample(job.learner.table, 1, shares={}) as batches:
-            return next(batches)
-
-    kind: type[Algorithm] = ALGORITHMS.load(job.learner.algorithm)
-    try:
-        model = kind._own_model(job.learner, example) or job.policy
-    except StopIteration:
-        return _too_late(job)
-    torch.manual_seed(job.run.seed)
-    policy = make_policy(model, Spaces.from_json(run.spaces)).to(device)
-    algorithm = kind(policy, job.learner)
-    if saved:
-        _restore(job, algorithm, saved)
+    algorithm = _wait_for_algorithm(client, job, report, device)
+    if algorithm is None:
+        dismiss_followers()
+        if job.is_main:
+            raise ConfigError(
+                "this server's run has finished: start the server again to train further, or with "
+                "another --out for a new run"
+            )
+        log.warning("the run finished before this learner had a batch")
+        return
+    if checkpoint:
+        restore_run(job, algorithm, checkpoint)
         log.info("resuming after %s steps", f"{report.latest.get('env_steps', 0):,}")
-    _save(job, algorithm, report)
-    guard = Guard(algorithm)
-    options = algorithm.sample_options()
-    if policy.return_moments is not None and options.get("fields"):
-        options["fields"] = [*options["fields"], "discounted_return"]
+    save_run(job, algorithm, report)
 
-    # The sampler opens before the first publish, so that the first credit fits its batches.
+    group = start_followers(job, algorithm, report.latest.get("updates", 0))
+    guard = Guard(algorithm)
+    evaluations = (
+        Evaluations(evaluator, algorithm.policy, report, job.folder) if evaluator else None
+    )
+    options = sample_options(algorithm, job)
+    # The sampler opens before the first publish, so that the actors' first credit fits its batches.
     with (
-        client.sample(job.learner.table, device=device, **options) as batches,
-        closing(Intake(client, batches, policy, report.latest)) as intake,
+        open_batches(client, job, options, device, group) as sampler,
+        closing(Updater(client, job, algorithm, guard, sampler, report.latest)) as updater,
     ):
-        _claim(client, job, policy, report.latest.get("policy_version", 0))
+        _publish_first(client, job, algorithm.policy, report.latest.get("policy_version", 0))
         log.info("training with %s on %s", job.learner.algorithm, device)
         stopped_by = "failure"
         try:
-            stopped_by = _learn(client, job, algorithm, intake, report, guard)
+            stopped_by = _update_until_done(job, algorithm, updater, report, guard, evaluations)
+            updater.stop_followers()
         except KeyboardInterrupt:
             stopped_by = "interrupt"
             raise
         finally:
             if report.latest:
-                guard.abandon_update()
-                _save(job, algorithm, report, last=True)
-                report.summarize(stopped_by)
+                with saving(LOSS):
+                    guard.abandon_update()
+                    save_last(job, algorithm, report, stopped_by)
+    if evaluations and report.latest:
+        client.finish()  # The actors need not wait for the last evaluation.
+        evaluations.finish()
+        with saving(loss=None):
+            save_last(job, algorithm, report, stopped_by)
 
 
-def _announce(client: Client, job: Job, report: Report) -> None:
-    environment = read_manifest(job.folder) if report.latest else None
-    run = pb.Run(settings=job.for_actors, fingerprint=job.fingerprint, environment=environment)
-    client._connection.reserve_seeds(0, at_least=report.latest.get("reserved_seeds", 0))
-    client._connection.update_run(run)
+def _announce(client: RunClient, job: Job, report: Report) -> None:
+    """Tells the server what the actors need, and what a resumed run has used so far."""
+    client.announce(
+        job.actor_settings,
+        fingerprint=job.fingerprint,
+        environment=read_environment(job.folder) if report.latest else None,
+        seeds_used=report.latest.get("reserved_seeds", 0),
+    )
 
 
-def _claim(client: Client, job: Job, policy: Policy, last_version: int) -> None:
-    """The first publish. A learner whose machine was cut off may still seem to hold the name."""
-    client._versions[job.name] = last_version
-    deadline, told = time.monotonic() + CLAIM_SECONDS, False
+def _wait_for_algorithm(
+    client: RunClient, job: Job, report: Report, device: torch.device
+) -> Algorithm | None:
+    """Makes the algorithm once the spaces are known. Returns None if the run finishes first."""
+    log.info("waiting for an actor to report the environment's spaces")
+    run = client.wait_for_environment()
+    if run is None:
+        return None
+    if run.environment:
+        with report.trying_to_write(ENVIRONMENT):
+            write_environment(job.folder, run.environment)
+
+    def example() -> Batch:
+        with client.sample(job.learner.table, 1, shares={}) as batches:
+            return next(batches)
+
+    spaces = Spaces.from_json(run.spaces)
+    try:
+        algorithm = make_algorithm(job, spaces, device, example)
+    except StopIteration:
+        return None
+    for name, reading in describe_inputs(spaces, algorithm.policy.settings).items():
+        log.info("the policy's input %s is %s", name, reading)
+    return algorithm
+
+
+def _publish_first(client: RunClient, job: Job, policy: Policy, last_version: int) -> None:
+    """Publishes the first weights, and retries while another publisher holds their name.
+
+    A learner whose machine was cut off seems to hold it until the server notices.
+    """
+    deadline = time.monotonic() + CLAIM_SECONDS
+    has_warned = False
     while True:
         try:
-            client.publish(policy.state_dict(), name=job.name)
+            client.publish_first(policy.state_dict(), name=job.name, after_version=last_version)
             return
-        except MillpondError as error:
-            if NAME_TAKEN not in str(error) or time.monotonic() > deadline:
+        except PolicyTakenError as error:
+            if time.monotonic() > deadline:
                 raise
-            if not told:
+            if not has_warned:
                 log.warning("%s; waiting %g s for it to go", error, CLAIM_SECONDS)
-            told = True
+            has_warned = True
         time.sleep(0.5)
 
 
-def _too_late(job: Job) -> None:
-    if job.name == MAIN:
-        raise ConfigError("this server's run has finished: start a new server for a new run")
-    log.warning("the run finished before this learner had a batch")
-
-
-def _learn(
-    client: Client, job: Job, algorithm: Algorithm, intake: Intake, report: Report, guard: Guard
+def _update_until_done(
+    job: Job,
+    algorithm: Algorithm,
+    updater: Updater,
+    report: Report,
+    guard: Guard,
+    evaluations: Evaluations | None,
 ) -> str:
-    """Returns what stopped it."""
-    policy, run = algorithm.policy, job.run
+    """Returns why the run stopped, as summary.json names it."""
     saved_at = time.monotonic()
     while True:
         try:
-            figures = algorithm.update(intake, min(intake.steps / run.steps, 1.0))
+            report.add(updater.update())
         except StopIteration:
             return "finish"
-        skipped = guard.check(figures)
-        status = intake.end_update(job.learner.table)
-        version = client.publish(policy.state_dict(), name=job.name)
-        report.add(intake, status, version, figures, skipped)
         if reason := _reason_to_stop(job, report.latest):
             return reason
+        if evaluations:
+            evaluations.after_update()
         if time.monotonic() - saved_at >= job.learner.checkpoint_seconds:
-            _save(job, algorithm, report)
+            save_run(job, algorithm, report)
             guard.note_checkpoint()
             saved_at = time.monotonic()
 
 
 def _reason_to_stop(job: Job, line: dict[str, Any]) -> str | None:
-    if job.name != MAIN or not line:
+    """Returns the key of [run] that this line of metrics meets. Only the main learner has one."""
+    if not (job.is_main and line):
         return None
     target = job.run.until_return
-    settled = target is not None and line["episodes"] >= EPISODES_FOR_A_MEAN
-    if settled and line["mean_return"] is not None and line["mean_return"] >= target:
+    has_a_mean = line["episodes"] >= RECENT_EPISODES and line["mean_return"] is not None
+    if target is not None and has_a_mean and line["mean_return"] >= target:
         return "until_return"
     return "steps" if line["env_steps"] >= job.run.steps else None
-
-
-def _save(job: Job, algorithm: Algorithm, report: Report, last: bool = False) -> None:
-    """The checkpoint comes second: once it says that the run is over, nothing is saved again."""
-    state = {
-        "policy": algorithm.policy.state_dict(),
-        "algorithm": algorithm.state_dict(),
-        "report": report.state_dict(),
-        "random": torch.get_rng_state(),
-    }
-    try:
-        if report.latest:
-            save_policy(algorithm.policy, job.folder / POLICY)
-        save_checkpoint(state, job.folder / CHECKPOINT)
-    except OSError as error:
-        fault = f"cannot save to {job.folder}, so the last checkpoint stands: {error.strerror}"
-        if last:
-            raise MillpondError(fault) from None
-        log.warning("%s", fault)
-    if report.latest:
-        report.draw(last)
-
-
-def _restore(job: Job, algorithm: Algorithm, saved: Any) -> None:
-    try:
-        algorithm.policy.load_state_dict(saved["policy"])
-        algorithm.load_state_dict(saved["algorithm"])
-    except (KeyError, ValueError, RuntimeError) as error:
-        raise ConfigError(
-            f"{job.folder / CHECKPOINT} does not fit this policy and algorithm: {error}"
-        ) from None
-    torch.set_rng_state(saved["random"])

@@ -1,125 +1,159 @@
-"""Adam, with gradient clipping and a learning rate that can fall linearly to zero."""
+"""Adam, with gradient clipping and a learning rate that can fall to zero or follow the KL."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
-from torch.optim.adam import adam
 
-from millpond_core.arrays import Array
+from millpond_learner import fused, in_step, ranks
+from millpond_learner.fast_cpu.flat_gradients import FlatGradients
 from millpond_learner.settings import OptimizerSettings
 
-_ADAM: dict[str, Any] = {
-    "beta1": 0.9,
-    "beta2": 0.999,
-    "eps": 1e-5,
-    "weight_decay": 0.0,
-    "amsgrad": False,
-    "maximize": False,
-}
-_ZERO, _ONE = torch.zeros(()), torch.ones(())
+_ADAPTIVE_FACTOR = 1.5
+_ADAPTIVE_RANGE = (1e-5, 1e-2)
+_TAKEN = torch.zeros(())
+_SKIPPED = torch.ones(())
 
 
 class Optimizer:
-    """Calls torch's fused kernel directly.
+    """The optimiser of the built-in algorithms. Every gradient of theirs passes through `apply`.
 
-    For a small network the `torch.optim.Adam` class and `clip_grad_norm_` spend a tenth of each
-    step in Python, and the class takes over a second to import the compiler.
+    A step whose loss or gradient is not finite is skipped, and changes nothing.
     """
 
     def __init__(self, module: torch.nn.Module, settings: OptimizerSettings) -> None:
-        self._settings, self._rate = settings, settings.learning_rate
+        self._settings = settings
+        self._learning_rate = settings.learning_rate
         self._parameters: list[Tensor] = [p for p in module.parameters() if p.requires_grad]
         self._moments = [
-            (torch.zeros_like(p), torch.zeros_like(p), torch.zeros((), device=p.device))
-            for p in self._parameters
+            fused.Moments(
+                mean=torch.zeros_like(parameter),
+                mean_square=torch.zeros_like(parameter),
+                steps=torch.zeros((), device=parameter.device),
+            )
+            for parameter in self._parameters
         ]
-        # The kernel walks a gradient in its parameter's memory order, and overwrites it.
-        self._gradients = [torch.empty_like(p) for p in self._parameters]
-        self._joined: Array | None = None
+        # Autograd's gradients are copied into these, because Adam's kernel needs each in its
+        # parameter's memory order, and overwrites it.
+        self._gradients = [torch.empty_like(parameter) for parameter in self._parameters]
+        self._flat: FlatGradients | None = None
         self._skips: list[Tensor] = []
 
-    def count_steps(self) -> tuple[int, int]:
-        """Those skipped and those tried, since the last call."""
-        skips, self._skips = self._skips, []
-        return int(torch.stack(skips).sum()) if skips else 0, len(skips)
+    @property
+    def learning_rate(self) -> float:
+        """The learning rate of the next step."""
+        return self._learning_rate
+
+    def adapt(self, kl: float, desired_kl: float) -> None:
+        """Lowers the learning rate if `kl` is over twice that desired, and raises it if under half.
+
+        This is the schedule of Rudin et al. (2022). It stays in a range that includes the setting.
+        """
+        given = self._settings.learning_rate
+        lowest, highest = min(_ADAPTIVE_RANGE[0], given), max(_ADAPTIVE_RANGE[1], given)
+        if kl > 2 * desired_kl:
+            self._learning_rate = max(self._learning_rate / _ADAPTIVE_FACTOR, lowest)
+        elif kl < desired_kl / 2:
+            self._learning_rate = min(self._learning_rate * _ADAPTIVE_FACTOR, highest)
 
     def schedule(self, progress: float) -> float:
-        """Sets the learning rate for this point of the run, and returns it."""
-        if self._settings.decay_learning_rate:
-            self._rate = self._settings.learning_rate * (1 - progress)
-        return self._rate
+        """Sets the learning rate for this point of the run, from 0 to 1, and returns it."""
+        if self._settings.decay_learning_rate and not self._settings.adapts_learning_rate:
+            self._learning_rate = self._settings.learning_rate * (1 - progress)
+        return self._learning_rate
+
+    def step(self, loss: Tensor, weight: Tensor | float = 1.0) -> None:
+        """Takes a step down the gradient of `loss`. Parameters that it ignores stay as they are.
+
+        `weight` is how many steps the loss is a mean over, where that differs between ranks.
+        """
+        found = torch.autograd.grad(loss, self._parameters, allow_unused=True)
+        used = [index for index, gradient in enumerate(found) if gradient is not None]
+        gradients = [self._gradients[index] for index in used]
+        fused.copy_all(gradients, [found[index].to_dense() for index in used])
+        self.apply(loss.detach(), used, weight)
+
+    def gradient_buffers(self) -> dict[Tensor, Tensor]:
+        """Returns where to put each parameter's gradient before a call of `step_from_buffers`.
+
+        The parameters must all be contiguous float32 on the CPU.
+        """
+        if self._flat is None:
+            self._flat = FlatGradients(self._parameters)
+            self._gradients = self._flat.views
+        return dict(zip(self._parameters, self._gradients, strict=True))
+
+    def step_from_buffers(self, loss: float, weight: float = 1.0) -> None:
+        """Takes a step down the gradients that the caller has put into `gradient_buffers`."""
+        self.apply(loss, range(len(self._gradients)), weight)
+
+    def apply(self, loss: Tensor | float, used: Sequence[int], weight: Tensor | float) -> None:
+        """Averages the ranks' gradients, clips them, and takes a step of Adam if all is finite.
+
+        Args:
+            loss: A tensor from `step`, or a number from `step_from_buffers`.
+            used: The index of each parameter whose buffer holds a gradient.
+            weight: As for `step`.
+        """
+        # Whatever must happen to every gradient goes here, before the two kernels part.
+        if ranks.count() > 1:
+            mean_loss, used = in_step.average(self._gradients, used, loss, weight)
+            loss = mean_loss if isinstance(loss, Tensor) else float(mean_loss)
+        if isinstance(loss, Tensor):
+            gradients = [self._gradients[index] for index in used]
+            self._skips.append(self._step_on_any_device(loss, gradients, used))
+        else:
+            self._skips.append(self._step_from_flat_gradients(loss))
+
+    def take_step_counts(self) -> tuple[int, int]:
+        """Returns how many steps were skipped, and how many were tried, since the last call."""
+        skips, self._skips = self._skips, []
+        skipped = int(torch.stack(skips).sum()) if skips else 0
+        return skipped, len(skips)
+
+    def _step_on_any_device(
+        self, loss: Tensor, gradients: list[Tensor], used: Sequence[int]
+    ) -> Tensor:
+        """Returns 1 if it skipped the step. It reads nothing back, so it never waits for a GPU."""
+        limit = self._settings.max_grad_norm
+        norm = fused.total_norm(gradients)
+        skip = ((norm + loss) * 0).isnan().float()  # Infinity times 0 is NaN too.
+        fused.adam_step_unless(
+            skip,
+            parameters=[self._parameters[index] for index in used],
+            gradients=gradients,
+            moments=[self._moments[index] for index in used],
+            learning_rate=self._learning_rate,
+            divisor=None if limit is None else (norm / limit).clamp(min=1),
+        )
+        return skip
+
+    def _step_from_flat_gradients(self, loss: float) -> Tensor:
+        """Takes the same step more quickly, on the CPU. Returns 1 if it skipped it."""
+        assert self._flat is not None
+        if not math.isfinite(self._flat.clip(self._settings.max_grad_norm) + loss):
+            return _SKIPPED
+        fused.adam_step(self._parameters, self._gradients, self._moments, self._learning_rate)
+        return _TAKEN
 
     def state_dict(self) -> dict[str, Any]:
-        return {"moments": self._moments}
+        state: dict[str, Any] = {"moments": [tuple(moments) for moments in self._moments]}
+        if self._settings.adapts_learning_rate:
+            state["learning_rates"] = self._settings.learning_rate, self._learning_rate
+        return state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for ours, saved in zip(self._moments, state["moments"], strict=True):
             for tensor, values in zip(ours, saved, strict=True):
                 tensor.copy_(values)
+        # An adaptive rate goes on from where it was, unless the run was resumed with a new one.
+        given, adapted = state.get("learning_rates", (None, None))
+        if self._settings.adapts_learning_rate and given == self._settings.learning_rate:
+            self._learning_rate = adapted
 
-    def step(self, loss: Tensor) -> None:
-        """Parameters that the loss does not depend on stay as they are, and so do all of them if
-        the loss or a gradient is not finite.
-        """
-        found = torch.autograd.grad(loss, self._parameters, allow_unused=True)
-        used = [
-            (gradient, parameter, own, *moments)
-            for gradient, parameter, own, moments in zip(
-                found, self._parameters, self._gradients, self._moments, strict=True
-            )
-            if gradient is not None
-        ]
-        given, parameters, gradients, firsts, seconds, counts = map(list, zip(*used, strict=True))
-        with torch.no_grad():
-            torch._foreach_copy_(gradients, given)
-            norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients))).float()
-            limit = self._settings.max_grad_norm
-            excess = None if limit is None else (norm / limit).clamp(min=1)
-            self._skips.append(((norm + loss) * 0).isnan().float())
-            adam(
-                *(parameters, gradients, firsts, seconds, [], counts),
-                fused=True,
-                grad_scale=excess,  # the kernel divides the gradients by it
-                found_inf=self._skips[-1],
-                lr=self._rate,
-                **_ADAM,
-            )
 
-    def host_gradients(self) -> dict[Tensor, Tensor]:
-        """Where to put each parameter's gradient for `step_on_host`. The parameters must all be
-        contiguous float32 on the CPU.
-        """
-        if self._joined is None:
-            sizes = [p.numel() for p in self._parameters]
-            self._joined = np.zeros(sum(sizes), np.float32)
-            parts = torch.from_numpy(self._joined).split(sizes)
-            self._gradients = list(map(Tensor.view_as, parts, self._parameters))
-        return dict(zip(self._parameters, self._gradients, strict=True))
-
-    def step_on_host(self, loss: float) -> None:
-        """As `step`, in a quarter of its time, because reading the norm waits for no device."""
-        assert self._joined is not None
-        with np.errstate(all="ignore"):
-            norm = math.sqrt(self._joined.dot(self._joined))
-        if not math.isfinite(norm + loss):
-            self._skips.append(_ONE)
-            return
-        self._skips.append(_ZERO)
-        if (limit := self._settings.max_grad_norm) is not None and norm > limit:
-            self._joined *= limit / norm
-        firsts, seconds, counts = zip(*self._moments, strict=True)
-        with torch.no_grad():
-            torch._foreach_add_(counts, [_ONE] * len(counts))
-            torch._fused_adam_(
-                self._parameters,
-                self._gradients,
-                firsts,
-                seconds,
-                [],
-                counts,
-                lr=self._rate,
-                **_ADAM,
-            )
+def optimizers_of(algorithm: object) -> list[Optimizer]:
+    """Returns each attribute of an algorithm that is an `Optimizer`."""
+    return [each for each in vars(algorithm).values() if isinstance(each, Optimizer)]

@@ -1,63 +1,107 @@
 """The learner's sections of a config, and the algorithms that they can name."""
 
-from typing import ClassVar, NamedTuple
+from dataclasses import dataclass
+from pathlib import Path
+from typing import ClassVar, NamedTuple, Self
 
-from pydantic import Field, PositiveInt, PrivateAttr
+from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
-from millpond_core.plugins import Registry
-from millpond_core.selector import Selector
-from millpond_core.settings import DEVICE_PATTERN, Settings
+from millpond_core.policies.settings import PolicySettings
+from millpond_core.system.plugins import Registry
+from millpond_core.system.settings import DEFAULT_PREFETCH, DEVICE_PATTERN, MAIN, Settings
+from millpond_core.tensors.selector import Selector
+
+_DEFAULT_ALGORITHM = "ppo"
 
 
 class RunSettings(Settings):
+    """The [run] section."""
+
     steps: int = Field(500_000, ge=1)
     until_return: float | None = None
     seed: int = Field(0, ge=0, lt=2**63)
     actors: int = Field(1, ge=1)
-
-
-class Paths(NamedTuple):
-    """What the table's and the actor's sections say of the paths that a learner gets."""
-
-    gamma: float
-    lam: float
-    length: int
+    ranks: int = Field(1, ge=1)
+    start_from: str | None = None
 
 
 class LearnerSettings(Settings):
-    """What every learner has. An algorithm with settings of its own subclasses this."""
+    """The keys of every [learners.NAME] section. An algorithm with more keys subclasses this.
 
-    table_kind: ClassVar[str | None] = None  # that it needs
-    policy_kind: ClassVar[str | None] = None  # the built-in one that it trains
+    The class variables say what the algorithm needs, so that a config can be checked before
+    anything starts.
+
+    Attributes:
+        table_kind: The kind of table that it reads, or None for any.
+        policy_kind: The built-in policy that it trains, or None for any.
+        needs_critic: Whether the policy must have a value function.
+        needs_whole_episodes: Whether its table must serve only finished episodes.
+        takes_memory: Whether it can train a policy with recurrent state.
+        policy_methods: The methods that a user's policy must define for it.
+        may_change: Its keys that may differ when a run is resumed. The algorithm must then take
+            their values from its settings, and not from its checkpoint.
+        algorithm: The name that the algorithm is registered under.
+        table: The table that the batches come from.
+        batch_size: The steps or windows in a batch.
+        device: Where to train: "auto", "cpu", "cuda" or "cuda:N".
+        threads: The threads that torch may use.
+        prefetch: The batches that the server sends ahead.
+        checkpoint_seconds: The time between checkpoints.
+    """
+
+    table_kind: ClassVar[str | None] = None
+    policy_kind: ClassVar[str | None] = None
     needs_critic: ClassVar[bool] = False
     needs_whole_episodes: ClassVar[bool] = False
-    takes_memory: ClassVar[bool] = False  # it can train a policy with recurrent state
-    _paths: Paths = PrivateAttr()  # set with the whole config, so that no key is there twice
+    takes_memory: ClassVar[bool] = False
+    policy_methods: ClassVar[tuple[str, ...]] = ()
+    may_change: ClassVar[tuple[str, ...]] = ()
 
-    algorithm: str = "ppo"
+    algorithm: str = _DEFAULT_ALGORITHM
     table: str = "paths"
     batch_size: int = Field(2048, ge=1)
     device: str = Field("auto", pattern=DEVICE_PATTERN)
     threads: int | None = Field(None, ge=1)
+    prefetch: int = Field(DEFAULT_PREFETCH, ge=1, le=64)
     checkpoint_seconds: float = Field(30.0, gt=0)
+
+    @property
+    def sampled_tables(self) -> str | dict[str, float]:
+        """What to give `Client.sample`: the table, or each table with its share of a batch."""
+        return self.table
 
 
 class OptimizerSettings(LearnerSettings):
+    """The keys of every built-in algorithm's optimiser."""
+
+    may_change = (
+        *("learning_rate", "decay_learning_rate", "desired_kl"),
+        *("entropy_coef", "value_coef", "contact_coef", "target_entropy"),
+    )
+
     learning_rate: float = Field(1e-3, gt=0)
     decay_learning_rate: bool = True
     max_grad_norm: float | None = Field(0.5, gt=0)
 
+    @property
+    def adapts_learning_rate(self) -> bool:
+        """Whether the learning rate follows the KL, and so does not decay."""
+        return False
 
-class GradientSettings(OptimizerSettings):
+
+class OnPolicySettings(OptimizerSettings):
+    """The keys of the policy-gradient algorithms, which read a path table."""
+
     table_kind = "path"
     policy_kind = "actor-critic"
+    policy_methods = ("act", "evaluate")
 
     normalize_advantage: bool = True
     entropy_coef: float = Field(0.0, ge=0)
     value_coef: float = Field(0.5, ge=0)
 
 
-class PPOSettings(GradientSettings):
+class PPOSettings(OnPolicySettings):
     needs_critic = True
     takes_memory = True
 
@@ -66,15 +110,20 @@ class PPOSettings(GradientSettings):
     clip: float = Field(0.2, gt=0)
     value_clip: float | None = Field(None, gt=0)
     target_kl: float | None = Field(None, gt=0)
+    desired_kl: float | None = Field(None, gt=0)
+
+    @property
+    def adapts_learning_rate(self) -> bool:
+        return self.desired_kl is not None
 
 
-class ReinforceSettings(GradientSettings):
+class ReinforceSettings(OnPolicySettings):
     needs_whole_episodes = True
 
     value_steps: int = Field(4, ge=0)
 
 
-class ImpalaSettings(GradientSettings):
+class ImpalaSettings(OnPolicySettings):
     needs_critic = True
 
     # Once the policy is good, standardising blows noise up, and nothing here clips the step.
@@ -84,7 +133,9 @@ class ImpalaSettings(GradientSettings):
     c_max: float = Field(1.0, gt=0)
 
 
-class ReplaySettings(OptimizerSettings):
+class OffPolicySettings(OptimizerSettings):
+    """The keys of the algorithms that read a window table."""
+
     table_kind = "window"
 
     table: str = "windows"
@@ -93,23 +144,44 @@ class ReplaySettings(OptimizerSettings):
     gradient_steps: int = Field(16, ge=1)
 
 
-class ValueSettings(ReplaySettings):
+class TDSettings(OffPolicySettings):
+    """The keys of the algorithms that learn action values by temporal differences."""
+
     gamma: float = Field(0.99, ge=0, le=1)
     tau: float = Field(0.01, gt=0, le=1)
+    mix: dict[str, PositiveFloat] = Field(default_factory=dict)
+
+    @property
+    def sampled_tables(self) -> str | dict[str, float]:
+        return {self.table: 1 - sum(self.mix.values()), **self.mix} if self.mix else self.table
+
+    @model_validator(mode="after")
+    def _leaves_a_share(self) -> Self:
+        if self.table in self.mix or sum(self.mix.values()) >= 1:
+            raise ValueError(
+                f'mix has the shares of tables other than "{self.table}", which gets the rest, '
+                "so they must add up to less than 1"
+            )
+        return self
 
 
-class DQNSettings(ValueSettings):
+class DQNSettings(TDSettings):
     policy_kind = "q-network"
+    policy_methods = ("act", "q_values")
+
+    burn_in: int = Field(0, ge=0)
+    n_steps: int | None = Field(None, ge=1)
 
 
-class SACSettings(ValueSettings):
+class SACSettings(TDSettings):
     policy_kind = "squashed-gaussian"
+    policy_methods = ("act", "draw")
 
     initial_temperature: float = Field(0.2, gt=0)
     target_entropy: float | None = None
 
 
-class WorldModelSettings(ReplaySettings):
+class WorldModelSettings(OffPolicySettings):
     state: Selector = "obs"
     contacts: Selector | None = None
     forces: Selector | None = None
@@ -120,10 +192,67 @@ class WorldModelSettings(ReplaySettings):
     hidden: tuple[PositiveInt, ...] = (256, 256)
 
 
-ALGORITHMS: Registry[LearnerSettings] = Registry("algorithm", key="algorithm", default="ppo")
-ALGORITHMS.register("dqn", "millpond_learner.dqn:DQN", DQNSettings)
-ALGORITHMS.register("impala", "millpond_learner.impala:Impala", ImpalaSettings)
-ALGORITHMS.register("ppo", "millpond_learner.ppo:PPO", PPOSettings)
-ALGORITHMS.register("reinforce", "millpond_learner.reinforce:Reinforce", ReinforceSettings)
-ALGORITHMS.register("sac", "millpond_learner.sac:SAC", SACSettings)
-ALGORITHMS.register("world-model", "millpond_learner.world_model:WorldModel", WorldModelSettings)
+class LocalRank(NamedTuple):
+    """One of the ranks that `millpond train` starts, which meet at this port of this machine."""
+
+    rank: int
+    total: int
+    port: int
+
+
+class PathParameters(NamedTuple):
+    """What other sections of the config say of the paths that a learner gets.
+
+    Attributes:
+        gamma: The table's discount.
+        lam: The table's GAE lambda.
+        length: The steps of a sequence, which are those of an actor's chunk.
+    """
+
+    gamma: float
+    lam: float
+    length: int
+
+
+@dataclass(frozen=True)
+class Job:
+    """All that one learner needs to know of a config.
+
+    Attributes:
+        name: The NAME of its [learners.NAME] section, and of the policy that it publishes.
+        serves_once: Whether its table serves each step only once.
+        paths: What it needs to know of a path table, or None if its table is of another kind.
+        actor_settings: What the actors need to know, for the server to pass on.
+        fingerprint: Names the run across restarts.
+        folder: Where its files go.
+    """
+
+    name: str
+    learner: LearnerSettings
+    policy: PolicySettings
+    run: RunSettings
+    serves_once: bool
+    paths: PathParameters | None
+    actor_settings: bytes
+    fingerprint: str
+    folder: Path
+
+    @property
+    def is_main(self) -> bool:
+        """Whether this is the learner whose policy the actors follow, and that ends the run."""
+        return self.name == MAIN
+
+
+ALGORITHMS: Registry[LearnerSettings] = Registry(
+    "algorithm", key="algorithm", default=_DEFAULT_ALGORITHM
+)
+ALGORITHMS.register("dqn", "millpond_learner.algorithms.dqn:DQN", DQNSettings)
+ALGORITHMS.register("impala", "millpond_learner.algorithms.impala:Impala", ImpalaSettings)
+ALGORITHMS.register("ppo", "millpond_learner.algorithms.ppo:PPO", PPOSettings)
+ALGORITHMS.register(
+    "reinforce", "millpond_learner.algorithms.reinforce:Reinforce", ReinforceSettings
+)
+ALGORITHMS.register("sac", "millpond_learner.algorithms.sac:SAC", SACSettings)
+ALGORITHMS.register(
+    "world-model", "millpond_learner.algorithms.world_model:WorldModel", WorldModelSettings
+)

@@ -1,1 +1,1 @@
-"""The replay server: tables, flow control and the gRPC service."""
+"""The replay server. docs/architecture.md shows its threads, and how its folders fit together."""

@@ -1,4 +1,4 @@
-"""Compiling a loop with numba."""
+"""Compiles loops with numba."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
@@ -9,7 +9,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 def kernel(function: F) -> F:
-    """Runs without the GIL, and is cached on disk where some folder can be written."""
+    """Compiles a function to run without the GIL. It is cached if some folder can be written."""
     try:
         return cast(F, numba.njit(nogil=True, cache=True)(function))
     except RuntimeError:

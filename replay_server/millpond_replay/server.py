@@ -1,66 +1,68 @@
 """A replay server, on background threads of whichever process makes it."""
 
 import asyncio
-import functools
 import logging
-import math
-import threading
-from collections.abc import Coroutine, Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
-import grpc
-import uvloop
-from grpc_health.v1 import health_pb2, health_pb2_grpc
-from grpc_health.v1.health import SERVICE_NAME as HEALTH_SERVICE
-from grpc_health.v1.health import aio as health_aio
-from grpc_reflection.v1alpha import reflection
 from prometheus_client import CollectorRegistry
 
-from millpond_core.access import ServerAccess
-from millpond_core.address import DEFAULT_ADDRESS, Address
 from millpond_core.errors import ConfigError
-from millpond_core.files import locked
-from millpond_core.metrics import serve_metrics
-from millpond_core.proto import replay_pb2 as pb
-from millpond_core.run_folder import SNAPSHOTS
-from millpond_core.status import status_to_dict
-from millpond_core.wire import KEEPALIVE
-from millpond_replay.auth import RequireToken
-from millpond_replay.broker import Broker
-from millpond_replay.calls import handler_of
-from millpond_replay.ledger import Ledger
-from millpond_replay.metrics import StatusCollector
-from millpond_replay.service import Service
+from millpond_core.system.access import ServerAccess
+from millpond_core.system.address import DEFAULT_ADDRESS, Address
+from millpond_core.system.files import locked
+from millpond_core.system.metrics import serve_metrics
+from millpond_core.system.run_folder import SNAPSHOTS, folder_of_shard
+from millpond_core.system.shard import Shard
+from millpond_core.system.stopping import saving
+from millpond_core.wire.messages import message_to_dict
+from millpond_replay.flow.broker import Broker
+from millpond_replay.flow.table_thread import TableThread
+from millpond_replay.monitor.metrics import StatusCollector
+from millpond_replay.monitor.status import Monitor
+from millpond_replay.rpc.budget import Budgets
+from millpond_replay.rpc.listener import event_loop, listening
+from millpond_replay.rpc.service import Service
+from millpond_replay.run.ledger import Ledger
+from millpond_replay.run.run import Run
 from millpond_replay.settings import ServerSettings
 from millpond_replay.snapshots.contents import restore
 from millpond_replay.snapshots.folder import SnapshotFolder
-from millpond_replay.snapshots.taker import Taker
-from millpond_replay.status import Monitor
-from millpond_replay.table import Table
-from millpond_replay.windows.store import WindowStore
-from millpond_replay.worker import Worker
+from millpond_replay.snapshots.snapshotter import Snapshotter
+from millpond_replay.tables.table import Table, lend
 
-T = TypeVar("T")
 log = logging.getLogger("millpond")
 
-_SERVICE = pb.DESCRIPTOR.services_by_name["Replay"].full_name
-_OPTIONS = {
-    "grpc.so_reuseport": 0,  # or a second server would silently share the port
-    **KEEPALIVE,
-    "grpc.http2.min_ping_interval_without_data_ms": 1_000,  # lets clients ping
-}
+_LOSS = "the unserved paths, and the windows since the last snapshot, are lost"
 
 
 class Server:
-    """Serves `tables` from the moment it is made until it is closed.
+    """Serves tables over gRPC, on background threads, from the moment it is made until `close`.
 
-    Port 0 picks a free port; `address`, `metrics_address` and `health_address` say which. An
-    address that is not loopback needs a `token`, or `insecure=True`. `tls_cert` and `tls_key` are
-    PEM files. `health` is a further port that answers only gRPC health checks, and never with TLS.
-    It keeps snapshots in the folder `out`, and starts from the newest there. `settings` are the
-    keys of a config's [server] section.
+    Args:
+        tables: The tables to serve. Their own methods cannot be used until the server closes.
+        address: The HOST:PORT to listen on. Port 0 picks a free one.
+        token: A secret that clients must give. An address that is not loopback needs one.
+        insecure: Allows such an address with no token.
+        tls_cert: A PEM file with the server's certificate. Giving it turns TLS on.
+        tls_key: A PEM file with that certificate's key.
+        metrics: A HOST:PORT on which to serve Prometheus metrics.
+        health: A further HOST:PORT that answers only gRPC health checks, and never with TLS.
+        out: A folder for snapshots. The server starts from the newest one there.
+        shard: Makes this one of several servers that share a run, given as "I/N". Its snapshots go
+            into the folder shard-I inside `out`.
+        **settings: The keys of a config's [server] section.
+
+    Attributes:
+        address: The HOST:PORT that it listens on, with the port that it took.
+        metrics_address: The same for `metrics`, or None.
+        health_address: The same for `health`, or None.
+
+    Raises:
+        ConfigError: An argument is wrong, an address or the folder is in use, or the snapshot does
+            not fit the tables.
     """
 
     def __init__(
@@ -75,61 +77,100 @@ class Server:
         metrics: str | None = None,
         health: str | None = None,
         out: str | Path | None = None,
+        shard: str | None = None,
         **settings: Any,
     ) -> None:
-        listen, access = Address.parse(address), ServerAccess(token, insecure, tls_cert, tls_key)
+        listen = Address.parse(address)
+        access = ServerAccess(token, insecure, tls_cert, tls_key)
         access.check_listening(listen)
         tables = list(tables)
-        _check_tables(tables)
-        limits, run = ServerSettings.parse(settings, "server"), pb.Run()
-        listen.check_free()  # before a restore, which may be long
+        _check_names(tables)
+        own_settings = ServerSettings.parse(settings, "server")
+        if kept := set(own_settings.drop_tables) & {table.name for table in tables}:
+            raise ConfigError(
+                f'server.drop_tables has "{min(kept)}", which this server has too: that key is for '
+                "tables that have been taken out. Client.clear empties one that stays"
+            )
+        place = Shard.parse(shard)
+        folder = None if out is None else folder_of_shard(Path(out).resolve(), place)
+        # The stack is unwound by `close`, so the server stops in the reverse of this order.
         with ExitStack() as stack:
-            for table in tables:
-                table._served = True
-                stack.callback(setattr, table, "_served", False)
-            folder = None if out is None else Path(out).resolve()
+            stores = [stack.enter_context(lend(table)) for table in tables]
+            listen.check_free()  # This comes before a restore, which may be long.
+            snapshots = None
             if folder:
                 stack.enter_context(locked(folder, "replay server"))
-            broker = Broker([table._store for table in tables], limits, Ledger(folder))
-            snapshots = (
-                SnapshotFolder(folder / SNAPSHOTS, limits.snapshots_kept) if folder else None
+                snapshots = SnapshotFolder(folder / SNAPSHOTS, own_settings.snapshots_kept)
+            ledger = Ledger(folder, place)
+            broker = Broker(stores, Run(ledger, own_settings.max_policy_bytes), own_settings)
+            saved_at = _resume(broker, snapshots, folder) if snapshots else None
+            for store in stores:
+                store.become(place)
+                store.ensure_loaded()
+            # `snapshots.begin` takes away the mark that lets a snapshot's paths be restored.
+            # So stop signals are held until `starting.close`, when a stop can take a new final one.
+            starting = stack.enter_context(ExitStack())
+            starting.enter_context(saving(_LOSS))
+            ledger.begin()
+            if snapshots:
+                snapshots.begin()
+            for store in stores:
+                store.folder = folder
+                store.begin_epoch(ledger.epoch)
+            stack.callback(ledger.close)
+            stack.callback(broker.end_lanes)
+
+            table_thread = TableThread(pump=broker.pump)
+            stack.callback(table_thread.close)
+            self._snapshotter = Snapshotter(snapshots, broker, table_thread, saved_at)
+            stack.callback(self._snapshotter.close)
+            stack.callback(lambda: table_thread.call(broker.end_calls).result())
+
+            loop = event_loop()
+            budgets = Budgets(own_settings.max_in_flight_bytes)
+            self._monitor = Monitor(broker, table_thread, self._snapshotter, lambda: budgets.held)
+            history = asyncio.run_coroutine_threadsafe(self._monitor.keep_history(), loop)
+            stack.callback(history.cancel)
+            service = Service(
+                broker, table_thread, self._monitor, budgets, self._snapshotter.take, loop
             )
-            saved_at = _resume(broker, run, tables, folder, snapshots)
-            stack.callback(broker.ledger.close)
-            stack.callback(broker.forget_writers, math.inf)
-            worker = Worker(broker.pump)
-            stack.callback(worker.close)
-            self._taker = Taker(snapshots, broker, run, worker)
-            self._taker.newest_at = saved_at
-            stack.callback(self._taker.close)
-            stack.callback(lambda: worker.call(broker.end_calls).result())
-            self._monitor = Monitor(broker, worker, self._taker)
-            sampling = asyncio.run_coroutine_threadsafe(self._monitor.keep_history(), _loop())
-            stack.callback(sampling.cancel)
-            service = Service(broker, worker, self._monitor, self._taker, run)
-            self.address = _serve(stack, listen, access, service)
+            self.address = stack.enter_context(listening(listen, access, service))
             registry = CollectorRegistry()
             registry.register(StatusCollector(self._monitor))
             self.metrics_address = stack.enter_context(serve_metrics(registry, metrics))
             self.health_address = None
             if health is not None:
                 probed = Address.parse(health, default_port=None)
-                self.health_address = _serve(stack, probed, ServerAccess(), None)
+                self.health_address = stack.enter_context(listening(probed, ServerAccess(), None))
+            starting.close()
+            self._loss = _LOSS if snapshots else None
             self._stack = stack.pop_all()
 
     def status(self) -> dict[str, Any]:
-        """The same data as `Client.status`."""
-        return status_to_dict(self._monitor.read())
+        """Returns the server's counters and rates, as `Client.status` does."""
+        return message_to_dict(self._monitor.read())
 
     def snapshot(self) -> Path:
-        """Takes one now, while writers and samplers go on, and returns its path."""
-        return self._taker.take()
+        """Takes a snapshot now, while writers and samplers go on.
+
+        Returns:
+            The snapshot's path, once it is on the disk.
+
+        Raises:
+            MillpondError: The server has no `out`, or could not write to it.
+        """
+        return self._snapshotter.take()
 
     def close(self) -> None:
-        """Ends every call, and takes a last snapshot if it has a folder. The tables keep what they
-        hold, and can be used in-process again.
+        """Ends every call, and takes a last snapshot if the server has an `out`.
+
+        The tables keep what they hold, and can be used in-process again.
+
+        Raises:
+            MillpondError: The last snapshot could not be written.
         """
-        self._stack.close()
+        with saving(self._loss):
+            self._stack.close()
 
     def __enter__(self) -> Self:
         return self
@@ -138,89 +179,23 @@ class Server:
         self.close()
 
 
-def _resume(
-    broker: Broker,
-    run: pb.Run,
-    tables: list[Table],
-    folder: Path | None,
-    snapshots: SnapshotFolder | None,
-) -> float | None:
-    """Restores the newest snapshot and returns its time, if there is one; and begins an epoch."""
-    saved_at = None
-    try:
-        if snapshots and (found := snapshots.newest_good()):
-            # A table that this process has kept is at least as new as its snapshot.
-            restore(broker, run, found, [table.name for table in tables if table._folder == folder])
-            saved_at = found.path.stat().st_mtime
-            held = ", ".join(f"{len(table):,} steps of {table.name}" for table in tables)
-            log.info("restored %s from %s", held, found.path)
-        broker.ledger.begin()
-        if snapshots:
-            snapshots.begin()
-    except OSError as error:
-        raise ConfigError(f"cannot use the snapshots in {folder}: {error}") from None
-    for table in tables:
-        table._folder = folder
-        if isinstance(store := table._store, WindowStore):
-            store.keys.begin(broker.ledger.epoch, store.inserted)
-    return saved_at
+def _resume(broker: Broker, snapshots: SnapshotFolder, folder: Path | None) -> float | None:
+    """Restores the newest good snapshot, if there is one, and returns when it was taken."""
+    stores = [feed.store for feed in broker.feeds.values()]
+    found = snapshots.newest_good()
+    if found is None:
+        return None
+    # A table that this process has kept is at least as new as its snapshot.
+    restore(broker, found, kept=[store.name for store in stores if store.folder == folder])
+    held = ", ".join(f"{store.held:,} steps of {store.name}" for store in stores)
+    log.info("restored %s from %s", held, found.path)
+    return found.saved_at
 
 
-def _serve(stack: ExitStack, listen: Address, access: ServerAccess, service: Service | None) -> str:
-    """Serves health, and `service` if there is one, until `stack` closes. Returns the address."""
-    server, checks, port = _run(_start(listen, access, service))
-    stack.callback(lambda: _run(_stop(server, checks)))
-    return str(Address(listen.host, port))
-
-
-async def _start(
-    listen: Address, access: ServerAccess, service: Service | None
-) -> tuple[grpc.aio.Server, Any, int]:
-    listen.check_free()
-    interceptors = [RequireToken(access.token)] if access.token else []
-    server = grpc.aio.server(options=list(_OPTIONS.items()), interceptors=interceptors)
-    checks = health_aio.HealthServicer()
-    health_pb2_grpc.add_HealthServicer_to_server(checks, server)
-    if service:
-        server.add_generic_rpc_handlers([handler_of(service)])
-        names = [_SERVICE, HEALTH_SERVICE, reflection.SERVICE_NAME]
-        reflection.enable_server_reflection(names, server)
-    try:
-        if pair := access.key_and_chain():
-            port = server.add_secure_port(str(listen), grpc.ssl_server_credentials([pair]))
-        else:
-            port = server.add_insecure_port(str(listen))
-    except RuntimeError:
-        raise ConfigError(f"cannot listen on {listen}") from None
-    await checks.set(_SERVICE, health_pb2.HealthCheckResponse.SERVING)
-    await server.start()
-    return server, checks, port
-
-
-async def _stop(server: grpc.aio.Server, checks: Any) -> None:
-    await checks.enter_graceful_shutdown()
-    await server.stop(grace=None)
-    await asyncio.sleep(0)  # lets the cancelled calls hand their sessions back to the worker
-
-
-def _check_tables(tables: list[Table]) -> None:
+def _check_names(tables: Sequence[Table]) -> None:
     names = [table.name for table in tables]
     if not names:
         raise ConfigError("a server needs at least one table")
-    for table in tables:
-        if names.count(table.name) > 1:
-            raise ConfigError(f'two tables are named "{table.name}"')
-        if table._served:
-            raise ConfigError(f'table "{table.name}" belongs to another running server')
-
-
-@functools.cache
-def _loop() -> asyncio.AbstractEventLoop:
-    """All servers of a process share a loop, because grpc.aio has one poller for the process."""
-    loop = uvloop.new_event_loop()
-    threading.Thread(target=loop.run_forever, name="millpond-grpc", daemon=True).start()
-    return loop
-
-
-def _run(coroutine: Coroutine[Any, Any, T]) -> T:
-    return asyncio.run_coroutine_threadsafe(coroutine, _loop()).result()
+    for name in names:
+        if names.count(name) > 1:
+            raise ConfigError(f'two tables are named "{name}"')

@@ -8,15 +8,15 @@ from prometheus_client import CollectorRegistry
 
 import millpond
 from millpond import Branching, ChunkError, ConfigError
-from millpond_actor.checks import ChunkChecks
+from millpond_actor.chunk_checks import ChunkChecks
 from millpond_actor.loop import run_actor
 from millpond_actor.settings import ActorSettings, Assignment, EnvSettings
-from millpond_core.plugins import load_plugins
+from millpond_core.data.tree import at, map_tree
 from millpond_core.policies.inputs import masked_choices
 from millpond_core.policies.settings import PolicySettings
-from millpond_core.proto import replay_pb2 as pb
-from millpond_core.spaces import Spaces
-from millpond_core.tree import at, map_tree
+from millpond_core.policies.spaces import Spaces
+from millpond_core.system.plugins import load_plugins
+from millpond_core.system.run_info import Environment
 from support import WALKERS, table_status
 
 load_plugins([WALKERS])
@@ -27,7 +27,7 @@ SPACES = Spaces(
 )
 
 
-def sound():
+def good_chunk():
     """Four steps of two lanes. Lane 1 ends an episode on step 1."""
     ids = np.array([[0, 1], [0, 1], [0, 2], [0, 2]])
     masks = {"kind": np.ones((4, 2, 2)), "wait": np.ones((4, 2, 3))}
@@ -72,7 +72,7 @@ def check(columns, cuts=()):
     ],
 )
 def test_a_fault_is_named_with_its_lane_and_step(field, place, value, reason, cuts):
-    columns = sound()
+    columns = good_chunk()
     check(columns, cuts)
     at(columns, field.split("."))[place] = value
     step = 0 if cuts else place[0]
@@ -81,10 +81,16 @@ def test_a_fault_is_named_with_its_lane_and_step(field, place, value, reason, cu
 
 
 def test_only_real_steps_and_allowed_kinds_count():
-    columns = sound() | {"skip": np.zeros((4, 2), bool)}
+    columns = good_chunk() | {"skip": np.zeros((4, 2), bool)}
     masks = columns["obs"]["action_mask"]
-    columns["action"]["kind"][0], masks["kind"][0, :, 0], masks["wait"][0] = 1, 0, 0
-    columns["skip"][2, 1], masks["kind"][2, 1], columns["episode_id"][2, 1] = True, 0, 99
+    # On step 0 waiting is forbidden, so its own mask may allow nothing.
+    columns["action"]["kind"][0] = 1
+    masks["kind"][0, :, 0] = 0
+    masks["wait"][0] = 0
+    # Step 2 of lane 1 is skipped, so it may hold anything.
+    columns["skip"][2, 1] = True
+    masks["kind"][2, 1] = 0
+    columns["episode_id"][2, 1] = 99
     with pytest.raises(ChunkError, match="step 0 of lane 1, .episode_start"):
         check(columns, [3])
     columns["episode_start"][3, 1] = True
@@ -102,12 +108,13 @@ class Pushy(millpond.Policy):
 def start_run(client, **kwargs):
     env = EnvSettings(id="Walker", lanes=2, kwargs=kwargs)
     job = Assignment(env, ActorSettings(max_failures=1), PolicySettings(kind="pushy"), ["paths"], 0)
-    client._connection.update_run(pb.Run(settings=job.to_json()))
+    client.announce(job.to_json())
     client.publish({})
 
 
 def test_nothing_of_a_chunk_with_no_ticks_in_a_step_is_sent(serve):
-    start_run(client := serve(), fault="ticks")
+    client = serve()
+    start_run(client, fault="ticks")
     with pytest.raises(millpond.EnvError, match='"ticks" at step 0 of lane 1 is 0'):
         run_actor(client, None, {}, CollectorRegistry())
     assert table_status(client)["inserted_steps"] == table_status(client)["refused_chunks"] == 0
@@ -115,13 +122,14 @@ def test_nothing_of_a_chunk_with_no_ticks_in_a_step_is_sent(serve):
 
 @pytest.mark.parametrize(("part", "value"), [("version", "2"), ("config_hash", 5), ("id", "x")])
 def test_an_actor_with_another_environment_is_refused(part, value, serve):
-    start_run(client := serve())
+    client = serve()
+    start_run(client)
     with millpond.make_vector("Walker", 1) as vector:
         same = vector.identity._asdict()
-    first = pb.Environment(**same | {part: value})
-    client._connection.update_run(pb.Run(environment=first))
+    first = Environment(**same | {part: value})
+    client.report_environment(b"", first)
     with pytest.raises(ConfigError, match=f"has {part} .*, but the run's has {value!r}"):
         run_actor(client, None, {}, CollectorRegistry())
-    other = pb.Environment(**same | {part: value, "runner": "threads", "lanes": 9, "workers": 3})
-    client._connection.update_run(pb.Run(environment=other))
-    assert client._connection.wait_for_run(lambda run: True).environment == first
+    other = Environment(**same | {part: value, "runner": "threads", "lanes": 9, "workers": 3})
+    client.report_environment(b"", other)
+    assert client.wait_for_settings().environment == first

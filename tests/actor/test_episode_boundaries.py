@@ -8,9 +8,8 @@ from prometheus_client import CollectorRegistry
 
 from millpond_actor.loop import run_actor
 from millpond_actor.settings import ActorSettings, Assignment, EnvSettings
-from millpond_core.plugins import load_plugins
 from millpond_core.policies.settings import PolicySettings
-from millpond_core.proto import replay_pb2 as pb
+from millpond_core.system.plugins import load_plugins
 from support import PLUGIN
 
 load_plugins([PLUGIN])
@@ -22,7 +21,7 @@ def one_batch(client, mode, size, length=None, weights=None, policy=None, **kwar
     env = EnvSettings(id="CounterVector" if mode else "Counter", lanes=3, kwargs=kwargs)
     policy = PolicySettings(kind="tally", **policy or {})
     job = Assignment(env, ActorSettings(chunk_length=5), policy, ["paths"], 0)
-    client._connection.update_run(pb.Run(settings=job.to_json()))
+    client.announce(job.to_json())
     batches = client.sample("paths", size, length=length, timeout=30)
     client.publish(weights or {})
     with ThreadPoolExecutor(1) as pool:
@@ -40,7 +39,8 @@ def one_batch(client, mode, size, length=None, weights=None, policy=None, **kwar
 def test_the_step_from_3_to_0_is_never_served(mode, ending, reuse, serve):
     client = serve(max_lag=0, gamma=0.5, lam=0)
     batch = one_batch(client, mode, 90, ending=ending, reuse=reuse)
-    obs, next_obs = batch["obs"][:, 0], batch["next_obs"][:, 0]
+    obs = batch["obs"][:, 0]
+    next_obs = batch["next_obs"][:, 0]
     assert obs.long().bincount().tolist() == [30, 30, 30]
     assert next_obs.equal(obs + 1)
     assert batch["reward"].equal(next_obs)
@@ -56,7 +56,8 @@ def test_the_step_from_3_to_0_is_never_served(mode, ending, reuse, serve):
 @pytest.mark.parametrize("mode", MODES)
 def test_each_step_says_which_episode_it_is_of(mode, serve):
     batch = one_batch(serve(max_lag=0), mode, 90)
-    ids, obs = batch["episode_id"], batch["obs"][:, 0]
+    ids = batch["episode_id"]
+    obs = batch["obs"][:, 0]
     assert batch["episode_start"].equal(obs == 0)
     assert [sorted(obs[ids == id].tolist()) for id in ids.unique()] == [[0, 1, 2]] * 30
     assert len({*batch["seed"].tolist()}) == (30 if mode in (None, "Disabled") else 3)

@@ -1,5 +1,6 @@
+"""Entries of an environment's info, recorded as fields."""
+
 from contextlib import closing
-from functools import partial
 
 import gymnasium
 import numpy as np
@@ -9,15 +10,16 @@ from gymnasium import spaces
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
 from millpond import ConfigError
+from millpond_actor.adapters.gymnasium_env import GymnasiumLane
+from millpond_actor.adapters.gymnasium_vector import GymnasiumVector
 from millpond_actor.driver import Driver
 from millpond_actor.environments import open_vector
 from millpond_actor.rollout import Rollout
 from millpond_actor.settings import EnvSettings
 from millpond_actor.vectors.base import Identity
-from millpond_actor.vectors.gymnasium_vector import GymnasiumVector
 from millpond_actor.vectors.info import InfoPicker
+from millpond_actor.vectors.lane_pool import LanePool
 from millpond_actor.vectors.lane_vector import LaneVector
-from millpond_actor.vectors.lanes import GymnasiumLane
 from millpond_core.policies.base import make_policy
 from millpond_core.policies.settings import ActorCriticSettings
 
@@ -25,7 +27,8 @@ from millpond_core.policies.settings import ActorCriticSettings
 class Telling(gymnasium.Env):
     """Its info says which step of the episode this is, and a reset's info says -1."""
 
-    observation_space, action_space = spaces.Box(0, 9, (1,)), spaces.Discrete(2)
+    observation_space = spaces.Box(0, 9, (1,))
+    action_space = spaces.Discrete(2)
 
     def __init__(self, length):
         self.length = length
@@ -37,7 +40,7 @@ class Telling(gymnasium.Env):
     def step(self, action):
         self.count += 1
         info = {"count": self.count, "feet": {"down": [self.count, 0]}, "word": "x", "value": 1}
-        info["drifting"] = 1 if self.count == 1 else 0.5
+        info["drifting"] = np.int64(1) if self.count == 1 else 0.5
         if self.count == 2:
             info["ticks"] = 7
         info["raw_reward"] = 2**62 + self.count
@@ -55,8 +58,12 @@ def collect(vector, length):
 def telling(mode, *names):
     if mode is None:
         lengths = iter([2, 3])
-        make = partial(GymnasiumLane, lambda: Telling(next(lengths)), InfoPicker(names).keys)
-        return LaneVector(make, 2, Identity("Telling", runner="sequential"), InfoPicker(names), {})
+        pool = LanePool(
+            lambda: GymnasiumLane(Telling(next(lengths)), InfoPicker(names).keys),
+            2,
+            Identity("Telling", runner="sequential"),
+        )
+        return LaneVector(pool, InfoPicker(names), {})
     envs = SyncVectorEnv([lambda: Telling(2), lambda: Telling(3)], autoreset_mode=mode)
     return GymnasiumVector(envs, Identity("Telling"), InfoPicker(names))
 
@@ -76,7 +83,8 @@ def test_each_step_has_its_own_info_and_never_a_resets(mode):
 def test_envpools_info_is_recorded_across_its_resets():
     env = EnvSettings(id="CartPole-v1", backend="envpool", lanes=1, record_info=["elapsed_step"])
     columns = collect(open_vector(env), 100)
-    steps, ended = columns["elapsed_step"][:, 0], columns["terminated"][:, 0]
+    steps = columns["elapsed_step"][:, 0]
+    ended = columns["terminated"][:, 0]
     assert ended.any()
     assert steps[1:].tolist() == np.where(ended, 1, steps + 1)[:-1].tolist()
 
@@ -89,7 +97,7 @@ def test_envpools_info_is_recorded_across_its_resets():
         ("word", "not a number"),
         ("feet", "not a number"),
         ("value", "another field's name"),
-        ("drifting", "was int64.* is now float64"),
+        ("drifting", "was int64 on its first step, and is now 0.5.* give it as float64"),
     ],
 )
 @pytest.mark.parametrize("mode", [AutoresetMode.DISABLED, None])

@@ -19,7 +19,8 @@ def echo(folder, name, *flags, choices=3):
 
 
 def play(vector, obs, steps):
-    history, rng = [], np.random.default_rng(0)
+    history = []
+    rng = np.random.default_rng(0)
     for _ in range(steps):
         masks = obs["action_mask"].items()
         action = {name: (rng.random(mask.shape) + mask).argmax(1) for name, mask in masks}
@@ -79,7 +80,7 @@ def test_other_files_and_wrong_settings_are_refused(gallery):
 
 @pytest.mark.parametrize("runner", ["threads", "processes"])
 def test_the_game_is_the_same_on_each_runner_and_after_a_restore(runner, gallery, monkeypatch):
-    monkeypatch.setattr("millpond_core.plugins.loaded", [])
+    monkeypatch.setattr("millpond_core.system.plugins.loaded", [])
     with (
         make_vector("Gallery", 7, library=gallery) as reference,
         make_vector("Gallery", 7, library=gallery, runner=runner, workers=2) as vector,

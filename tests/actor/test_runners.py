@@ -9,7 +9,7 @@ import pytest
 from millpond import ConfigError, EnvError, make_vector
 from millpond_actor.vectors.base import copied
 from millpond_actor.vectors.seeds import Numbering
-from millpond_core.plugins import load_plugins
+from millpond_core.system.plugins import load_plugins
 from support import PLUGIN, WALKERS
 
 load_plugins([WALKERS])
@@ -18,7 +18,7 @@ RUNNERS = ["sequential", "threads", "processes"]
 
 @pytest.fixture(autouse=True)
 def workers_load_only_the_light_plugin(monkeypatch):
-    monkeypatch.setattr("millpond_core.plugins.loaded", [WALKERS])
+    monkeypatch.setattr("millpond_core.system.plugins.loaded", [WALKERS])
 
 
 def walkers(runner="sequential", lanes=5, options=None, **kwargs):
@@ -42,8 +42,10 @@ def test_every_runner_gives_the_same_steps_and_repeats_them_from_a_snapshot(runn
     with walkers() as reference, walkers(runner) as vector:
         np.testing.assert_equal(vector.reset(7), reference.reset(7))
         np.testing.assert_equal(play(vector, 3), play(reference, 3))
-        snapshot, expected = vector.clone_state(), play(reference)
-        assert sum(step["truncated"].sum() for step in expected) > 3  # so time limits matter
+        snapshot = vector.clone_state()
+        expected = play(reference)
+        # Several episodes are truncated, so the clocks of the time limits matter.
+        assert sum(step["truncated"].sum() for step in expected) > 3
         np.testing.assert_equal(play(vector), expected)
         for _ in range(2):
             vector.restore_state(snapshot)
@@ -87,7 +89,7 @@ def test_with_no_seed_two_vectors_differ():
 
 
 def test_actors_that_share_a_counter_share_no_seed(serve):
-    reserve = serve()._connection.reserve_seeds
+    reserve = serve().reserve_seeds
     actors = [Numbering(2**32 - 5, reserve) for _ in range(3)]
     seeds = np.concatenate([actor.take(700)[1] for _ in range(9) for actor in actors])
     assert len(np.unique(seeds)) == len(seeds) == 27 * 700

@@ -1,3 +1,5 @@
+"""Actions that take several ticks."""
+
 import gymnasium
 import numpy as np
 import pytest
@@ -9,10 +11,12 @@ from millpond import MillpondError, PathTable, TimedActions
 class Clock(gymnasium.Env):
     """Tick n pays 10 n."""
 
-    observation_space, action_space = spaces.Discrete(99), spaces.Discrete(2)
+    observation_space = spaces.Discrete(99)
+    action_space = spaces.Discrete(2)
 
     def __init__(self, ending):
-        self.ending, self.tick = ending, 0
+        self.ending = ending
+        self.tick = 0
 
     def step(self, action):
         self.tick += 1
@@ -50,7 +54,8 @@ def test_rewards_are_discounted_inside_an_action_and_the_raw_one_is_not():
 def test_an_end_inside_an_action_bootstraps_unless_it_cannot_be_resumed(
     ending, action, censored, returns
 ):
-    env, table = timed(ending), PathTable("paths", gamma=0.5, device="cpu")
+    env = timed(ending)
+    table = PathTable("paths", gamma=0.5, device="cpu")
     env.step((0, 3))
     _, reward, terminated, truncated, info = env.step(action)
     assert info == {"ticks": 2, "censored": censored, "raw_reward": 90}

@@ -1,3 +1,5 @@
+"""Each kind of vector against a single environment, and what surrounds them."""
+
 import sys
 from contextlib import closing
 
@@ -6,18 +8,18 @@ import numpy as np
 import pytest
 
 from millpond import ConfigError, make_vector
+from millpond_actor.adapters.gymnasium_vector import GymnasiumVector
 from millpond_actor.environments import check_exists
-from millpond_actor.evaluate import evaluate
-from millpond_actor.loop import first_seed
-from millpond_actor.settings import Assignment, EnvSettings
-from millpond_actor.vectors.actions import legal
+from millpond_actor.evaluate import Player
+from millpond_actor.settings import ActorSettings, Assignment, EnvSettings
+from millpond_actor.vectors.actions import action_checker
 from millpond_actor.vectors.base import Identity, copied
-from millpond_actor.vectors.gymnasium_vector import GymnasiumVector
 from millpond_actor.vectors.info import InfoPicker
-from millpond_core.plugins import load_plugins
+from millpond_actor.vectors.seeds import first_training_seed
 from millpond_core.policies.base import make_policy
 from millpond_core.policies.settings import PolicySettings
-from millpond_core.spaces import Spaces
+from millpond_core.policies.spaces import Spaces
+from millpond_core.system.plugins import load_plugins
 from support import PLUGIN
 
 load_plugins([PLUGIN])
@@ -34,9 +36,12 @@ CARTPOLES = {
 
 @pytest.mark.parametrize("name", CARTPOLES)
 def test_every_cartpole_step_is_one_that_a_single_cartpole_would_take(name):
-    rng, single, ends = np.random.default_rng(0), gymnasium.make("CartPole-v1").unwrapped, 0
+    rng = np.random.default_rng(0)
+    single = gymnasium.make("CartPole-v1").unwrapped
+    ends = 0
     with closing(CARTPOLES[name]()) as vector:
-        obs, fresh = copied(vector.reset(0)), np.ones(8, bool)
+        obs = copied(vector.reset(0))
+        fresh = np.ones(8, bool)
         for _ in range(100):
             actions = rng.integers(0, 2, 8)
             step = vector.step(actions)
@@ -48,7 +53,8 @@ def test_every_cartpole_step_is_one_that_a_single_cartpole_would_take(name):
                 np.testing.assert_allclose(step.next_obs[b], expected, atol=1e-5)
                 assert (step.reward[b], step.terminated[b]) == (reward, terminated)
                 assert not fresh[b] or abs(obs[b]).max() <= 0.05
-                fresh[b], ends = terminated, ends + terminated
+                fresh[b] = terminated
+                ends += terminated
             obs = copied(step.obs)
     assert ends > 20
 
@@ -61,25 +67,29 @@ def test_the_cartpole_vector_restarts_its_time_limit():
 
 def test_envpool_dict_observations_end_and_restart_by_lane():
     with make_vector("Snake-v1", 4, backend="envpool") as vector:
-        counts, ends = vector.reset(0)["step_count"].copy(), 0
+        counts = vector.reset(0)["step_count"].copy()
+        ends = 0
         for actions in np.random.default_rng(0).integers(0, 4, (100, 4)):
             step = vector.step(actions)
             ended = step.terminated | step.truncated
             assert step.next_obs["step_count"].tolist() == (counts + 1).tolist()
-            counts, ends = np.where(ended, 0, counts + 1), ends + ended.sum()
+            counts = np.where(ended, 0, counts + 1)
+            ends += ended.sum()
             assert step.obs["step_count"].tolist() == counts.tolist()
     assert ends > 4
 
 
 def test_box_actions_are_clipped_for_the_environment_and_not_in_the_record():
     drawn = np.array([[-3.0, 0.6]])
-    assert legal(drawn, gymnasium.spaces.Box(-1, 1, (2,), np.float64), 1).tolist() == [[-1, 0.6]]
-    assert legal(drawn, gymnasium.spaces.Box(-1, 1, (2,), np.int8), 1).tolist() == [[-1, 1]]
+    check_floats = action_checker(gymnasium.spaces.Box(-1, 1, (2,), np.float64), lanes=1)
+    check_integers = action_checker(gymnasium.spaces.Box(-1, 1, (2,), np.int8), lanes=1)
+    assert check_floats(drawn).tolist() == [[-1, 0.6]]
+    assert check_integers(drawn).tolist() == [[-1, 1]]
     assert drawn.tolist() == [[-3.0, 0.6]]
 
 
 def test_runs_with_neighbouring_seeds_share_no_lanes():
-    seeds = [first_seed(run) + lane for run in range(20) for lane in range(256)]
+    seeds = [first_training_seed(run) + lane for run in range(20) for lane in range(256)]
     assert len(set(seeds)) == len(seeds)
     assert max(seeds) < 2**31
 
@@ -100,5 +110,6 @@ def test_a_missing_extra_gives_its_install_command(monkeypatch):
 def test_evaluation_plays_exactly_the_episodes_asked_for(mode):
     env = EnvSettings(id="CounterVector", lanes=3, kwargs={"mode": mode})
     spaces = Spaces(gymnasium.spaces.Box(0, 3, (1,)), gymnasium.spaces.Discrete(2))
-    result = evaluate(make_policy(PolicySettings(kind="tally"), spaces), env, 7, 0, True)
+    policy = make_policy(PolicySettings(kind="tally"), spaces)
+    result = Player(policy, env, ActorSettings(), seed=0, deterministic=True).evaluate(7)
     assert (result["episodes"], result["mean_return"], result["mean_length"]) == (7, 6, 3)

@@ -8,8 +8,8 @@ import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from millpond import Client, ConfigError, PathTable, Server
-from millpond_core.access import ClientAccess, ServerAccess, read_token
 from millpond_core.proto import replay_pb2 as pb
+from millpond_core.system.access import ClientAccess, ServerAccess, read_token
 from support import WEIGHTS, chunk, make_certificate, run_command
 
 DIRECT = [("grpc.enable_http_proxy", 0)]

@@ -1,11 +1,15 @@
+import subprocess
+import sys
 import threading
 
 import numpy as np
 import pytest
 import torch
 
-from millpond import Client, ConfigError, MillpondError, Server, ServerUnavailableError
+import millpond
+from millpond import Client, ConfigError, MillpondError, Server, ServerUnavailableError, WindowTable
 from millpond import PathTable as Table
+from millpond_core.wire import codec
 from support import WEIGHTS, chunk, eventually, table_status
 
 
@@ -179,3 +183,41 @@ def test_a_server_that_goes_away_is_an_error_and_not_an_end():
 def test_a_malformed_address_is_refused(address):
     with pytest.raises(ConfigError, match="HOST:PORT"):
         Client(address)
+
+
+def test_the_writer_and_the_sampler_have_public_types(serve):
+    client = serve()
+    assert type(client.writer("paths")) is millpond.Writer
+    assert isinstance(client.sample("paths", 1), millpond.Sampler)
+
+
+def test_writing_and_asking_for_the_status_do_not_import_torch(serve):
+    client = serve()
+    program = f"""
+import sys, millpond, numpy as np
+with millpond.Client({client.server.address!r}) as client:
+    with client.writer("paths") as writer:
+        writer.write(dict.fromkeys(["reward", "terminated", "truncated"], np.zeros((3, 2))))
+    print(client.status()["tables"]["paths"]["inserted_steps"], "torch" in sys.modules)
+"""
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "6 False\n"
+
+
+def test_a_batch_that_has_arrived_is_handed_out_while_the_next_is_being_decoded(serve, monkeypatch):
+    client, decoded = serve(WindowTable("w", 10)), []
+    stuck, release, decode = threading.Event(), threading.Event(), codec.decode_batch
+
+    def decode_only_the_first_at_once(*message):
+        if decoded:
+            stuck.set()
+            release.wait(30)
+        decoded.append(message)
+        return decode(*message)
+
+    monkeypatch.setattr(codec, "decode_batch", decode_only_the_first_at_once)
+    batches = client.sample("w", 1)
+    with client.writer("w") as writer:
+        writer.write(chunk(1, start=7))
+    assert stuck.wait(30)
+    assert (next(batches)["id"].item(), len(decoded)) == (7, 1)
+    release.set()

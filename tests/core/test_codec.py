@@ -3,12 +3,13 @@ import pytest
 import torch
 
 from millpond import ChunkError, Field
-from millpond_core import codec
-from millpond_core.arrays import DTYPES, to_numpy, to_tensor
-from millpond_core.chunk import Chunk
+from millpond_core.data.arrays import DTYPES, to_numpy, widen_bfloat16
+from millpond_core.data.chunk import Chunk
+from millpond_core.data.spec import Spec
 from millpond_core.proto import replay_pb2 as pb
-from millpond_core.spec import Spec
-from support import chunk, lane
+from millpond_core.tensors.convert import to_tensor
+from millpond_core.wire import codec
+from support import chunk, encoded, lane
 
 
 def test_every_dtype_comes_back_bit_for_bit_and_nested(serve):
@@ -46,7 +47,7 @@ def test_next_obs_travels_only_where_it_differs():
     obs = np.random.default_rng(0).random((32, 4, 100))
     next_obs = np.roll(obs, -1, axis=0)
     next_obs[10, 2] = -1
-    envelope, payload = codec.encode_chunk(Chunk.of(chunk(32, 4, obs=obs, next_obs=next_obs)))
+    envelope, payload = encoded(Chunk.of(chunk(32, 4, obs=obs, next_obs=next_obs)))
     assert len(payload) < 1.1 * obs.nbytes
     decoded = codec.decode_chunk(envelope, np.frombuffer(payload, np.uint8), None)
     assert decoded.sparse["next_obs",].steps.tolist() == [42, 124, 125, 126, 127]
@@ -82,7 +83,7 @@ def test_a_damaged_envelope_is_decoded_or_refused_cleanly():
     rng = np.random.default_rng(1)
     obs = rng.random((4, 2, 3))
     good = Chunk.of(chunk(4, 2, obs=obs, next_obs=obs + 1), state=np.zeros((2, 5)))
-    envelope, payload = codec.encode_chunk(good)
+    envelope, payload = encoded(good)
     refused = 0
     for _ in range(2000):
         damaged = pb.Envelope.FromString(envelope.SerializeToString())
@@ -114,3 +115,23 @@ def test_the_largest_rewards_pass_and_those_beyond_them_do_not():
     for wrong in (np.inf, -np.inf, np.nan, -np.nan):
         with pytest.raises(ChunkError, match=r'"reward" at step 1 of lane 0 .* not a finite'):
             Chunk.of(chunk(2, reward=np.float32([[most], [wrong]])))
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_quick_check_of_rewards_and_flags_agrees_with_numpy(seed):
+    rng = np.random.default_rng(seed)
+    for _ in range(300):
+        top = rng.choice([0x00, 0x3F, 0x7E, 0x7F, 0xFE, 0xFF], (2, 1)).astype(np.uint32) << 24
+        reward = (top | rng.integers(1 << 24, size=(2, 1), dtype=np.uint32)).view(np.float32)
+        flags = rng.choice([0, 1, 1, 2, 255], (2, 1)).astype(np.uint8)
+        try:
+            Chunk.of(chunk(2, reward=reward, terminated=flags.view(bool)))
+            accepted = True
+        except ChunkError:
+            accepted = False
+        assert accepted == (np.isfinite(reward).all() and flags.max() <= 1)
+
+
+def test_bfloat16_is_widened_as_torch_widens_it():
+    every = np.arange(1 << 16, dtype=np.uint16).view(DTYPES["bfloat16"])
+    assert widen_bfloat16(every).tobytes() == to_tensor(every).float().numpy().tobytes()

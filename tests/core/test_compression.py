@@ -6,12 +6,12 @@ import pytest
 import torch
 
 from millpond import ChunkError, Client, ConfigError, Field, PathTable, Server, WindowTable
-from millpond_core import codec
-from millpond_core.chunk import Chunk
-from millpond_core.compression import Packed, as_objects, check_block
-from millpond_core.limits import Limits
+from millpond_core.data.chunk import Chunk
+from millpond_core.data.compression import Packed, as_objects, check_block
+from millpond_core.system.limits import Limits
+from millpond_core.wire import codec
 from numbered import Numbered, every_id, following, stored_windows
-from support import DEVICES, chunk
+from support import DEVICES, chunk, encoded, store_of
 
 RANDOM = np.random.default_rng(0)
 NOISE = RANDOM.integers(256, size=(8, 4, 2000), dtype=np.uint8)
@@ -32,12 +32,14 @@ def compressed_in(envelope):
         (["noise", "reward"], {"noise"}),
     ],
 )
-def test_the_table_chooses_for_itself_and_its_writers(choice, expected, serve):
-    client = serve(table := PathTable("paths", compress=choice, device="cpu"))
+def test_the_table_chooses_for_itself_and_its_writers(choice, expected, serve, monkeypatch):
+    store = store_of(table := PathTable("paths", compress=choice, device="cpu"))
+    client, arrived, decode = serve(table), [], codec.decode_chunk
+    monkeypatch.setattr(codec, "decode_chunk", lambda *sent: arrived.append(sent) or decode(*sent))
     with client.writer("paths") as writer:
-        envelope, payload = codec.encode_chunk(Chunk.of(MIXED), writer._compress)
         writer.write(MIXED)
-    assert compressed_in(envelope) == {".".join(path) for path in table._store.packed} == expected
+    ((envelope, payload, *_),) = arrived
+    assert compressed_in(envelope) == {".".join(path) for path in store.packed} == expected
     if "seen.bodies" in expected:
         assert len(payload) < NOISE.nbytes + 0.3 * BODIES.nbytes
     batch = next(client.sample("paths"))
@@ -91,15 +93,15 @@ def test_a_compressed_next_obs_is_kept_once_and_a_step_that_will_not_shrink_is_k
     frames[5:] = NOISE[:4]
     for t in range(8):
         table.write(chunk(1, 4, start=4 * t, obs=frames[None, t], next_obs=frames[None, t + 1]))
-    assert table._store.packed.keys() == {("obs",), ("next_obs",)}
-    assert table._store.contents.ring._following["next_obs",]._pool.used == 4 + 1
+    assert store_of(table).packed.keys() == {("obs",), ("next_obs",)}
+    assert store_of(table).peak_next_rows == 4
     batch = table.top_priorities(100)
     assert np.array_equal(batch["next_obs"], frames.reshape(36, -1)[batch["id"] + 4])
 
 
 @pytest.mark.parametrize("declared", [False, True])
 def test_a_table_fits_or_not_by_its_compressed_size(declared, monkeypatch):
-    monkeypatch.setattr("millpond_replay.windows.memory.room", lambda device: 10**8)
+    monkeypatch.setattr("millpond_replay.tables.memory.room", lambda device: 10**8)
     spec = {name: Field(c.dtype, c.shape[2:]) for name, c in chunk(8, 4, obs=NOISE).items()}
     table = WindowTable("w", 200_000, device="cpu", spec=spec if declared else None)
     with pytest.raises(ChunkError, match="needs 4"):
@@ -109,7 +111,7 @@ def test_a_table_fits_or_not_by_its_compressed_size(declared, monkeypatch):
 
 
 def test_blocks_that_are_unsound_or_too_large_are_refused_before_they_are_stored():
-    envelope, payload = codec.encode_chunk(Chunk.of(chunk(8, 4, obs=NOISE * 0)))
+    envelope, payload = encoded(Chunk.of(chunk(8, 4, obs=NOISE * 0)))
     assert len(payload) < 2000
     with pytest.raises(ChunkError, match="server.max_decoded_bytes is 60,000"):
         codec.decode_chunk(

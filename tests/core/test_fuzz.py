@@ -7,11 +7,12 @@ import pytest
 from google.protobuf.message import DecodeError
 
 from millpond import ChunkError, PathTable, WindowTable
-from millpond_core import codec
-from millpond_core.chunk import Chunk
-from millpond_core.limits import Limits
+from millpond_core.data.chunk import Chunk
 from millpond_core.proto import replay_pb2 as pb
+from millpond_core.system.limits import Limits
+from millpond_core.wire import codec
 from numbered import Numbered
+from support import encoded, store_of
 
 NUMBERS = [0, 1, 2, 3, 5, 64, 2**31, 2**40, 2**64 - 1]
 NAMES = ["", "obs", "next_obs", "skip", "reward", "ticks", "censored", "terminated", "next_id"]
@@ -46,15 +47,15 @@ def spoiled(envelope, payload, chance):
 @pytest.mark.parametrize("width", [2, 100], ids=["plain", "compressed"])
 def test_a_spoiled_chunk_is_refused_cleanly_or_stored(width):
     columns = Numbered(3, 34, width).chunk(5) | {"ticks": np.ones((5, 3)), "skip": np.eye(5, 3)}
-    sound = codec.encode_chunk(Chunk.of(columns, {"h": np.ones((3, 2))}))
+    sound = encoded(Chunk.of(columns, {"h": np.ones((3, 2))}))
     chance, outcomes = random.Random(0), {"stored": 0, "refused": 0}
     for _ in range(2500):
         try:
             chunk = codec.decode_chunk(*spoiled(*sound, chance), None)
             chunk.check_limits(Limits())
             for table in (PathTable("p", 100, device="cpu"), WindowTable("w", 100, window=2)):
-                table._store.check(None, chunk)
-                table._store.insert(None, chunk)
+                store_of(table).check(None, chunk)
+                store_of(table).insert(None, chunk)
                 table.end_writer()
                 assert len(table) == chunk.steps
                 assert chunk.steps == 0 or table.sample(1).keys() >= {"terminated"}

@@ -1,3 +1,5 @@
+"""The built-in policy, its file, and its fast parts against the plain way."""
+
 import numpy as np
 import pytest
 import safetensors.torch
@@ -5,15 +7,16 @@ import torch
 from gymnasium import spaces
 from torch.distributions import Categorical, Normal
 
-from millpond import ConfigError, MillpondError, load_policy
+from millpond import MillpondError, load_policy
+from millpond_core.data.tree import map_tree
+from millpond_core.policies.actor_critic import make_head
 from millpond_core.policies.base import make_policy
+from millpond_core.policies.entries import bounds
 from millpond_core.policies.file import save_policy
-from millpond_core.policies.heads import make_head
 from millpond_core.policies.networks import tower
 from millpond_core.policies.normalize import RunningMoments
 from millpond_core.policies.settings import ActorCriticSettings
-from millpond_core.spaces import Spaces
-from millpond_core.tree import map_tree
+from millpond_core.policies.spaces import Spaces
 
 NESTED = spaces.Dict(
     {
@@ -41,7 +44,8 @@ def observations(space, count=6):
 @pytest.mark.parametrize("action", ACTIONS, ids=["discrete", "multi", "box"])
 def test_a_saved_policy_scores_actions_as_the_one_that_took_them(observation, action, tmp_path):
     settings = ActorCriticSettings(normalize_obs=True, normalize_reward=True, cnn_features=8)
-    policy, obs = make_policy(settings, Spaces(observation, action)), observations(observation)
+    policy = make_policy(settings, Spaces(observation, action))
+    obs = observations(observation)
     policy.observe({"obs": obs})
     taken, fields, _ = policy.act(obs, {})
     save_policy(policy, tmp_path / "policy.safetensors")
@@ -55,9 +59,10 @@ def test_a_saved_policy_scores_actions_as_the_one_that_took_them(observation, ac
 
 def test_choices_match_torch_distributions_and_are_drawn_that_often():
     torch.manual_seed(0)
-    head = make_head(spaces.MultiDiscrete([2, 3], start=[10, 0]), 0.0)
+    head = make_head(spaces.MultiDiscrete([2, 3], start=[10, 0]), ActorCriticSettings())
     output = torch.tensor([0.0, 1.0, 9.0, -1.0, 0.5, 0.0]).expand(20_000, 6).contiguous()
-    first, second = Categorical(logits=output[0, :2]), Categorical(logits=output[0, 3:])
+    first = Categorical(logits=output[0, :2])
+    second = Categorical(logits=output[0, 3:])
     action, log_prob = head.sample(output, deterministic=False)
     expected = first.log_prob(action[:, 0] - 10) + second.log_prob(action[:, 1])
     torch.testing.assert_close(log_prob, expected)
@@ -68,7 +73,8 @@ def test_choices_match_torch_distributions_and_are_drawn_that_often():
 
 def test_gaussian_matches_torch_distributions():
     torch.manual_seed(0)
-    head, mean = make_head(spaces.Box(-1, 1, (3,)), -0.7), torch.randn(5000, 3)
+    head = make_head(spaces.Box(-1, 1, (3,)), ActorCriticSettings(initial_log_std=-0.7))
+    mean = torch.randn(5000, 3)
     normal = Normal(mean, np.exp(-0.7))
     action, log_prob = head.sample(mean, deterministic=False)
     torch.testing.assert_close(log_prob, normal.log_prob(action).sum(1))
@@ -87,7 +93,7 @@ def test_running_moments_are_those_of_all_samples():
 
 @pytest.mark.parametrize(
     ("metadata", "reason"),
-    [(None, "not a Millpond policy"), ({"millpond_policy_format": "2"}, "newer Millpond")],
+    [(None, "not a Millpond policy"), ({"millpond_policy_format": "4"}, "newer Millpond")],
 )
 def test_a_foreign_policy_file_is_refused(metadata, reason, tmp_path):
     safetensors.torch.save_file({"w": torch.ones(1)}, tmp_path / "p", metadata)
@@ -95,19 +101,26 @@ def test_a_foreign_policy_file_is_refused(metadata, reason, tmp_path):
         load_policy(tmp_path / "p")
 
 
-def test_unsupported_spaces_are_refused_by_name():
-    box = spaces.Box(0, 1)
-    with pytest.raises(ConfigError, match="not Text"):
-        Spaces(spaces.Text(5), box).to_json()
-    with pytest.raises(ConfigError, match="actions must be"):
-        Spaces(box, spaces.Dict({"a": box})).to_json()
-
-
 @pytest.mark.parametrize("activation", ["tanh", "relu"])
 def test_a_tower_gives_an_actor_what_it_gives_a_learner(activation):
-    network, rows = tower(5, 3, ActorCriticSettings(activation=activation), 1.0), torch.randn(9, 5)
+    network = tower(5, 3, ActorCriticSettings(activation=activation), gain=1.0)
+    rows = torch.randn(9, 5)
     for layer in network[::2]:
         torch.nn.init.normal_(layer.bias)
     with torch.inference_mode():
         acting = network(rows)
     torch.testing.assert_close(acting, network(rows))
+    torch.testing.assert_close(acting, torch.nn.Sequential(*network)(rows))
+
+
+@pytest.mark.parametrize(
+    ("space", "low", "high"),
+    [
+        (spaces.Box(-1, 2, (1,)), [-1], [2]),
+        (spaces.Discrete(3, start=-1), -1, 1),
+        (spaces.MultiDiscrete([2, 5], start=[10, 0]), [10, 0], [11, 4]),
+        (spaces.MultiBinary(4), 0, 1),
+    ],
+)
+def test_the_bounds_of_a_space_are_its_lowest_and_highest_values(space, low, high):
+    assert np.array(bounds(space)).tolist() == [low, high]

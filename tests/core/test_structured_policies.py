@@ -7,12 +7,13 @@ from gymnasium import spaces
 from torch.distributions import Beta, Categorical
 
 from millpond import Branching, ConfigError, load_policy
+from millpond_core.policies.actor_critic import make_head
 from millpond_core.policies.base import make_policy
+from millpond_core.policies.cores import Core
 from millpond_core.policies.encoders import Encoder
 from millpond_core.policies.file import save_policy
-from millpond_core.policies.heads import make_head
 from millpond_core.policies.settings import POLICIES, NetworkSettings
-from millpond_core.spaces import Spaces
+from millpond_core.policies.spaces import Spaces
 
 POINT = spaces.Box(0, 1, (2,))
 ACTIONS = Branching({"wait": spaces.Discrete(3, start=1), "pass": None, "shoot": POINT})
@@ -32,7 +33,8 @@ def test_a_set_is_encoded_the_same_in_any_order_and_with_any_padding(mask, sets)
     space = spaces.Dict({"bodies": spaces.Box(-9, 9, (5, 3)), mask: spaces.MultiBinary(5)})
     encoder = Encoder(space, NetworkSettings(normalize_obs=True, sets=sets))
     live = torch.arange(5) < torch.tensor([0, 1, 3, 5])[:, None]
-    bodies, order = torch.randn(4, 5, 3), torch.tensor([3, 0, 4, 2, 1])
+    bodies = torch.randn(4, 5, 3)
+    order = torch.tensor([3, 0, 4, 2, 1])
     spoilt = {"bodies": bodies.where(live[..., None], torch.nan)[:, order], mask: live[:, order]}
     encoder.observe(spoilt)
     torch.testing.assert_close(encoder.sets[0].moments.mean, bodies[live].mean(0))
@@ -44,6 +46,25 @@ def test_a_set_is_encoded_the_same_in_any_order_and_with_any_padding(mask, sets)
     assert (moved != features).any(1).tolist() == [False, True, True, True]
 
 
+@pytest.mark.parametrize("kind", ["gru", "lstm"])
+def test_a_core_unrolls_sequences_as_it_would_take_their_steps_one_by_one(kind):
+    torch.manual_seed(0)
+    core = Core(kind, inputs=3, size=4)
+    features = torch.randn(6, 5, 3)
+    first = torch.rand(6, 5) < 0.3
+    real = torch.arange(6)[:, None] < torch.tensor([6, 6, 4, 1, 6])
+    start = {name: torch.randn(5, 4) for name in core.initial_state(5)}
+    state = start
+    outputs = []
+    for t in range(6):
+        if t > 0:
+            state = {name: rows.masked_fill(first[t, :, None], 0) for name, rows in state.items()}
+        output, state = core.step(features[t], state)
+        outputs.append(output)
+    unrolled = core.unroll(features[real], start, first, real)
+    torch.testing.assert_close(unrolled, torch.stack(outputs)[real])
+
+
 def test_a_choice_outside_its_space_sets_no_feature():
     encoder = Encoder(spaces.MultiDiscrete([2, 2], start=[5, 0]), NetworkSettings())
     assert encoder(torch.tensor([[6, 2], [0, 0]])).tolist() == [[0, 1, 0, 0], [0, 0, 1, 0]]
@@ -51,15 +72,19 @@ def test_a_choice_outside_its_space_sets_no_feature():
 
 def test_branching_actions_match_torch_distributions():
     torch.manual_seed(0)
-    head, count = make_head(ACTIONS, 0.0), 20_000
+    head = make_head(ACTIONS, 0.0)
+    count = 20_000
     row = torch.tensor([0.5, -1.0, 0.0, 1.0, 50.0, 0.0, 0.0, 1.0, np.log(4), np.log(9)]).float()
     allowed = {"wait": torch.tensor([True, False, True]).expand(count, 3)}
-    kinds, waits = Categorical(logits=row[:3]), Categorical(logits=row[[3, 5]])
-    mode, concentration = torch.tensor([0.0, 1.0]).sigmoid(), torch.tensor([4, 9])
+    kinds = Categorical(logits=row[:3])
+    waits = Categorical(logits=row[[3, 5]])
+    mode = torch.tensor([0.0, 1.0]).sigmoid()
+    concentration = torch.tensor([4, 9])
     aim = Beta(1 + concentration * mode, 1 + concentration * (1 - mode))
 
     action, parts = head.sample(row.expand(count, -1), False, allowed)
-    waiting, shooting = action["kind"] == 0, action["kind"] == 2
+    waiting = action["kind"] == 0
+    shooting = action["kind"] == 2
     torch.testing.assert_close(action["kind"].bincount() / count, kinds.probs, atol=0.01, rtol=0)
     torch.testing.assert_close(action["shoot"][shooting].mean(0), aim.mean, atol=0.01, rtol=0)
     assert action["wait"].unique().tolist() == [1, 3]
@@ -101,7 +126,8 @@ def test_what_only_the_critic_sees_reaches_only_the_value(core, tmp_path):
     policy = load_policy(tmp_path)
     assert list(policy.action_space.branches) == ["wait", "pass", "shoot"]
     obs = {"seen": torch.ones(3, 2), "hand": torch.eye(3, 2), "level": torch.zeros(3)}
-    obs["hand"][1], obs["level"][1] = obs["hand"][0], 1
+    obs["hand"][1] = obs["hand"][0]
+    obs["level"][1] = 1
     _, fields, state = policy.act(obs, policy.initial_state(3), deterministic=True)
     assert (len(fields["log_prob"].unique()), len(fields["value"].unique())) == (1, 3)
     assert all(len(each.unique(dim=0)) == 1 for each in state.values())

@@ -5,11 +5,11 @@ import pytest
 import torch
 
 from millpond import PathTable, WindowTable
-from millpond_core import columns, transfer
-from millpond_core.arrays import DTYPES, to_numpy
-from millpond_replay.rows import device as device_rows
+from millpond_core.data.arrays import DTYPES, to_numpy
+from millpond_core.tensors import convert, transfer
+from millpond_replay.tables.rows import device as device_rows
 from numbered import Numbered
-from support import DEVICES, NO_CUDA, TORCH_DEVICES, eventually, table_status
+from support import DEVICES, PRETEND_GPU, TORCH_DEVICES, eventually, table_status
 
 ON_A_GPU = DEVICES[1:]
 
@@ -35,7 +35,7 @@ def test_a_chunk_is_one_copy_to_the_device_and_a_batch_one_back(kind, device, se
         device_rows, "upload", lambda *given: up.append(1) or transfer.upload(*given)
     )
     monkeypatch.setattr(
-        columns, "download", lambda t: (t and down.append(1)) or transfer.download(t)
+        convert, "download", lambda t: (t and down.append(1)) or transfer.download(t)
     )
     client, source = serve(kind("t", 1000, device=device)), Numbered(4)
     with client.writer("t") as writer:
@@ -48,7 +48,7 @@ def test_a_chunk_is_one_copy_to_the_device_and_a_batch_one_back(kind, device, se
     assert (len(down), table_status(client, "t")["samplers"]) == (5, 1)
 
 
-@NO_CUDA
+@pytest.mark.cuda
 def test_inserts_and_draws_never_wait_for_the_gpu():
     table, source = WindowTable("t", 1000, window=4, alpha=0.5, device="cuda"), Numbered(4)
     table.write(source.chunk(20))
@@ -61,9 +61,10 @@ def test_inserts_and_draws_never_wait_for_the_gpu():
     assert batch["obs"][..., 0].equal(batch["id"])
 
 
-@NO_CUDA
+@pytest.mark.cuda
 def test_a_batch_that_was_copied_ahead_is_whole_while_the_gpu_is_busy(serve):
-    client, work = serve(), torch.ones(4096, 4096, device="cuda")
+    side = 64 if PRETEND_GPU else 4096
+    client, work = serve(), torch.ones(side, side, device="cuda")
     with client.writer("paths") as writer:
         writer.write(Numbered(8, width=4096).chunk(256))
     with client.sample("paths", 128, device="cuda") as batches:

@@ -89,3 +89,23 @@ tests:
         exp_alerts:
           - exp_labels: { severity: critical }
             exp_annotations: { summary: No replay server answers Prometheus. }
+
+  - name: a shard without actors is no alarm while another has some, but a missing shard is
+    interval: 10s
+    input_series:
+      - { series: 'millpond_shards{job="j",instance="a"}', values: 2x120 }
+      - { series: 'millpond_shards{job="j",instance="b"}', values: 2x60 stale }
+      - { series: 'millpond_run_finished{job="j",instance="a"}', values: 0x120 }
+      - { series: 'millpond_run_finished{job="j",instance="b"}', values: 0x60 stale }
+      - { series: 'millpond_connected_actors{job="j",instance="a"}', values: 0x120 }
+      - { series: 'millpond_connected_actors{job="j",instance="b"}', values: 1x60 stale }
+      - { series: 'millpond_table_samplers{job="j",instance="a",table="t"}', values: 1x120 }
+      - series: millpond_table_sampler_blocked_seconds_total{job="j",instance="a",table="t"}
+        values: 0+10x120
+    promql_expr_test:
+      - { expr: ALERTS, eval_time: 9m, exp_samples: [] }
+      - expr: count by (alertname) (ALERTS{alertstate="firing"})
+        eval_time: 15m
+        exp_samples:
+          - { labels: '{alertname="MillpondNoActors"}', value: 1 }
+          - { labels: '{alertname="MillpondShardDown"}', value: 1 }

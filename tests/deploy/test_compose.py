@@ -201,6 +201,23 @@ def test_a_head_a_learner_and_actors_as_three_projects_learn_cartpole(project, f
     assert not any("sesame" in each("logs") for each in (head, learner, actors))
 
 
+def test_two_ranks_learn_cartpole_through_two_shards(project, files, tmp_path):
+    shutil.copy(ROOT / "benchmarks/slow_simulator.py", files)
+    run = {"plugin": "slow_simulator.py", "env": "SlowCartPole", "until_return": 475}
+    compose = project("ranks", "shards", **run, second_port=free_port())
+    compose("build")
+    compose("up", "--wait", "--scale", "actor=2")
+    soon(lambda: [actors for _, actors in compose.query("millpond_connected_actors")] == [1, 1])
+    (connected,) = (
+        query for query in dashboard_queries() if query.endswith("(millpond_connected_actors)")
+    )
+    assert [actors for _, actors in compose.query(connected)] == [2]
+    soon(lambda: compose.exits("learner", "actor") == [0, 0, 0])
+    assert "training as rank 1 of 2" in compose("logs", "learner")
+    compose("cp", "learner:/runs/cartpole", tmp_path / "run")
+    assert json.loads((tmp_path / "run/summary.json").read_text())["mean_return"] >= 475
+
+
 def test_nothing_is_published_beyond_loopback_and_every_variable_is_a_flags():
     compose = Project("unused")
     assert "grafana" not in compose.services()

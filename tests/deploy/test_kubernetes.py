@@ -19,18 +19,25 @@ def built(tmp_path, overlay, *components):
     own["images"] = [{"name": "millpond", "newName": "registry.example/millpond"}]
     (tmp_path / "kustomization.yaml").write_text(yaml.safe_dump(own))
     (tmp_path / "all.yaml").write_text(text := output_of("kustomize", "build", tmp_path))
-    return {each["kind"]: each for each in yaml.safe_load_all(text)}
+    return {
+        each["kind"]: each for each in yaml.safe_load_all(text)
+    }  # The server's Service is last.
 
 
 def pods(resources):
     return [resources[kind]["spec"]["template"] for kind in ("StatefulSet", "Job", "Deployment")]
 
 
-@pytest.mark.parametrize("parts", [["base"], ["gpu"], ["gpu", "tls"]], ids=" with ".join)
+@pytest.mark.parametrize(
+    "parts",
+    [["base"], ["gpu"], ["gpu", "tls"], ["gpu", "tls", "ranks", "shards"]],
+    ids=" with ".join,
+)
 def test_the_manifests_validate_and_set_only_variables_that_exist(parts, tmp_path):
     resources = built(tmp_path, *parts)
     validator = Path(sys.executable).with_name("kubernetes-validate")
-    assert output_of(validator, "--strict", tmp_path / "all.yaml").count(" passed ") == 7
+    passed = output_of(validator, "--strict", tmp_path / "all.yaml").count(" passed ")
+    assert passed == 7 + ("ranks" in parts)
     assert set(re.findall(r"MILLPOND_\w+", (tmp_path / "all.yaml").read_text())) <= flag_variables()
     for pod in pods(resources):
         (container,) = pod["spec"]["containers"]

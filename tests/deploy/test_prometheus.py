@@ -37,9 +37,31 @@ def test_live_metrics_pass_promtool_and_hold_all_that_rules_dashboard_and_manual
     assert [n for n in names if all(f"`{n.removeprefix(p)}`" not in manual for p in prefixes)] == []
 
 
-def test_the_dashboard_uses_the_provisioned_data_source():
-    (source,) = yaml.safe_load((DEPLOY / "grafana/datasources/prometheus.yml").read_text())[
-        "datasources"
+def test_the_dashboard_takes_any_prometheus_data_source():
+    dashboard = yaml.safe_load((DEPLOY / "grafana/dashboards/millpond.json").read_text())
+    (variable,) = dashboard["templating"]["list"]
+    assert (variable["type"], variable["query"]) == ("datasource", "prometheus")
+    assert {each["datasource"]["uid"] for each in dashboard["panels"]} == {"${source}"}
+    assert variable["name"] == "source"
+
+
+def test_every_rule_and_panel_has_data_at_one_scrape_a_minute(tmp_path):
+    rules = [r for group in yaml.safe_load(RULES.read_text())["groups"] for r in group["rules"]]
+    recorded = {rule["record"]: rule["expr"] for rule in rules if "record" in rule}
+    queries = [*recorded.values(), *dashboard_queries()]
+    series = [
+        {"series": name + ('{reason="stale"}' if "dropped" in name else ""), "values": "1+60x20"}
+        for name in sorted(metrics_named_in(" ".join(queries)) - set(recorded))
     ]
-    panels = yaml.safe_load((DEPLOY / "grafana/dashboards/millpond.json").read_text())["panels"]
-    assert {panel["datasource"]["uid"] for panel in panels} == {source["uid"]}
+    one = [{"labels": "{}", "value": 1}]
+    checks = [
+        {"expr": f"count({query})", "eval_time": at, "exp_samples": one}
+        for query in queries
+        for at in ("10m", "10m31s", "10m59s")
+    ]
+    rate = [{"labels": "millpond:sample_rate", "value": 1}]
+    checks.append({"expr": "millpond:sample_rate", "eval_time": "10m", "exp_samples": rate})
+    case = {"interval": "1m", "input_series": series, "promql_expr_test": checks}
+    file = {"rule_files": [str(RULES)], "evaluation_interval": "1m", "tests": [case]}
+    (tmp_path / "test.yml").write_text(yaml.safe_dump(file))
+    assert "SUCCESS" in output_of("promtool", "test", "rules", tmp_path / "test.yml")

@@ -5,12 +5,12 @@ import os
 import re
 import signal
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 
 import millpond
 from millpond import WindowTable
+from processes import service_of
 from support import ROOT, eventually, lines_of, logged, run_command, scrape
 
 FAULTY = ROOT / "tests/plugins/faulty.py"
@@ -89,14 +89,6 @@ def test_a_second_learner_cannot_publish_over_a_live_one(serve, launch, tmp_path
     assert (code, "has another publisher, which is still live" in output) == (1, True)
     versions = [line["policy_version"] for line in lines_of(tmp_path / "a")]
     assert (versions, first.poll()) == (list(range(2, len(versions) + 2)), None)
-
-
-def service_of(train, command):
-    def children(pid):
-        return Path(f"/proc/{pid}/task/{pid}/children").read_text().split()
-
-    (nursery,) = children(train.pid)
-    return next(int(c) for c in children(nursery) if command in Path(f"/proc/{c}/comm").read_text())
 
 
 def test_train_restarts_killed_services_and_resumes_on_its_folder(launch, tmp_path):

@@ -6,9 +6,10 @@ import tomllib
 import pytest
 
 import millpond
-from millpond import ConfigError, sources
-from millpond.config import Config, parse_tables
-from millpond_replay.scorers.settings import ContactSettings, EventSettings
+from millpond import ConfigError
+from millpond.config import sources
+from millpond.config.config import Config, parse_tables
+from millpond_replay.tables.scorers.settings import ContactSettings, EventSettings
 from support import ROOT, run_command
 
 
@@ -18,7 +19,7 @@ def parse(*assignments, source="cartpole"):
 
 @pytest.mark.parametrize("preset", sources.presets())
 def test_a_resolved_config_reads_back_the_same(preset):
-    config = parse("learners.main.max_grad_norm=none", source=preset)
+    config = parse("learners.main.max_grad_norm=none", "env.id=Any-v0", source=preset)
     assert config.learners["main"].max_grad_norm is None
     assert Config.parse(tomllib.loads(config.to_toml())).to_toml() == config.to_toml()
 
@@ -78,7 +79,7 @@ def test_the_server_reads_only_its_own_sections():
     ],
 )
 def test_a_wrong_config_is_one_message_before_any_process(overrides, reason, tmp_path, monkeypatch):
-    monkeypatch.setattr("millpond.training.Supervisor", None)
+    monkeypatch.setattr("millpond.launch.training.Supervisor", None)
     with pytest.raises(ConfigError, match=reason) as refusal:
         millpond.train("cartpole", overrides=overrides, out=tmp_path / "run")
     assert "\n" not in str(refusal.value)
@@ -165,8 +166,9 @@ def test_the_manual_names_every_config_key_and_public_name():
     manual = "".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
     keys = set(millpond.__all__)
     for preset in sources.presets():
-        config = parse(source=preset)
+        config = parse("env.id=Any-v0", source=preset)
         parts = [config.run, config.env, config.actor, config.policy, config.server]
+        parts.append(config.evaluation)
         for part in (*parts, *config.tables.values(), *config.learners.values()):
             keys.update(part.to_section())
     keys.update(ContactSettings.model_fields, EventSettings.model_fields)

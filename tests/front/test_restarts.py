@@ -3,9 +3,10 @@
 import pytest
 
 import millpond
-from millpond import ConfigError, sources
-from millpond.config import Config
-from millpond.folders import run_folder_of
+from millpond import ConfigError
+from millpond.config import sources
+from millpond.config.config import Config
+from millpond.launch.folders import open_run_folder
 from millpond_learner.checkpoint import load_checkpoint
 from support import eventually, lines_of, logged, run_command
 
@@ -38,7 +39,7 @@ def test_a_stopped_and_then_killed_learner_goes_on_and_a_finished_one_stays_done
     assert [line["env_steps"] for line in lines] == list(range(2048, steps + 1, 2048))
     assert lines[-1]["wall_seconds"] > kept[-1]["wall_seconds"]
     # Both would be lower, had the weights or the optimiser started afresh.
-    assert millpond.load_policy(tmp_path).encoder.parts[0].moments.count >= steps
+    assert millpond.load_policy(tmp_path).encoder.parts[0].moments.count.min() >= steps
     moments = load_checkpoint(tmp_path / "checkpoint.safetensors")["algorithm"]["_optimizer"]
     assert moments["moments"][0][2] >= 16 * len(lines)
 
@@ -53,7 +54,7 @@ def test_a_stopped_and_then_killed_learner_goes_on_and_a_finished_one_stays_done
 def test_only_a_runs_length_and_hardware_may_change(tmp_path):
     def enter(**overrides):
         config = Config.parse(sources.read("cartpole", overrides))
-        with run_folder_of("learner", tmp_path, "cartpole", config):
+        with open_run_folder("learner", tmp_path, "cartpole", config):
             (tmp_path / "checkpoint.safetensors").touch()
 
     enter()

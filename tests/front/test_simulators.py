@@ -8,8 +8,10 @@ import pytest
 from PIL import Image
 
 import millpond
-from millpond import ConfigError, env_report, services
-from millpond_core.plugins import load_plugins
+from millpond import ConfigError
+from millpond.cli import env_report
+from millpond.launch import evaluation
+from millpond_core.system.plugins import load_plugins
 from support import GALLERY, PLUGIN, WALKERS, run_command
 
 load_plugins([WALKERS])
@@ -68,10 +70,10 @@ def test_a_library_is_trained_on_threads_evaluated_and_filmed(gallery, tmp_path)
     with Image.open(video) as image:
         assert (image.size, image.n_frames > 10) == ((160, 160), True)
     with pytest.raises(ConfigError, match="must end in one of"):
-        services.evaluate(tmp_path, 1, 0, True, tmp_path / "round.txt")
+        evaluation.evaluate(tmp_path, 1, 0, True, tmp_path / "round.txt")
     if shutil.which("ffmpeg"):
         millpond.make_vector("Gallery", 1, library=gallery).close()
-        services.evaluate(tmp_path, 1, 0, True, film := tmp_path / "round.mp4")
+        evaluation.evaluate(tmp_path, 1, 0, True, film := tmp_path / "round.mp4")
         subprocess.run(["ffmpeg", "-v", "error", "-i", film, "-f", "null", "-"], check=True)
 
 

@@ -74,7 +74,7 @@ def test_synchronous_runs_with_one_seed_give_identical_weights(tmp_path):
             out=tmp_path / name,
         )
         files.append(millpond.load_policy(tmp_path / name).state_dict())
-    assert files[0]["encoder.parts.0.moments.count"] == 20_480
+    assert files[0]["encoder.parts.0.moments.count"].tolist() == [20_480] * 4
     assert all(files[0][name].equal(files[1][name]) for name in files[0])
 
 
@@ -162,4 +162,4 @@ def test_an_installed_wheel_trains_outside_the_checkout(tmp_path):
     output = python(site / "bin/millpond", "train", "cartpole", "--steps=4096", **installed).stdout
     assert "after 4,096 steps" in output
     assert len(list(tmp_path.glob("runs/cartpole-*/policy.safetensors"))) == 1
-    assert list(site.glob("millpond_learner/__pycache__/ppo*"))
+    assert list(site.glob("millpond_learner/algorithms/__pycache__/ppo*"))

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import millpond
-from millpond.services import evaluate
+from millpond.launch.evaluation import evaluate
 from support import PLUGIN
 
 pytestmark = pytest.mark.learning

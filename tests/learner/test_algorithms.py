@@ -5,17 +5,17 @@ import torch
 from gymnasium import spaces
 
 from millpond import Batch, ConfigError
-from millpond_core.batch import PathInfo
+from millpond_core.data.batch import PathInfo
 from millpond_core.policies.base import make_policy
 from millpond_core.policies.settings import ActorCriticSettings
-from millpond_core.spaces import Spaces
-from millpond_learner.batches import minibatches
-from millpond_learner.impala import Impala
+from millpond_core.policies.spaces import Spaces
+from millpond_learner.algorithms.impala import Impala
+from millpond_learner.algorithms.ppo import PPO
+from millpond_learner.algorithms.reinforce import Reinforce
+from millpond_learner.maths.batches import minibatches
 from millpond_learner.optimizer import Optimizer
-from millpond_learner.ppo import PPO
-from millpond_learner.reinforce import Reinforce
-from millpond_learner.settings import GradientSettings, PPOSettings, ReinforceSettings
-from support import TORCH_DEVICES
+from millpond_learner.settings import OnPolicySettings, PPOSettings, ReinforceSettings
+from support import PATHS, TORCH_DEVICES
 
 
 def fresh_policy(**settings):
@@ -42,7 +42,7 @@ def chance_of_action_1(policy):
 def test_minibatches_are_shuffled_and_keep_a_short_last_one():
     batch = rewarding_action_1(fresh_policy(), size=10)
     batch = Batch({**batch, "hash": torch.arange(10).to(torch.uint64)}, batch.info)
-    parts = list(minibatches(batch, 4))
+    parts = [part for part, _ in minibatches(batch, 4)]
     order = torch.cat([part.info.version for part in parts])
     assert [len(part["obs"]) for part in parts] == [4, 4, 2]
     assert sorted(order.tolist()) == list(range(10)) != order.tolist()
@@ -56,7 +56,7 @@ def test_the_optimizer_is_torchs_adam_with_clipping_and_decay(limit, device):
     torch.manual_seed(0)
     ours = torch.nn.ModuleList([torch.nn.Conv2d(3, 4, 2), torch.nn.Linear(1, 1)]).to(device)
     theirs = copy.deepcopy(ours)
-    optimizer = Optimizer(ours, GradientSettings(learning_rate=0.1, max_grad_norm=limit))
+    optimizer = Optimizer(ours, OnPolicySettings(learning_rate=0.1, max_grad_norm=limit))
     reference = torch.optim.Adam(theirs.parameters(), eps=1e-5)
     for progress in (0, 0.25, 0.5):
         image = torch.randn(5, 4, 4, 3, device=device).permute(0, 3, 1, 2)  # channels last
@@ -73,7 +73,7 @@ def test_the_optimizer_is_torchs_adam_with_clipping_and_decay(limit, device):
 @pytest.mark.parametrize(("target_kl", "steps"), [(None, 12), (1e-9, 1)])
 def test_ppo_stops_early_past_the_kl_limit(target_kl, steps):
     policy = fresh_policy()
-    ppo = PPO(policy, PPOSettings(epochs=3, minibatch_size=30, target_kl=target_kl))
+    ppo = PPO(policy, PPOSettings(epochs=3, minibatch_size=30, target_kl=target_kl), PATHS)
     assert ppo.update(iter([rewarding_action_1(policy)]), 0)["gradient_steps"] == steps
     assert chance_of_action_1(policy) > 0.5
 
@@ -83,14 +83,14 @@ def test_a_recurrent_policy_is_refused_and_not_trained_without_its_state(kind):
     policy = fresh_policy()
     policy.initial_state = lambda lanes: torch.zeros(lanes, 8)
     with pytest.raises(ConfigError, match="recurrent state"):
-        kind(policy, kind.Settings())
+        kind(policy, kind.Settings(), PATHS)
 
 
 def test_the_entropy_bonus_holds_the_policy_near_uniform():
     chances = []
     for entropy_coef in (0, 100):
         policy = fresh_policy()
-        ppo = PPO(policy, PPOSettings(entropy_coef=entropy_coef, learning_rate=0.003))
+        ppo = PPO(policy, PPOSettings(entropy_coef=entropy_coef, learning_rate=0.003), PATHS)
         for _ in range(10):
             ppo.update(iter([rewarding_action_1(policy)]), 0)
         chances.append(chance_of_action_1(policy))
@@ -106,7 +106,7 @@ def test_a_masked_step_changes_no_weight(kind, settings):
     for censored_reward in (0.0, 1e6):
         policy = fresh_policy()
         batch = rewarding_action_1(policy, 2048, censored_reward)
-        kind(policy, settings).update(iter([batch]), 0)
+        kind(policy, settings, PATHS).update(iter([batch]), 0)
         weights.append(policy.state_dict())
     torch.testing.assert_close(*weights, rtol=0, atol=0)
 
@@ -114,10 +114,10 @@ def test_a_masked_step_changes_no_weight(kind, settings):
 @pytest.mark.parametrize("critic", [False, True])
 def test_reinforce_gathers_episodes_up_to_its_batch_size_and_learns(critic):
     policy = fresh_policy(critic=critic)
-    reinforce = Reinforce(policy, ReinforceSettings(batch_size=150, learning_rate=0.01))
+    reinforce = Reinforce(policy, ReinforceSettings(batch_size=150, learning_rate=0.01), PATHS)
     for _ in range(20):
         batches = iter([rewarding_action_1(policy) for _ in range(3)])
-        figures = reinforce.update(batches, 0)
+        metrics = reinforce.update(batches, 0)
         assert len(list(batches)) == 1
     assert chance_of_action_1(policy) > 0.8
-    assert ("value_loss" in figures) == critic
+    assert ("value_loss" in metrics) == critic

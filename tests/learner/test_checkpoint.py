@@ -7,10 +7,11 @@ from gymnasium import spaces
 from millpond import Algorithm, LearnerSettings, MillpondError
 from millpond_core.policies.base import make_policy
 from millpond_core.policies.settings import ActorCriticSettings
-from millpond_core.spaces import Spaces
+from millpond_core.policies.spaces import Spaces
+from millpond_learner.algorithms.ppo import PPO
 from millpond_learner.checkpoint import load_checkpoint, save_checkpoint
-from millpond_learner.ppo import PPO
 from millpond_learner.settings import PPOSettings
+from support import PATHS
 
 
 class OwnAlgorithm(Algorithm):
@@ -30,7 +31,7 @@ class OwnAlgorithm(Algorithm):
 
 class BuiltIn(PPO):
     def __init__(self, policy):
-        super().__init__(policy, PPOSettings())
+        super().__init__(policy, PPOSettings(), PATHS)
 
     def descend(self, loss):
         self._optimizer.step(loss)

@@ -5,9 +5,9 @@ import torch
 from torch import tensor
 
 from millpond import MillpondError
-from millpond_learner import losses
+from millpond_learner.maths import losses
 
-SHARE = losses.shares(tensor([True, True, True, True, False]))
+SHARE = losses.loss_weights(tensor([True, True, True, True, False]))
 
 
 def test_the_surrogate_clips_only_the_gains():
@@ -35,7 +35,7 @@ def test_policy_gradient_and_kl():
 def test_scaling_ignores_masked_steps():
     assert losses.standardized(tensor([1.0, 1, 5, 5, 99]), SHARE).tolist() == [-1, -1, 1, 1, 0]
     assert losses.unit_scaled(tensor([4.0, 0, 0, 0, 99]), SHARE).tolist() == [2, 0, 0, 0, 0]
-    assert losses.mean(tensor([3.0]), losses.shares(tensor([False]))) == 0
+    assert losses.mean(tensor([3.0]), losses.loss_weights(tensor([False]))) == 0
 
 
 def test_a_value_with_an_extra_axis_is_refused_and_not_broadcast():

@@ -9,14 +9,14 @@ from torch.distributions import Normal, TanhTransform, TransformedDistribution
 from millpond import ConfigError, WindowTable
 from millpond_core.policies.base import make_policy
 from millpond_core.policies.settings import QNetworkSettings, SquashedGaussianSettings
-from millpond_core.spaces import Spaces
-from millpond_learner.batches import single_steps
+from millpond_core.policies.spaces import Spaces
+from millpond_learner.algorithms.dqn import DQN
+from millpond_learner.algorithms.sac import SAC
+from millpond_learner.algorithms.world_model import WorldModel, dynamics_settings
 from millpond_learner.checkpoint import load_checkpoint, save_checkpoint
-from millpond_learner.dqn import DQN
-from millpond_learner.off_policy import n_step
-from millpond_learner.sac import SAC
+from millpond_learner.maths.batches import single_steps
+from millpond_learner.maths.n_step import n_step
 from millpond_learner.settings import DQNSettings, SACSettings, WorldModelSettings
-from millpond_learner.world_model import WorldModel
 from support import TORCH_DEVICES, chunk, lane
 
 OBS = spaces.Box(-9, 9, (1,))
@@ -50,7 +50,7 @@ def three_steps(**fields):
     ("fields", "reward", "discount", "next_obs"),
     [
         ({}, 1 + 1 + 1, 1 / 8, 4),
-        ({"terminated": lane(0, 1, 0)}, 1 + 1, 0, 3),
+        ({"terminated": lane(0, 1, 0)}, 1 + 1, 0, 1),  # No final observation is passed on.
         ({"truncated": lane(0, 1, 0), "next_obs": lane(2.0, 9.0, 4.0)[..., None]}, 2, 1 / 4, 9),
         ({"truncated": lane(0, 1, 0), "censored": lane(0, 1, 0)}, 1, 1 / 2, 2),
         ({"ticks": lane(2, 1, 3)}, 1 + 2 / 4 + 4 / 8, 1 / 64, 4),
@@ -59,25 +59,25 @@ def three_steps(**fields):
 )
 def test_n_step_returns_worked_by_hand(fields, reward, discount, next_obs):
     steps = n_step(three_steps(**fields), gamma=0.5)
-    found = steps.obs, steps.reward, steps.discount, steps.next_obs, steps.share
+    found = steps.obs, steps.reward, steps.discount, steps.next_obs, steps.loss_weight
     assert [each.item() for each in found] == [1, reward, discount, next_obs, 1]
 
 
-def test_a_window_that_starts_censored_has_no_share_of_the_loss():
+def test_a_window_that_starts_censored_has_no_weight_in_the_loss():
     batch = three_steps(truncated=lane(1, 0, 0), censored=lane(1, 0, 0))
-    assert n_step(batch, 0.5).share.item() == 0
+    assert n_step(batch, 0.5).loss_weight.item() == 0
 
 
 def test_dqn_chooses_by_the_online_network_and_values_by_the_target():
     policy = make_policy(QNetworkSettings(hidden=[]), Spaces(OBS, spaces.Discrete(2, start=5)))
     dqn = DQN(policy, DQNSettings(gamma=0.5))
-    with torch.no_grad():
-        for network, bias in ((policy, [2, 1, -1]), (dqn._target, [16, -8, 8])):
-            network.tower[0].weight.zero_()
-            network.tower[0].bias.copy_(torch.tensor(bias))
+    target = dqn.state_dict()["_target"]  # These tensors are the target network's own.
+    for weights, bias in ((policy.state_dict(), [2, 1, -1]), (target, [16, -8, 8])):
+        weights["tower.0.weight"].zero_()
+        weights["tower.0.bias"].copy_(torch.tensor(bias))
     # Online values are 3 and 1, the target's 8 and 24. So 3 + 8 / 8 is wanted, of a value of 1.
-    errors, figures = dqn.learn(three_steps())
-    assert (errors.tolist(), figures["value_loss"].item()) == ([3], 4.5)
+    errors, metrics = dqn.learn(three_steps())
+    assert (errors.tolist(), metrics["value_loss"].item()) == ([3], 4.5)
 
 
 def test_each_lane_explores_at_its_own_rate_and_evaluation_not_at_all():
@@ -116,7 +116,8 @@ def test_squashed_densities_are_torchs_and_actions_fill_their_bounds():
     torch.testing.assert_close(log_density, reference.log_prob(unit).sum(1), atol=2e-3, rtol=0)
     action = policy.act(obs, {})[0].detach()
     np.testing.assert_allclose([action.amin(0), action.amax(0)], [box.low, box.high], atol=0.2)
-    assert policy.to_unit(torch.tensor([[0.0, 5]])).tolist() == [[-1, 0.5]]
+    sac = SAC(policy, SACSettings())
+    assert sac.to_unit(torch.tensor([[0.0, 5]])).tolist() == [[-1, 0.5]]
     with pytest.raises(ConfigError, match="bounded Box"):
         make_policy(SquashedGaussianSettings(), Spaces(OBS, spaces.Box(-np.inf, 1, (1,))))
 
@@ -128,10 +129,10 @@ def test_sac_finds_a_bandits_best_action(device):
     columns = chunk(400, obs=obs, next_obs=obs, action=action, reward=reward, terminated=ends)
     batches = Drawing(columns, device)
     policy = make_policy(SquashedGaussianSettings(), Spaces(OBS, spaces.Box(0, 4, (1,)))).to(device)
-    figures = SAC(policy, SACSettings(gradient_steps=500, learning_rate=5e-3)).update(batches, 0)
+    metrics = SAC(policy, SACSettings(gradient_steps=500, learning_rate=5e-3)).update(batches, 0)
     best = policy.act(torch.ones(1, 1, device=device), {}, deterministic=True)[0]
     assert best.item() == pytest.approx(3, abs=0.3)
-    assert figures["temperature"] < 0.2  # its entropy starts above the target
+    assert metrics["temperature"] < 0.2  # its entropy starts above the target
 
 
 def test_sac_goes_on_from_a_checkpoint_as_if_it_had_not_stopped(tmp_path):
@@ -142,16 +143,16 @@ def test_sac_goes_on_from_a_checkpoint_as_if_it_had_not_stopped(tmp_path):
     save_checkpoint(first.state_dict(), tmp_path / "checkpoint")
     resumed = SAC(copy.deepcopy(policy), SACSettings())
     resumed.load_state_dict(load_checkpoint(tmp_path / "checkpoint"))
-    figures = []
+    metrics = []
     for each in (first, resumed):
         torch.manual_seed(0)
-        figures.append([{k: v.item() for k, v in each.learn(batch)[1].items()} for _ in range(2)])
-    assert figures[0] == figures[1]
+        metrics.append([{k: v.item() for k, v in each.learn(batch)[1].items()} for _ in range(2)])
+    assert metrics[0] == metrics[1]
 
 
 def world_model(batches, device="cpu", **keys):
     settings = WorldModelSettings(hidden=[32], **keys)
-    shape = WorldModel._own_model(settings, lambda: next(batches))
+    shape = dynamics_settings(settings, next(batches))
     model = make_policy(shape, Spaces(OBS, spaces.Box(-1, 1, (1,)))).to(device)
     return WorldModel(model, settings)
 
@@ -164,8 +165,8 @@ def test_the_world_models_loss_is_masked_normalised_and_of_its_own_rollout(skip,
     algorithm = world_model(batches, skip_ending_steps=skip)
     algorithm.policy.tower[-1].weight.data.zero_()  # so that it predicts no change
     algorithm.policy.states.variance.fill_(4)
-    errors, figures = algorithm.learn(batches.first_window())
-    assert errors.item() == figures["state_loss"].item() == pytest.approx(loss)
+    errors, metrics = algorithm.learn(batches.first_window())
+    assert errors.item() == metrics["state_loss"].item() == pytest.approx(loss)
 
 
 @pytest.mark.parametrize("device", TORCH_DEVICES)

@@ -1,18 +1,21 @@
 """Recurrent PPO on what a real actor's rollout of the example game sends through a real server."""
 
 import copy
+from pathlib import Path
 
 import pytest
 import torch
 
-from millpond import make_vector, sources
-from millpond.config import Config
+from millpond import make_vector
+from millpond.config import sources
+from millpond.config.config import Config
 from millpond_actor.driver import Driver
 from millpond_actor.rollout import Rollout
-from millpond_core.batch import real_steps
+from millpond_core.data.batch import real_steps
 from millpond_core.policies.base import make_policy
-from millpond_learner.batches import minibatches, single_steps
-from millpond_learner.ppo import PPO
+from millpond_learner.algorithms.ppo import PPO
+from millpond_learner.maths.batches import minibatches, single_steps
+from millpond_learner.optimizer import Optimizer
 from support import GALLERY, TORCH_DEVICES
 
 LANES, LENGTH = 16, 12
@@ -29,7 +32,7 @@ def collected(gallery, core):
         policy.actor[-1].weight.data *= 100  # or every output would be near zero, and so alike
         rollout = Rollout(Driver(vector, policy, torch.device("cpu"), seed=0))
         chunks = [rollout.collect(length) for length in (LENGTH, LENGTH - 3)]
-    return policy, config.learners["main"], chunks
+    return policy, config.job("main", Path()), chunks
 
 
 def served(client, chunks, options):
@@ -43,13 +46,13 @@ def served(client, chunks, options):
 @pytest.mark.parametrize("device", TORCH_DEVICES)
 @pytest.mark.parametrize("core", ["gru", "lstm"])
 def test_the_learner_scores_steps_as_the_actor_did(core, device, gallery, serve):
-    policy, settings, chunks = collected(gallery, core)
-    options = PPO(policy.to(device), settings).sample_options() | {"device": device}
+    policy, job, chunks = collected(gallery, core)
+    options = PPO(policy.to(device), job.learner, job.paths).sample_options() | {"device": device}
     batch = served(serve(), chunks, options)
     assert batch.info.first[1:].any()
     assert batch.info.state["hidden"].any()
     assert len(single_steps(batch).info.mask) == LANES * (2 * LENGTH - 3) > batch.info.mask.sum()
-    parts = list(minibatches(batch, 100))
+    parts = [part for part, _ in minibatches(batch, 100)]
     assert [part.info.mask.shape for part in parts] == [(LENGTH, 8)] * 4
     for part in (batch, *parts):
         evaluation = policy.evaluate(part)
@@ -58,20 +61,23 @@ def test_the_learner_scores_steps_as_the_actor_did(core, device, gallery, serve)
         assert evaluation.value.ne(0).equal(real_steps(part))
 
 
-def test_a_censored_steps_reward_changes_no_gradient(gallery, serve):
-    policy, settings, chunks = collected(gallery, "lstm")
+def test_a_censored_steps_reward_changes_no_gradient(gallery, serve, monkeypatch):
+    policy, job, chunks = collected(gallery, "lstm")
 
     def gradients(changed):
         edited = copy.deepcopy(chunks)
         for columns, _ in edited:
             columns["reward"][changed(columns)] += 1000
-        ppo, found = PPO(policy, settings), []
-        ppo._optimizer.step = lambda loss: found.append(
-            torch.autograd.grad(loss, list(policy.parameters()))
-        )
+        ppo = PPO(policy, job.learner, job.paths)
+        found = []
+
+        def record(optimizer, loss, used, weight):
+            found.append([optimizer._gradients[index].clone() for index in used])
+
+        monkeypatch.setattr(Optimizer, "apply", record)
         torch.manual_seed(0)
-        figures = ppo.update(iter([served(serve(), edited, ppo.sample_options())]), 0)
-        assert {"kl", "kl_kind", "kl_wait", "kl_shoot"} <= figures.keys()
+        metrics = ppo.update(iter([served(serve(), edited, ppo.sample_options())]), 0)
+        assert {"kl", "kl_kind", "kl_wait", "kl_shoot"} <= metrics.keys()
         return torch.cat([gradient.flatten() for step in found for gradient in step])
 
     assert sum(columns["censored"].sum() for columns, _ in chunks) > 3

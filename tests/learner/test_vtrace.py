@@ -3,14 +3,12 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-import torch
 
 from millpond import PathTable
-from millpond_learner.batches import single_steps
-from millpond_learner.impala import targets
-from millpond_learner.intake import Intake
-from millpond_learner.settings import ImpalaSettings, Paths
-from support import ROOT, chunk, lane
+from millpond_learner.algorithms.impala import targets
+from millpond_learner.maths.batches import single_steps
+from millpond_learner.settings import ImpalaSettings, PathParameters
+from support import ROOT
 
 CASES = json.loads((ROOT / "tests/cases/advantages.json").read_text())
 CRITIC = SimpleNamespace(value=lambda obs, state: obs)  # each observation is its own value
@@ -25,10 +23,10 @@ def vtrace_of(steps, ratio, gamma, lam, length=16, **clips):
     table = PathTable("paths", device="cpu")
     table.write(columns)
     batch = table.sample(length=length)
-    settings = ImpalaSettings(**clips)
-    settings._paths = Paths(gamma, lam, length)
     flat = single_steps(batch)
-    return [each.numpy() for each in targets(CRITIC, settings, batch, flat["obs"], flat["ratio"])]
+    paths = PathParameters(gamma, lam, length)
+    found = targets(CRITIC, ImpalaSettings(**clips), paths, batch, flat["obs"], flat["ratio"])
+    return [each.numpy() for each in found]
 
 
 def three_steps(terminated=(0, 0, 0), truncated=(0, 0, 0), next_value=(2, 3, 10)):
@@ -95,15 +93,3 @@ def test_it_is_the_papers_sum_over_later_steps(seed):
     steps |= {"terminated": terminated, "truncated": truncated}
     returns, _ = vtrace_of(steps, ratio, gamma, 1.0, rho_max=1.5, c_max=0.8)
     np.testing.assert_allclose(returns.reshape(shape), expected, atol=1e-4)
-
-
-def test_padding_is_neither_counted_nor_shown_to_the_normalisers(serve):
-    client, seen = serve(), []
-    with client.writer("paths") as writer:
-        writer.write(chunk(3, start=1, truncated=lane(0, 1, 0), censored=lane(0, 1, 0)))
-    policy = SimpleNamespace(observe=seen.append, return_moments=None)
-    intake = Intake(client, client.sample("paths", 8, length=8), policy, {})
-    assert next(intake)["id"].shape == (8, 1)
-    intake.close()
-    assert intake.steps == 3
-    assert seen[0]["id"].equal(torch.tensor([1, 2, 3]))

@@ -20,7 +20,8 @@ class Faulty(gymnasium.Env):
     action_space = spaces.Discrete(2)
 
     def __init__(self, folder):
-        self.folder, self.steps = Path(folder), 0
+        self.folder = Path(folder)
+        self.steps = 0
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
@@ -37,7 +38,7 @@ class Faulty(gymnasium.Env):
         if fault == ".segfault":
             ctypes.string_at(0)
         while fault == ".hang":
-            ctypes.PyDLL(None).sleep(1000)  # in C, with the GIL held
+            ctypes.PyDLL(None).sleep(1000)  # It sleeps in C, with the GIL held.
         return self.observe(), np.nan if fault == ".nan" else 1.0, False, False, {}
 
     def observe(self):

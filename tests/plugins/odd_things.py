@@ -23,7 +23,9 @@ class Counter(gymnasium.Env):
 
     def __init__(self, ending="truncated", reuse=False, freeze_at=None):
         self.freeze_at = freeze_at
-        self.ending, self.reuse, self.array = ending, reuse, np.zeros(1, np.float32)
+        self.ending = ending
+        self.reuse = reuse
+        self.array = np.zeros(1, np.float32)
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)

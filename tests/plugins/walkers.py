@@ -24,7 +24,10 @@ class Walker(gymnasium.Env):
     action_space = spaces.Discrete(3)
 
     def __init__(self, fault=None, diary=None, most=None, version="1", seeding="each"):
-        self.fault, self.diary, self.version, self.seeding = fault, diary, version, seeding
+        self.fault = fault
+        self.diary = diary
+        self.version = version
+        self.seeding = seeding
         if most is not None and len(list(Path(diary).glob("made*"))) >= most:
             raise OSError("no more licences")
         self.note("made")
@@ -43,7 +46,9 @@ class Walker(gymnasium.Env):
         return self.observe(), {}
 
     def step(self, action):
-        obs, reward, info = None, None, {}
+        obs = None
+        reward = None
+        info = {}
         if action == 2:
             match self.fault:
                 case "raise":
@@ -73,7 +78,7 @@ class Walker(gymnasium.Env):
         return {"place": self.place, "told": self.told, "random": random}
 
     def restore_state(self, state):
-        self.place = state["place"]  # so that a corrupt state is half applied
+        self.place = state["place"]  # This comes first, so a corrupt state is half applied.
         self.told = state["told"]
         if state["random"]:
             self.np_random.bit_generator.state = state["random"]

@@ -8,7 +8,6 @@ import pytest
 
 from millpond_actor.settings import ActorSettings, Assignment, EnvSettings
 from millpond_core.policies.settings import PolicySettings
-from millpond_core.proto import replay_pb2 as pb
 from support import PLUGIN, WEIGHTS, chunk, eventually, table_status
 
 
@@ -112,7 +111,7 @@ def test_a_frozen_actors_credit_goes_to_another_and_its_steps_are_still_kept(ser
     client = serve(max_lag=0, lease_seconds=1)
     env = EnvSettings(id="Counter", lanes=2, kwargs={"freeze_at": 2})
     job = Assignment(env, ActorSettings(chunk_length=4), PolicySettings(kind="tally"), ["paths"], 0)
-    client._connection.update_run(pb.Run(settings=job.to_json()))
+    client.announce(job.to_json())
     batches = client.sample("paths", 8, timeout=60)
     client.publish({})
     frozen = launch("actor", "--server", client.server.address, "--plugin", PLUGIN)

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 import torch
 
-from millpond import ChunkError, MillpondError
-from millpond_core.limits import Limits
+from millpond import ChunkError, ConfigError, MillpondError
+from millpond_core.system.limits import Limits
 from support import chunk, eventually, table_status
 
 WIDE = np.random.default_rng(0).random((4, 1, 100))
@@ -19,12 +19,13 @@ CHUNKS = {
 
 @pytest.mark.parametrize("told", [True, False], ids=["by the client", "by the server"])
 @pytest.mark.parametrize("setting", CHUNKS)
-def test_a_chunk_past_a_limit(setting, told, serve):
+def test_a_chunk_past_a_limit(setting, told, serve, monkeypatch):
     limit, columns = CHUNKS[setting]
     client = serve(server={setting: limit})
-    writer = client.writer("paths")
-    if not told:
-        writer._limits = Limits()
+    with monkeypatch.context() as patch:
+        if not told:  # The writer does not take in the limits that the server sends.
+            patch.setattr(Limits, "model_construct", lambda **sent: Limits())
+        writer = client.writer("paths")
     with pytest.raises(
         ChunkError if told else MillpondError, match=f"server.{setting} is {limit:,}"
     ):
@@ -38,9 +39,9 @@ def test_a_batch_or_a_policy_past_a_limit(serve):
     client = serve(server={"max_batch_size": 1000, "max_message_bytes": 2000})
     with client.writer("paths") as writer:
         writer.write(chunk(4))
-    with pytest.raises(MillpondError, match="1,001 steps or windows, but server.max_batch_size"):
+    with pytest.raises(ConfigError, match="1,001 steps or windows, but server.max_batch_size"):
         client.sample("paths", 1001)
-    with pytest.raises(MillpondError, match="batch would have .* server.max_message_bytes"):
+    with pytest.raises(ConfigError, match="batch would have .* server.max_message_bytes"):
         client.sample("paths", 1000)
     with pytest.raises(MillpondError, match="policy would have .* server.max_message_bytes"):
         client.publish({"w": torch.zeros(1000)})

@@ -34,7 +34,7 @@ def test_200_writers_are_all_served_and_none_starves(takes_credit, serve):
     with ThreadPoolExecutor(WRITERS) as pool:
         running = [pool.submit(write, number) for number in range(WRITERS)]
         try:
-            eventually(lambda: learner._connection.status(brief=True)["waiting_actors"] == WRITERS)
+            eventually(lambda: learner.totals()["waiting_actors"] == WRITERS)
             assert len(learner.status()["fleet"]) == WRITERS
             batches = learner.sample("paths", 80, timeout=60)
             while len(served) < WRITERS * ROUNDS * LENGTH:

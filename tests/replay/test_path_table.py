@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from millpond import ChunkError, ConfigError, Field, MillpondError, PathTable
-from support import DEVICES, chunk, lane
+from support import DEVICES, chunk, lane, store_of
 
 
 class ListModel:
@@ -79,8 +79,7 @@ def test_storage_is_used_again_and_does_not_grow():
     for _ in range(200):
         table.write(chunk(8, 4, obs=obs, next_obs=obs + 1), state=np.zeros((4, 2)))
         table.sample(32)
-    storage = table._store.storage
-    assert max(storage._pool.used, storage._pairs[0]._pool.used, storage._states.used) <= 65
+    assert store_of(table).peak_rows <= 64
 
 
 def test_sequences_are_time_major_padded_and_carry_state():

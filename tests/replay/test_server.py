@@ -9,8 +9,7 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
 )
 
 from millpond import Client, ConfigError, MillpondError, PathTable, Server
-from millpond_core.proto import replay_pb2 as pb
-from support import WEIGHTS, chunk, lane, scrape
+from support import WEIGHTS, chunk, lane, scrape, store_of
 
 
 def channel_to(server):
@@ -67,7 +66,8 @@ def test_the_mean_return_is_of_the_last_100_episodes_and_of_raw_rewards(serve):
 
 def test_status_health_and_metrics_answer_while_table_work_is_stuck(serve, monkeypatch):
     table, entered, release = PathTable("paths"), threading.Event(), threading.Event()
-    client, insert = serve(table), table._store.insert
+    store = store_of(table)
+    client, insert = serve(table), store.insert
     writer = client.writer("paths")
     writer.write(chunk(1))
 
@@ -76,7 +76,7 @@ def test_status_health_and_metrics_answer_while_table_work_is_stuck(serve, monke
         release.wait(120)
         insert(*arguments)
 
-    monkeypatch.setattr(table._store, "insert", stuck)
+    monkeypatch.setattr(store, "insert", stuck)
     writer.write(chunk(1))
     try:
         assert entered.wait(30)
@@ -90,11 +90,12 @@ def test_status_health_and_metrics_answer_while_table_work_is_stuck(serve, monke
 
 def test_a_fault_in_table_work_ends_only_the_stream_that_met_it(serve, monkeypatch):
     table = PathTable("paths")
+    store = store_of(table)
     client = serve(table)
     with client.writer("paths") as writer:
         writer.write(chunk(2))
     with monkeypatch.context() as patch:
-        patch.setattr(table._store, "gather", lambda *_: 1 / 0)
+        patch.setattr(store, "gather", lambda *_: 1 / 0)
         with pytest.raises(MillpondError, match="ZeroDivisionError"):
             next(client.sample("paths", 2))
     assert next(client.sample("paths", 2))["id"].tolist() == [0, 1]
@@ -123,10 +124,10 @@ def test_listening_beyond_loopback_needs_a_token():
 
 
 def test_the_run_keeps_its_first_spaces_and_seeds_are_never_shared(serve):
-    connection = serve()._connection
-    assert [connection.reserve_seeds(count) for count in (64, 3, 1)] == [0, 64, 67]
+    client = serve()
+    assert [client.reserve_seeds(count) for count in (64, 3, 1)] == [0, 64, 67]
     for _ in range(2):
-        connection.update_run(pb.Run(spaces=b"a"))
+        client.report_environment(b"a")
     with pytest.raises(MillpondError, match="not that of the run"):
-        connection.update_run(pb.Run(spaces=b"b"))
-    assert connection.wait_for_run(lambda run: run.spaces).spaces == b"a"
+        client.report_environment(b"b")
+    assert client.wait_for_environment().spaces == b"a"

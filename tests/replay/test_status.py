@@ -2,15 +2,13 @@
 
 import os
 import socket
-from types import SimpleNamespace
 
 import pytest
 
 from millpond import MillpondError
-from millpond.status_view import show_status
+from millpond.cli.status_view import show_status
 from millpond_core.proto import replay_pb2 as pb
-from millpond_replay import status as status_module
-from millpond_replay.status import bottleneck
+from millpond_replay.monitor.status import bottleneck
 from support import WEIGHTS, chunk, eventually, scrape, table_status
 
 
@@ -39,26 +37,6 @@ def test_each_writer_is_in_the_status_and_the_metrics_until_it_leaves(serve):
 def test_a_name_that_could_not_be_shown_is_refused(serve, name):
     with pytest.raises(MillpondError, match="100 printable characters"):
         serve().writer("paths", name=name)
-
-
-def test_rates_are_of_the_last_ten_seconds(serve, monkeypatch):
-    async def by_hand(monitor):
-        pass
-
-    clock = SimpleNamespace(now=0.0, monotonic=lambda: clock.now)
-    monkeypatch.setattr(status_module, "time", clock)
-    monkeypatch.setattr(status_module.Monitor, "keep_history", by_hand)
-    client = serve()
-    monitor, batches = client.server._monitor, client.sample("paths", 3)
-    with client.writer("paths") as writer:
-        for steps in [100] * 5 + [7] * 10:
-            monitor.remember()
-            writer.write(chunk(steps))
-            writer.flush()
-            next(batches)
-            clock.now += 1
-    table = table_status(client)
-    assert (table["insert_rate"], table["sample_rate"]) == (7, 3)
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,8 @@ import pytest
 import torch
 
 from millpond import Client, ConfigError, MillpondError, PathTable, Server, WindowTable
-from millpond_replay.snapshots import frames
+from millpond_core.client.run import RunClient
+from millpond_replay.tables import frames
 from numbered import LANE, Numbered, every_id, stored_windows, whole_lengths
 from support import DEVICES, WEIGHTS, eventually, table_status
 
@@ -20,7 +21,7 @@ SCORED = {"scorer": "events", "keep_prob": 1}
 def serving(folder, *tables, **settings):
     with (
         Server(tables, "127.0.0.1:0", out=folder, **settings) as server,
-        Client(server.address) as client,
+        RunClient(server.address) as client,
     ):
         yield client
 
@@ -96,14 +97,14 @@ def test_the_policy_the_seeds_and_the_limiter_come_back(tmp_path):
 
     with serving(tmp_path, made()) as client:
         assert [client.publish(WEIGHTS), client.publish({"w": torch.ones(1)})] == [1, 2]
-        assert client._connection.reserve_seeds(10) == 0
+        assert client.reserve_seeds(10) == 0
         with client.writer("windows") as writer:
             writer.write(Numbered(2).chunk(18))
         with client.sample("windows", 8) as batches:
             next(batches)
     with serving(tmp_path, made()) as client:
         assert next(client.watch()) == (2, {"w": torch.ones(1)})
-        assert client._connection.reserve_seeds(1) == 10
+        assert client.reserve_seeds(1) == 10
         # With no writer: 16 draws were earned and 8 are tolerated, of which 8 have been made.
         batches = client.sample("windows", 8, timeout=0.2)
         assert [len(next(batches)["id"]) for _ in range(2)] == [8, 8]
@@ -113,7 +114,7 @@ def test_the_policy_the_seeds_and_the_limiter_come_back(tmp_path):
 
 
 def test_writers_and_samplers_go_on_while_a_wrapping_ring_is_copied(tmp_path, monkeypatch):
-    monkeypatch.setattr(frames, "SLAB_BYTES", 500)
+    monkeypatch.setattr(frames, "FRAME_BYTES", 500)
     source, stop = Numbered(4), threading.Event()
     with serving(tmp_path, windows(capacity=2000)) as client, ThreadPoolExecutor() as pool:
 

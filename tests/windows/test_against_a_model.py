@@ -1,14 +1,14 @@
 """The ring against plain lists, and its draws against the stated probabilities."""
 
-import math
 from collections import Counter
 
 import numpy as np
 import pytest
 import torch
 
-from millpond import WindowTable
-from support import DEVICES, chunk
+from millpond import ChunkError, WindowTable
+from support import DEVICES, chunk, store_of
+from window_model import fits
 
 
 class Model:
@@ -18,10 +18,15 @@ class Model:
         self.capacity, self.window, self.count = capacity, window, 0
         self.closed, self.open = [], {}
 
+    def numbered(self, columns):
+        """Returns the chunk with the ids that its steps will have, if it is the next one taken."""
+        taken_so_far = np.cumsum(~columns["skip"]).reshape(columns["skip"].shape)
+        return columns | {"id": self.count + taken_so_far - 1}
+
     def write(self, writer, columns):
         for t, b in np.ndindex(columns["skip"].shape):
             if not columns["skip"][t, b]:
-                columns["id"][t, b], self.count = self.count, self.count + 1
+                self.count += 1
                 step = {name: column[t, b].tolist() for name, column in columns.items()}
                 self.open.setdefault((writer, b), []).append(step)
                 if step["terminated"] or step["truncated"]:
@@ -44,7 +49,7 @@ def random_chunk(rng, obs):
     seen = np.concatenate([obs[None], rng.integers(1, 99, (*shape, 2))])
     obs[:] = seen[-1]
     following = np.where(rng.random((*shape, 1)) < 0.2, -seen[1:], seen[1:])
-    columns = {"id": np.zeros(shape, np.int64), "skip": rng.random(shape) < 0.15, **ends}
+    columns = {"skip": rng.random(shape) < 0.15, **ends}
     return columns | {"obs": seen[:-1], "next_obs": following}
 
 
@@ -74,18 +79,16 @@ def random_run(seed, device, **settings):
                 each.end_writer(writer)
         else:
             obs = writers.setdefault(writer, np.ones((rng.integers(1, 6), 2), np.int64))
-            model.write(writer, columns := random_chunk(rng, obs))
-            table.write(columns, writer=writer)
+            try:
+                columns = model.numbered(random_chunk(rng, obs))
+                table.write(columns, writer=writer)
+                model.write(writer, columns)
+            except ChunkError:
+                # The only writer that may be refused is one that crowds the table.
+                assert (window - 1) * sum(map(len, writers.values())) >= capacity
+                del writers[writer]
         if model.count:
             yield table, model.windows(), window
-
-
-def fits(counts, probabilities):
-    """Pearson's chi-square, below its 99.99th percentile (by Wilson and Hilferty's cube root)."""
-    assert counts.keys() == probabilities.keys()
-    total, freedom = counts.total(), len(probabilities) - 1
-    statistic = sum((counts[k] - total * p) ** 2 / (total * p) for k, p in probabilities.items())
-    return statistic < freedom * (1 - 2 / 9 / freedom + 3.72 * math.sqrt(2 / 9 / freedom)) ** 3
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -95,8 +98,7 @@ def test_the_windows_are_always_the_models(seed, device):
         assert sorted(check(table.top_priorities(1000), windows, window)) == sorted(windows)
         if windows:
             check(table.sample(8), windows, window)
-    following = table._store.contents.ring._following["next_obs",]
-    assert following._pool.used <= 3 * len(table)
+    assert store_of(table).peak_next_rows < 3 * len(table)
 
 
 @pytest.mark.parametrize("device", DEVICES)

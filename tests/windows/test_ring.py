@@ -3,8 +3,8 @@ import pytest
 import torch
 
 from millpond import ChunkError, ConfigError, Field, MillpondError, WindowTable
-from millpond_core.arrays import DTYPES, to_numpy
-from support import DEVICES, chunk, lane
+from millpond_core.data.arrays import DTYPES, to_numpy
+from support import DEVICES, chunk, lane, store_of
 
 
 def by_id(table):
@@ -52,7 +52,7 @@ def test_4096_lanes_a_step_at_a_time_keep_each_observation_once(device):
     assert batch.info.mask.all()
     assert (batch["id"].diff() == lanes).all()
     assert batch["next_obs"].equal(batch["id"] + lanes)
-    assert table._store.contents.ring._following["next_obs",]._pool.used == lanes + 1
+    assert store_of(table).peak_next_rows == lanes
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -146,7 +146,7 @@ def test_a_seed_fixes_the_draws_and_listing_does_not_move_them():
 def test_a_table_too_large_for_its_device_is_refused_with_the_bytes_needed():
     flags = {name: Field("bool") for name in ("terminated", "truncated")}
     # A step is 1,000 bytes, 2 of flags, 4 of link and 9 of index.
-    with pytest.raises(ConfigError, match="needs 1,015,000,000,000,000 bytes"):
+    with pytest.raises(ConfigError, match="needs 1,024,000,000,000,000 bytes"):
         WindowTable(
             "w", 10**12, spec={"x": Field("uint8", [1000]), **flags}, device="cpu", compress=None
         )

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from millpond import Batch, ChunkError, ConfigError, Scorer, WindowTable
-from millpond_core.selector import select
-from millpond_replay.scorers.base import make_scorer
-from support import DEVICES, ROOT, chunk, lane
+from millpond_core.tensors.selector import select
+from millpond_replay.tables.scorers.base import make_scorer
+from support import DEVICES, ROOT, chunk, lane, store_of
 
 CASES = json.loads((ROOT / "tests/cases/contact_events.json").read_text())
 CONTACT = {"kind": "contact", "contacts": "contact", "forces": "force", "vertical_speed": "speed"}
@@ -46,10 +46,8 @@ def test_every_worked_contact_case_through_a_table():
         table.write(chunk(6, terminated=lane(*case["ended"]), **columns))
         batch = table.sample(200, shares={"rare": 1})
         archived = batch["id"][batch.info.source == 2, 0]
-        assert (table._store.contents.index.ranks[1], 0 in archived) == (
-            case["score"],
-            case["rare"],
-        )
+        _, steps, *_ = store_of(table).save(final=True)
+        assert (steps.arrays["rank",][0], 0 in archived) == (case["score"], case["rare"])
 
 
 @pytest.mark.parametrize(
@@ -141,8 +139,8 @@ def test_an_archive_holds_each_marked_window_once_and_outlives_the_ring(device):
     for start in range(0, 550, 10):
         table.write(chunk(10, start=start))
     assert scorer.seen == [0, 0, *range(548)]  # after its trial on zeros
-    archives = table._store.contents.archives
-    assert (archives["rare"].held, archives["success"].held) == (6, 1)
+    fills = store_of(table).status()["archive_fill_ratio"]
+    assert fills == {"rare": 6 / 50_000, "success": 1 / 50_000}
     batch = table.sample(803)
     assert batch.info.source.bincount().tolist() == [403, 200, 100, 100]
     rare = from_source(batch, "rare")
@@ -158,7 +156,8 @@ def test_an_archive_holds_each_marked_window_once_and_outlives_the_ring(device):
 def test_archives_keep_by_chance_and_overwrite_their_oldest():
     table = WindowTable("w", 20_000, scorer="events", seed=0)
     table.write(chunk(20_000))
-    assert 320 < table._store.contents.archives["rare"].held < 480  # 400, and 4 deviations
+    archived = store_of(table).status()["archive_fill_ratio"]["rare"] * 100_000
+    assert 320 < archived < 480  # 400, and 4 deviations
     table = WindowTable("w", 100, scorer="events", keep_prob=1, archive_capacity=4)
     for start, length in ((0, 9), (9, 2)):
         table.write(chunk(length, start=start))
@@ -201,4 +200,5 @@ def test_a_scorer_that_fails_later_loses_no_steps(caplog):
     table = WindowTable("w", 50, scorer=ById(fails_at=3))
     table.write(chunk(8))
     assert "the wheel came off" in caplog.text
-    assert (table._store.contents.unscored, len(table.top_priorities(99)["id"])) == (8, 8)
+    unscored = store_of(table).status()["unscored_windows"]
+    assert (unscored, len(table.top_priorities(99)["id"])) == (8, 8)

@@ -1,9 +1,11 @@
 """Window tables behind a real server."""
 
 import json
+import zlib
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
+import grpc
 import numpy as np
 import pytest
 
@@ -17,6 +19,7 @@ from millpond import (
     WindowTable,
 )
 from millpond_core.proto import replay_pb2 as pb
+from millpond_core.proto.replay_pb2_grpc import ReplayStub
 from support import WEIGHTS, chunk, eventually, scrape, table_status
 
 
@@ -173,9 +176,12 @@ def test_bad_priorities_are_refused_by_the_client_and_by_the_server(serve):
     with pytest.raises(MillpondError, match="priority 0 is nan"):
         batches.update_priorities(key, [np.nan])
     raw = {"keys": key.tobytes(), "priorities": np.float32(-1).tobytes()}
-    batches._stream.send(pb.SampleRequest(update=raw))
-    with pytest.raises(MillpondError, match="priority 0 is -1"):
-        list(batches)
+    messages = [pb.SampleRequest(open={"table": "w", "size": 1}), pb.SampleRequest(update=raw)]
+    with (
+        grpc.insecure_channel(client.server.address, [("grpc.enable_http_proxy", 0)]) as channel,
+        pytest.raises(grpc.RpcError, match="priority 0 is -1"),
+    ):
+        list(ReplayStub(channel).Sample(iter(messages), timeout=60))
     assert client.top_priorities("w", 4).info.priority.tolist() == [1] * 4
 
 
@@ -204,7 +210,8 @@ def test_no_start_of_a_server_gives_out_a_key_again(tmp_path):
     # The last two came in at the highest priority so far.
     assert (len(keys), top.priority.tolist()) == (6, [7] * 6)
     assert len({key >> 46 for key in keys}) == 3
-    assert json.loads((tmp_path / "replay-ledger.json").read_text())["epoch"] == keys[-1] >> 46
+    epoch = json.loads((tmp_path / "replay-ledger.json").read_text())["epoch"]
+    assert (epoch - 1 + zlib.crc32(b"w")) % 2047 + 1 == keys[-1] >> 46
     (tmp_path / "replay-ledger.json").write_text("{")
     with pytest.raises(ConfigError, match="replay-ledger.json"):
         Server([kept], "127.0.0.1:0", out=tmp_path)

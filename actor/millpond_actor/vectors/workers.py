@@ -1,4 +1,4 @@
-"""Where a group of lanes runs: in the caller's thread, in a thread of its own, or in a process."""
+"""Workers, which step a group of lanes in the caller's thread, in another, or in a process."""
 
 import os
 import queue
@@ -6,21 +6,26 @@ import socket
 import subprocess
 import sys
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing.connection import Connection
-from typing import Any, Protocol, TypeAlias
+from typing import Any, Protocol
 
 import cloudpickle
 
-from millpond_actor.vectors.board import Board
-from millpond_actor.vectors.lanes import Failure, Group, Lane
-from millpond_core import plugins
+from millpond_actor.vectors.failure import Failure
+from millpond_actor.vectors.lanes import Arguments, Lane, LaneGroup
+from millpond_actor.vectors.shared_arrays import SharedArrays
 from millpond_core.errors import how_it_ended
-from millpond_core.spaces import Spaces
+from millpond_core.policies.spaces import Spaces
+from millpond_core.system import plugins
 
-Arguments: TypeAlias = Mapping[int, tuple[Any, ...]]
 CLOSE_SECONDS = 5.0
+"""How long workers get to close their lanes."""
+
+_POLL_SECONDS = 0.5
+
+# A worker process takes its parent's sys.path before it imports anything of Millpond's.
 _BOOT = """
 import sys
 from multiprocessing.connection import Connection
@@ -32,27 +37,38 @@ serve(pipe, int(sys.argv[2]))
 
 
 class Worker(Protocol):
-    """Each `send` is answered by one `receive`."""
+    """Holds a `LaneGroup`. Each `send` must be followed by one `receive`."""
 
-    def send(self, method: str, arguments: Arguments) -> None: ...
-    def receive(self) -> dict[int, Any]: ...
-    def attach(self, board: Board, spaces: Spaces) -> None: ...
-    def stop(self) -> None: ...
-    def join(self, seconds: float) -> None: ...
+    def send(self, method: str, arguments: Arguments) -> None:
+        """Asks for a `LaneGroup.call`, without waiting for it."""
+
+    def receive(self) -> dict[int, Any]:
+        """Waits for that call, and returns each lane's result or `Failure`."""
+
+    def attach(self, arrays: SharedArrays, spaces: Spaces) -> None:
+        """Gives the lanes their rows of the shared arrays."""
+
+    def stop(self) -> None:
+        """Asks the worker to close its lanes and end."""
+
+    def join(self, seconds: float) -> None:
+        """Waits that long at most for it to end. A process that has not ended is killed."""
 
 
 class InlineWorker:
-    def __init__(self, make: Callable[[], Lane]) -> None:
-        self._group = Group(make)
+    """Steps its lanes in the caller's thread, during `receive`, while the other workers run."""
+
+    def __init__(self, make_lane: Callable[[], Lane]) -> None:
+        self._group = LaneGroup(make_lane)
 
     def send(self, method: str, arguments: Arguments) -> None:
-        self._asked = method, arguments
+        self._request = method, arguments
 
     def receive(self) -> dict[int, Any]:
-        return self._group.call(*self._asked)
+        return self._group.call(*self._request)
 
-    def attach(self, board: Board, spaces: Spaces) -> None:
-        self._group.attach(board)
+    def attach(self, arrays: SharedArrays, spaces: Spaces) -> None:
+        self._group.attach(arrays)
 
     def stop(self) -> None:
         self._group.close()
@@ -62,10 +78,10 @@ class InlineWorker:
 
 
 class ThreadWorker(InlineWorker):
-    """Its lanes are made, stepped and closed on the one thread, as graphics contexts need."""
+    """Makes, steps and closes its lanes on one thread of its own, as graphics contexts need."""
 
-    def __init__(self, make: Callable[[], Lane]) -> None:
-        super().__init__(make)
+    def __init__(self, make_lane: Callable[[], Lane]) -> None:
+        super().__init__(make_lane)
         self._calls: queue.SimpleQueue[tuple[str, Arguments] | None] = queue.SimpleQueue()
         self._answers: queue.SimpleQueue[dict[int, Any]] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._serve, name="millpond-lanes", daemon=True)
@@ -85,50 +101,57 @@ class ThreadWorker(InlineWorker):
 
     def _serve(self) -> None:
         while call := self._calls.get():
+            method, arguments = call
             try:
-                self._answers.put(self._group.call(*call))
-            except BaseException as error:  # or the caller would wait for ever
-                self._answers.put(dict.fromkeys(call[1], Failure.of(error)))
+                self._answers.put(self._group.call(method, arguments))
+            except BaseException as error:  # Without an answer, the caller would wait for ever.
+                self._answers.put(dict.fromkeys(arguments, Failure.of(error)))
         self._group.close()
 
 
 class ProcessWorker:
-    """A fresh interpreter, since a child forked beside a gRPC channel hangs. The board is in the
-    file `memory`; all else is pickled, over a socket pair that no other process has.
+    """Steps its lanes in another process, which runs `worker_process.serve`.
+
+    That is a fresh interpreter, because a child that is forked beside a gRPC channel hangs. The
+    shared arrays are in the file whose descriptor is `memory`. All else is pickled, and goes over a
+    socket pair that no other process has. `seed` is for the process's global random generators.
     """
 
-    def __init__(self, make: Callable[[], Lane], memory: int) -> None:
+    def __init__(self, make_lane: Callable[[], Lane], memory: int, seed: int | None) -> None:
         ours, theirs = socket.socketpair()
-        self._pipe, self._asked = Connection(ours.detach()), list[int]()
+        self._pipe = Connection(ours.detach())
+        self._asked_lanes: list[int] = []
         with theirs:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-c", _BOOT, str(theirs.fileno()), str(memory)],
-                stdin=subprocess.PIPE,  # it leaves when this closes, even from a step that hangs
+                # The process exits when its stdin closes, even from a step that hangs.
+                stdin=subprocess.PIPE,
                 pass_fds=(theirs.fileno(), memory),
             )
         self._post([os.path.abspath(entry) for entry in sys.path])  # noqa: PTH100
-        self._post((plugins.loaded, cloudpickle.dumps(make)))
+        self._post((plugins.loaded, cloudpickle.dumps(make_lane), seed))
 
     def send(self, method: str, arguments: Arguments) -> None:
-        self._asked = list(arguments)
+        self._asked_lanes = list(arguments)
         self._post((method, arguments))
 
     def receive(self) -> dict[int, Any]:
         try:
-            # A helper that the simulator started may hold the far end open.
-            while not self._pipe.poll(0.5):
+            # A child of the simulator may hold the socket open after the worker has died.
+            while not self._pipe.poll(_POLL_SECONDS):
                 if self._process.poll() is not None:
                     raise EOFError
             results: dict[int, Any] = self._pipe.recv()
         except (EOFError, OSError):
             self.join(CLOSE_SECONDS)
-            how, lanes = how_it_ended(self._process.returncode), self._asked
+            how = how_it_ended(self._process.returncode)
+            lanes = self._asked_lanes
             summary = f"the process of lanes {lanes[0]} to {lanes[-1]} {how}"
             return dict.fromkeys(lanes, Failure(summary))
         return results
 
-    def attach(self, board: Board, spaces: Spaces) -> None:
-        self._post(("attach", (spaces.to_json(), len(board.outcomes))))
+    def attach(self, arrays: SharedArrays, spaces: Spaces) -> None:
+        self._post(("attach", (spaces.to_json(), len(arrays.outcomes))))
 
     def stop(self) -> None:
         self._pipe.close()
@@ -142,5 +165,5 @@ class ProcessWorker:
             self._process.stdin.close()
 
     def _post(self, message: object) -> None:
-        with suppress(OSError):  # `receive` says what became of it
+        with suppress(OSError):  # If the process has died, `receive` reports it.
             self._pipe.send_bytes(cloudpickle.dumps(message))

@@ -1,1 +1,1 @@
-"""The synchronous client. Only `connection` and `handshake` can be imported without torch."""
+"""The synchronous client. It imports torch only once it is asked for tensors."""

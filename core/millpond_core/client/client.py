@@ -1,119 +1,198 @@
 """The client: writers, samplers and policies over one connection."""
 
+import math
 import os
 import socket
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
-from numbers import Integral
+from functools import partial
+from itertools import chain
+from numbers import Integral, Real
 from pathlib import Path
 from types import TracebackType
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
-import grpc
-import torch
-
-from millpond_core import codec
-from millpond_core.access import ClientAccess
-from millpond_core.address import DEFAULT_ADDRESS
-from millpond_core.arrays import resolve_device
-from millpond_core.batch import Batch
-from millpond_core.client.connection import Connection, Outage
-from millpond_core.client.publisher import Publisher
+from millpond_core.client import table_calls
+from millpond_core.client.connection import Connection, check_timeouts
+from millpond_core.client.frameworks import AS_IT_CAME, Delivery, dump_weights, framework_named
+from millpond_core.client.mixed_sampler import MixedSampler, split_size
+from millpond_core.client.publisher import Publisher, SharedPublisher
 from millpond_core.client.sampler import Sampler
+from millpond_core.client.stream import Relocate
+from millpond_core.client.table_sampler import TableSampler
+from millpond_core.client.watcher import TimedWatcher, Versions, versions_of
 from millpond_core.client.writer import PolicyVersion, Writer
-from millpond_core.errors import ConfigError, MillpondError
-from millpond_core.limits import check_size
-from millpond_core.pieces import Joiner
+from millpond_core.data.batch import Batch, FlatBatch
+from millpond_core.data.description import Description
+from millpond_core.data.episodes import episodes_in
+from millpond_core.errors import ConfigError, MillpondError, check_name
 from millpond_core.proto import replay_pb2 as pb
-from millpond_core.settings import MAIN
-from millpond_core.weights import dump_weights, load_weights
+from millpond_core.system.access import ClientAccess
+from millpond_core.system.address import DEFAULT_ADDRESS, split_addresses
+from millpond_core.system.limits import check_size
+from millpond_core.system.run_info import RunInfo
+from millpond_core.system.settings import DEFAULT_CHUNK_LENGTH, DEFAULT_PREFETCH, MAIN
+
+if TYPE_CHECKING:
+    import torch
+
+    from millpond_core.client.shards.shard_set import ShardSet
 
 
 class Client:
-    """A connection to a replay server, which it waits `connect_timeout` seconds for.
+    """A connection to a replay server. If it loses the server, it reconnects and goes on.
 
-    If it loses the server it reconnects and goes on, for up to `reconnect_timeout` seconds.
+    Threads may share a client, each with its own writers and samplers. For another process, pickle
+    it: the copy, which has the token, makes a connection of its own. Start that process by "spawn",
+    because a child forked beside a live connection hangs.
 
-    `tls_ca` turns TLS on: it is a PEM file of the certificates to trust. The server's must be for
-    the host in `address`, or else for `tls_name`.
+    Args:
+        address: The server's HOST:PORT. Or those of all the shards, in their order, as a list or
+            with commas between them.
+        token: The server's token, if it has one.
+        tls_ca: A PEM file of the certificates to trust. Giving it turns TLS on.
+        tls_name: The name in the server's certificate, if that is not the host in `address`.
+        connect_timeout: How many seconds to wait for the server at first.
+        reconnect_timeout: How many seconds to keep trying after the connection breaks. Any method
+            raises `ServerUnavailableError` after that.
+        framework: With "numpy", batches and weights are NumPy arrays, and torch is not imported.
 
-    Threads may share a client, each with its own writers and samplers. Processes may not: start
-    them by "spawn", because a child forked beside a live connection hangs.
+    Raises:
+        ConfigError: The address, the token or the TLS settings are wrong.
+        ServerUnavailableError: No server answered within `connect_timeout`.
     """
 
     def __init__(
         self,
-        address: str = DEFAULT_ADDRESS,
+        address: str | Sequence[str] = DEFAULT_ADDRESS,
         *,
         token: str | None = None,
         tls_ca: str | Path | None = None,
         tls_name: str | None = None,
         connect_timeout: float = 30.0,
         reconnect_timeout: float = 60.0,
+        framework: Literal["torch", "numpy"] = "torch",
     ) -> None:
-        self._connection = Connection(
-            address, ClientAccess(token, tls_ca, tls_name), connect_timeout, reconnect_timeout
+        self._framework = framework_named(framework)
+        self._make_a_copy = partial(
+            type(self),
+            address,
+            token=token,
+            tls_ca=tls_ca and Path(tls_ca).absolute(),
+            tls_name=tls_name,
+            connect_timeout=connect_timeout,
+            reconnect_timeout=reconnect_timeout,
+            framework=framework,
         )
+        access = ClientAccess(token, tls_ca, tls_name)
+        check_timeouts(connect_timeout, reconnect_timeout)
+        addresses = split_addresses(address)
+        self._shards = len(addresses)
+        self._servers = self._connect(addresses, access, connect_timeout, reconnect_timeout)
         self._streams: list[Writer | Sampler] = []
-        self._publishers: dict[str, Publisher] = {}
-        self._versions: dict[str, int] = {}  # the newest that it knows to have been given out
-        self._env_failures = 0
+        self._publishers: dict[str, Publisher | SharedPublisher] = {}
         self._lock = threading.Lock()
         self._closed = False
+
+    def __new__(cls, address: str | Sequence[str] = DEFAULT_ADDRESS, **options: Any) -> Self:
+        """Several addresses give a subclass, which replaces the last methods of this class."""
+        from millpond_core.client.shards.client import ShardedClient
+
+        kind: Any = ShardedClient if len(split_addresses(address)) > 1 else cls
+        client: Self = super().__new__(kind)
+        return client
+
+    __new__.__wrapped__ = __init__  # type: ignore[attr-defined]  # This is for `help(Client)`.
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._make_a_copy, ()
 
     def writer(
         self,
         tables: str | Sequence[str],
         *,
         lanes: int | None = None,
-        chunk_length: int = 32,
+        chunk_length: int = DEFAULT_CHUNK_LENGTH,
         policy: str = MAIN,
         timeout: float | None = None,
         name: str | None = None,
     ) -> Writer:
-        """Opens a writer. `lanes` sizes its credit; it is otherwise learnt from the first chunk.
+        """Opens a writer for one set of lanes.
 
-        `timeout` bounds each wait for room or credit. `name` labels it in the server's status and
-        metrics, and is by default this host's name and process id.
+        Args:
+            tables: The table or tables that get each of its chunks.
+            lanes: The number of lanes, which sizes its credit. By default its first chunk decides.
+            chunk_length: The steps of each lane that it asks credit for, and that `append` gathers.
+            policy: The name of the policy that `next_policy` returns.
+            timeout: How many seconds a call may wait for room or credit. None waits for ever.
+            name: Its label in the status and in metrics; by default the host name and process id.
+
+        Raises:
+            ConfigError: The server has no such table, or an argument is wrong.
         """
-        _check_counts(lanes=lanes, chunk_length=chunk_length)
-        writer = Writer(
-            self._open_connection(),
-            _names(tables),
-            name=name or f"{socket.gethostname()}-{os.getpid()}",
-            policy=policy,
-            lanes=lanes,
-            chunk_length=chunk_length,
-            timeout=timeout,
-            env_failures=self._env_failures,
-        )
-        self._keep(writer)
-        return writer
+        check_name("policy", policy or MAIN)
+        check_name("writer", name or "")
+        opening = pb.WriteRequest.Open(tables=_names("table", tables), policy=policy, name=name)
+        return self._open_writer(opening, lanes=lanes, chunk_length=chunk_length, timeout=timeout)
 
     def sample(
         self,
-        table: str,
+        table: str | Mapping[str, float],
         size: int | None = None,
         *,
         length: int | None = None,
         fields: str | Sequence[str] | None = None,
         shares: Mapping[str, float] | None = None,
         beta: float | None = None,
-        device: str | torch.device = "cpu",
-        prefetch: int = 2,
+        device: "str | torch.device" = "cpu",
+        prefetch: int = DEFAULT_PREFETCH,
         timeout: float | None = None,
+        compress: bool = True,
+        group: str | None = None,
+        rank: int | None = None,
+        world_size: int | None = None,
     ) -> Sampler:
-        """Opens a stream of batches of exactly `size` steps, or with None, of all there are.
+        """Opens a stream of batches.
 
-        With `length` they are padded time-major sequences. From a window table `size` counts
-        windows, and `shares` and `beta` replace the table's. `prefetch` batches are sent ahead
-        of need. `timeout` bounds each `next`.
+        A path table's fields come as [size, ...], and a window table's as
+        [size, history + window, ...].
+
+        Args:
+            table: The table's name. Or the names of several window tables, each with its share of
+                every batch. Such a batch has the fields that all of them have.
+            size: The steps in a batch, or from a window table the windows. With None, a path table
+                serves all the steps that are ready.
+            length: Has a path table serve padded, time-major sequences of this length, as
+                [length, size / length, ...].
+            fields: The dotted names, or prefixes, of the fields to fetch; by default all.
+            shares: Replaces a window table's shares of a batch by source.
+            beta: Replaces a window table's exponent of importance weights.
+            device: Where the batches' tensors go.
+            prefetch: How many batches the server sends ahead of need, up to 64.
+            timeout: How many seconds each `next` may wait, for each table. None waits for ever.
+            compress: Whether batches may travel compressed. They arrive the same either way.
+            group: Names samplers that take their batches together, as the ranks of one learner do.
+                All of them get their next batch or none does, and they end together. Each has its
+                own `size`, and credit covers the sum.
+            rank: This sampler's place in the group, from 0.
+            world_size: How many samplers the group has.
+
+        Raises:
+            ConfigError: The server has no such table or field, the batch is too large, or an
+                argument does not suit the kind of table.
         """
         _check_counts(size=size, length=length, prefetch=prefetch)
+        delivery = device if isinstance(device, Delivery) else self._framework.delivery(device)
         opening = pb.SampleRequest.Open(
-            table=table, size=size, length=length, fields=_fields(fields), prefetch=prefetch
+            size=size,
+            length=length,
+            fields=_fields(fields),
+            prefetch=prefetch,
+            uncompressed=not compress,
         )
+        if (group, rank, world_size) != (None, None, None):
+            opening.seat.CopyFrom(_seat(group, rank, world_size))
         try:
             if beta is not None:
                 opening.beta = beta
@@ -121,73 +200,155 @@ class Client:
                 opening.shares.CopyFrom(pb.SampleRequest.Shares(by_source=shares))
         except (TypeError, ValueError):
             raise ConfigError("beta is a number, and shares maps sources to numbers") from None
-        sampler = Sampler(self._open_connection(), opening, resolve_device(device), timeout)
-        self._keep(sampler)
-        return sampler
+        if not isinstance(table, Mapping):
+            return self._open_sampler(table, opening, delivery, timeout)
+        samplers = {}
+        with ExitStack() as opened:
+            for number, (name, count) in enumerate(split_size(table, size, self._shards).items()):
+                if self.describe(name)["settings"]["kind"] == "path":
+                    raise ConfigError(f'only window tables can share a batch, unlike "{name}"')
+                if count:
+                    opening.size = count
+                    sampler = self._open_sampler(name, opening, AS_IT_CAME, timeout)
+                    samplers[number] = opened.enter_context(sampler)
+            opened.pop_all()
+        return MixedSampler(list(table), samplers, delivery, self._shards)
 
     def top_priorities(
         self, table: str, count: int, *, fields: str | Sequence[str] | None = None
     ) -> Batch:
-        """A window table's windows of highest priority, highest first. It changes nothing."""
+        """Fetches a window table's windows of highest priority. It changes and counts nothing.
+
+        Args:
+            table: The table's name.
+            count: The most windows to return.
+            fields: As for `sample`.
+
+        Returns:
+            A batch on the CPU of [up to count, window, ...], with the highest priority first.
+
+        Raises:
+            ConfigError: The server has no such window table or field, or the batch is too large.
+        """
+        check_name("table", table)
         _check_counts(count=count)
-        connection = self._open_connection()
         request = pb.TopPrioritiesRequest(table=table, count=count, fields=_fields(fields))
+        delivery = self._framework.delivery("cpu")
+        parts = self._live_servers().on_every(partial(table_calls.top_priorities, request=request))
+        return delivery.make_batch(table_calls.highest_of(parts, count))
 
-        def ask() -> Batch:
-            call = connection.stub.TopPriorities(request, metadata=connection.metadata)
-            joiner: Joiner[pb.SampleResponse] = Joiner()
-            ((head, payload),) = filter(None, map(joiner.feed, call))
-            return codec.decode_batch(head.batch.envelope, payload).nested(torch.device("cpu"))
+    def episodes(self, table: str, *, fields: str | Sequence[str] | None = None) -> Iterator[Batch]:
+        """Reads all that a window table holds. It changes and counts nothing.
 
-        return connection.retrying(ask)
+        Writers go on meanwhile. Steps that come later are left out, as are those that are
+        overwritten before their turn.
 
-    def publish(self, weights: Mapping[str, torch.Tensor], *, name: str = MAIN) -> int:
-        """Makes a state dict the newest version of a policy, and returns that version."""
-        payload = dump_weights(weights)
-        check_size(len(payload))
-        with self._lock:
-            if name not in self._publishers or self._publishers[name].stream.ended:
-                self._publishers[name] = Publisher(self._open_connection(), name)
-            self._versions[name] = self._publishers[name].publish(
-                payload, self._versions.get(name, 0)
-            )
-            return self._versions[name]
+        Args:
+            table: The table's name.
+            fields: As for `sample`.
 
-    def watch(self, name: str = MAIN) -> Iterator[PolicyVersion]:
-        """The newest version of a policy, then each newer one, until the run finishes."""
-        connection = self._open_connection()
-        request, outage = pb.WatchPolicyRequest(name=name), Outage()
-        while True:
-            call = connection.stub.WatchPolicy(request, metadata=connection.metadata)
-            joiner: Joiner[pb.WatchPolicyResponse] = Joiner()
-            try:
-                for head, payload in filter(None, map(joiner.feed, call)):
-                    connection.note_answer(outage)
-                    request = pb.WatchPolicyRequest(name=name, after_version=head.version)
-                    yield PolicyVersion(head.version, load_weights(payload.tobytes()))
-                return
-            except grpc.RpcError as error:
-                connection.back_off(outage, error)
-                # A server with no newer policy sends nothing to show that it is back.
-                connection.status(brief=True)
-                connection.note_answer(outage)
-            finally:
-                call.cancel()
+        Returns:
+            An iterator of each episode or part of one, oldest first, as a mapping of [T, ...] NumPy
+            arrays. Its `info` has a `mask`, a `version`, a `first` and a `key` for each step.
+
+        Raises:
+            ConfigError: The server has no such window table or field.
+            ServerUnavailableError: The connection broke. Reading must then start again.
+        """
+        check_name("table", table)
+        request = pb.ReadEpisodesRequest(table=table, fields=_fields(fields))
+
+        def ready(connection: Connection) -> Iterator[FlatBatch]:
+            table_calls.describe(connection, table)  # This fails now if the reading would.
+            return table_calls.read_episodes(connection, request)
+
+        return episodes_in(chain.from_iterable(self._live_servers().on_every(ready)))
+
+    def describe(self, table: str) -> dict[str, Any]:
+        """Fetches a table's settings and spec.
+
+        Args:
+            table: The table's name.
+
+        Returns:
+            `settings` has the keys of the table's section in a config. `spec` and `state_spec` are
+            nested mappings of `Field`s, or None. `dataset` has the spaces of one that was loaded.
+        """
+        check_name("table", table)
+        self._live_servers()
+        return self._describe(table).for_users()
+
+    def clear(self, table: str) -> None:
+        """Empties a table. Its spec stays, and its writers and samplers go on.
+
+        A window table waits for `min_size` again, though a sampler keeps what it has prefetched.
+        Steps that a writer has yet to flush arrive afterwards.
+
+        Args:
+            table: The table's name.
+        """
+        check_name("table", table)
+        self._live_servers().on_every(partial(table_calls.clear, table=table))
+
+    def publish(self, weights: Mapping[str, Any], *, name: str = MAIN) -> int:
+        """Makes a state dict the newest version of a policy.
+
+        A name belongs to the first client that publishes it, until that client closes.
+
+        Args:
+            weights: Tensors by name, on any device, or NumPy arrays. Tied ones travel once.
+            name: The policy's name.
+
+        Returns:
+            The new version. Versions count from 1, may leap, and never go back.
+
+        Raises:
+            MillpondError: Another client has this name, or the weights are too large.
+        """
+        return self._publish(weights, name, after_version=0, resumes=False)
+
+    def watch(self, name: str = MAIN, *, timeout: float | None = None) -> Iterator[PolicyVersion]:
+        """Follows a policy without taking credit, until the run finishes or the client is closed.
+
+        Args:
+            name: The policy's name.
+            timeout: How many seconds each `next` may wait before it raises `TimeoutError`. It can
+                then be called again, so a timeout of 0 polls. None waits for ever.
+
+        Returns:
+            An iterator of the newest `(version, weights)`, and then of each newer one. A slow
+            reader misses versions.
+        """
+        if timeout is None:
+            return self._versions(name)
+        if not (isinstance(timeout, Real) and 0 <= float(timeout) < math.inf):
+            raise ConfigError(f"timeout must be seconds from 0 up, or None, not {timeout!r}")
+        watcher = TimedWatcher(self._versions(name), name or MAIN, timeout)
+        if (name or MAIN) in self.status()["policy_versions"]:
+            watcher.wait_for_the_first()
+        return watcher
 
     def snapshot(self) -> str:
-        """Has the server take a snapshot, and returns its path there once it is whole."""
-        return self._open_connection().take_snapshot()
+        """Has the server take a snapshot, and waits until that is on its disk.
+
+        Returns:
+            The snapshot's path on the server, or a line with that for each shard.
+
+        Raises:
+            MillpondError: The server has no folder for snapshots, or could not write to it.
+        """
+        return "\n".join(self._live_servers().on_every(table_calls.take_snapshot))
 
     def finish(self) -> None:
-        """Marks the run finished: `next_policy` gives None, and samplers end when they run dry."""
-        self._open_connection().update_run(pb.Run(finished=True))
+        """Marks the run finished: `next_policy` returns None, and samplers end as they run dry."""
+        self._live_servers().update_run(RunInfo(finished=True))
 
     def status(self) -> dict[str, Any]:
-        """The same data as `millpond status --json`."""
-        return self._open_connection().status()
+        """Returns the server's counters and rates, as `millpond status --json` prints them."""
+        return self._live_servers().status()
 
     def close(self) -> None:
-        """Closes every writer and sampler that is still open, then the connection."""
+        """Closes every writer and sampler that is still open, and then the connection."""
         self.__exit__(None, None, None)
 
     def __enter__(self) -> Self:
@@ -201,29 +362,133 @@ class Client:
     ) -> None:
         self._closed = True
         stack = ExitStack()
-        stack.callback(self._connection.close)
-        for publisher in self._publishers.values():
-            stack.callback(publisher.stream.close, 5.0)
+        stack.callback(self._servers.close)
+        for publisher in list(self._publishers.values()):
+            stack.callback(publisher.close)
         for stream in self._streams:
             stack.push(stream)
         stack.__exit__(kind, error, traceback)
 
-    def _open_connection(self) -> Connection:
+    def _live_servers(self) -> "Connection | ShardSet":
         if self._closed:
             raise MillpondError("this client is closed")
+        return self._servers
+
+    def _close_with_client(self, stream: Writer | Sampler) -> None:
+        with self._lock:
+            self._streams = [*(each for each in self._streams if not each.closed), stream]
+
+    def _open_sampler(
+        self, table: str, asked: pb.SampleRequest.Open, delivery: Delivery, timeout: float | None
+    ) -> Sampler:
+        check_name("table", table)
+        opening = pb.SampleRequest.Open(table=table)
+        opening.MergeFrom(asked)
+        self._live_servers()
+        sampler = self._new_sampler(opening, delivery, timeout)
+        self._close_with_client(sampler)
+        return sampler
+
+    def _versions(self, name: str) -> Versions:
+        check_name("policy", name or MAIN)
+        self._live_servers()
+        try:
+            yield from self._follow(name)
+        except MillpondError:
+            if not self._closed:
+                raise
+
+    def _open_writer(
+        self,
+        opening: pb.WriteRequest.Open,
+        *,
+        lanes: int | None,
+        chunk_length: int,
+        timeout: float | None,
+    ) -> Writer:
+        _check_counts(lanes=lanes, chunk_length=chunk_length)
+        opening.name = opening.name or f"{socket.gethostname()}-{os.getpid()}"
+        self._live_servers()
+        connection, relocate = self._connection_for_a_writer()
+        writer = Writer(
+            connection,
+            opening,
+            lanes=lanes,
+            chunk_length=chunk_length,
+            timeout=timeout,
+            load_weights=self._framework.load_weights,
+            relocate=relocate,
+        )
+        self._close_with_client(writer)
+        return writer
+
+    def _publish(
+        self,
+        weights: Mapping[str, Any],
+        name: str,
+        after_version: int,
+        resumes: bool,
+        most_unanswered: int = 0,
+    ) -> int:
+        check_name("policy", name or MAIN)
+        payload = dump_weights(weights)
+        check_size(len(payload))
+        with self._lock:
+            publisher = self._publishers.get(name)
+            if publisher is None or publisher.ended:
+                after_version = max(after_version, publisher.version if publisher else 0)
+                if publisher:
+                    publisher.close()
+                self._live_servers()
+                publisher = self._new_publisher(name, after_version, resumes)
+                self._publishers[name] = publisher
+        return publisher.publish(payload, most_unanswered)
+
+    # A client of several shards replaces what follows.
+
+    def _connect(
+        self, addresses: Sequence[str], access: ClientAccess, connect: float, reconnect: float
+    ) -> "Connection | ShardSet":
+        self._connection = Connection(addresses[0], access, connect, reconnect)
         return self._connection
 
-    def _keep(self, stream: Writer | Sampler) -> None:
-        with self._lock:
-            self._streams = [*(each for each in self._streams if not each._closed), stream]
+    def _connection_for_a_writer(self) -> tuple[Connection, Relocate | None]:
+        return self._connection, None
+
+    def _describe(self, table: str) -> Description:
+        return self._connection.retrying(partial(table_calls.describe, self._connection, table))
+
+    def _new_sampler(
+        self, opening: pb.SampleRequest.Open, delivery: Delivery, timeout: float | None
+    ) -> Sampler:
+        return TableSampler(self._connection, opening, delivery, timeout)
+
+    def _new_publisher(
+        self, name: str, after_version: int, resumes: bool
+    ) -> Publisher | SharedPublisher:
+        return Publisher(self._connection, name, after_version, resumes)
+
+    def _follow(self, name: str) -> Versions:
+        return versions_of(self._connection, name, self._framework.load_weights)
 
 
-def _names(names: str | Sequence[str]) -> list[str]:
-    return [names] if isinstance(names, str) else list(dict.fromkeys(names))
+def _seat(group: str | None, rank: int | None, world_size: int | None) -> pb.SampleRequest.Seat:
+    are_whole = isinstance(rank, Integral) and isinstance(world_size, Integral)
+    if not (group and are_whole and 0 <= (rank or 0) < (world_size or 0) < 2**32):
+        raise ConfigError("group, rank and world_size go together, with 0 <= rank < world_size")
+    check_name("group", group)
+    return pb.SampleRequest.Seat(group=group, rank=rank, world_size=world_size)
+
+
+def _names(noun: str, names: str | Sequence[str]) -> list[str]:
+    listed = [names] if isinstance(names, str) else list(dict.fromkeys(names))
+    for name in listed:
+        check_name(noun, name)
+    return listed
 
 
 def _fields(fields: str | Sequence[str] | None) -> list[str] | None:
-    names = None if fields is None else _names(fields)
+    names = None if fields is None else _names("field", fields)
     if names == []:
         raise ConfigError("fields must name at least one field; None means all")
     return names
@@ -232,4 +497,6 @@ def _fields(fields: str | Sequence[str] | None) -> list[str] | None:
 def _check_counts(**counts: int | None) -> None:
     for name, count in counts.items():
         if count is not None and not (isinstance(count, Integral) and 0 < count < 2**32):
-            raise ConfigError(f"{name} must be a whole number from 1 up, not {count!r}")
+            raise ConfigError(
+                f"{name} must be a whole number from 1 up, below 2**32, not {count!r}"
+            )

@@ -1,44 +1,146 @@
-"""A Publish call, held open because that keeps other publishers off the name."""
+"""The sending end of a policy's weights."""
 
+import threading
+import time
 import uuid
+from collections.abc import Callable
 
 from millpond_core.client.connection import Connection
-from millpond_core.client.stream import Stream
-from millpond_core.pieces import split
+from millpond_core.client.stream import POLL_SECONDS, Stream
+from millpond_core.errors import MillpondError
 from millpond_core.proto import replay_pb2 as pb
+
+_CLOSE_SECONDS = 5.0
 
 
 class Publisher:
-    """After a break it sends its newest policy again, which a new server would otherwise lack."""
+    """Holds a Publish call open, because that keeps other publishers off the policy's name.
 
-    def __init__(self, connection: Connection, name: str) -> None:
-        self._head = pb.PublishRequest(name=name, publisher_id=str(uuid.uuid4()))
-        self._payload = b""
-        self._unanswered, self._started = 0, False
-        self.stream = Stream(connection, "Publish", self._greet, self._receive)
+    After a break it sends its newest policy again, which a new server would otherwise lack.
 
-    def publish(self, payload: bytes, after_version: int) -> int:
-        head = self._head
-        with self.stream.lock:
-            head.sequence += 1
-            head.after_version, self._payload = max(head.after_version, after_version), payload
-            self._send()
-        if not self._started:
-            self._started = True
-            self.stream.start(lambda: self._unanswered == 0)
-        self.stream.wait(lambda: self._unanswered == 0)
-        return head.after_version
+    Attributes:
+        version: The newest version that it knows to have been given out.
+    """
 
-    def _greet(self) -> None:
+    def __init__(
+        self, connection: Connection, name: str, after_version: int, resumes: bool
+    ) -> None:
+        """`resumes` says that its first weights may be those that the server has already."""
+        self.version = after_version
+        self._resumes = resumes
+        self._one_at_a_time = threading.Lock()
+        self._name = name
+        self._id = str(uuid.uuid4())
+        self._sequence = 0
+        self._weights = b""
+        self._chosen_version = 0
         self._unanswered = 0
-        self._send()
+        self._stream = Stream(
+            connection,
+            "Publish",
+            on_connect=self._on_connect,
+            on_message=self._on_message,
+            bundles=False,
+        )
+
+    @property
+    def ended(self) -> bool:
+        """Whether its stream has failed or was closed."""
+        return self._stream.ended
+
+    def publish(self, weights: bytes, most_unanswered: int = 0) -> int:
+        """Sends a safetensors file, and returns the version that the server gave it.
+
+        With `most_unanswered`, it returns sooner, with the version that the server should give.
+        """
+        with self._one_at_a_time:
+            self.send(weights)
+            if not self._stream.wait(lambda: self._unanswered <= most_unanswered):
+                raise MillpondError("this client is closed")
+            with self._stream.lock:
+                return self.version + self._unanswered
+
+    def send(self, weights: bytes, version: int = 0) -> None:
+        """Starts to publish. The server chooses the version, unless one is given."""
+        with self._stream.lock:
+            self._sequence += 1
+            self._weights = weights
+            self._chosen_version = version
+            self._send()
+        if self._sequence == 1:
+            self._stream.start(lambda: True)
+
+    def has_arrived(self, most_unanswered: int, seconds: float) -> bool | None:
+        """Waits a while for answers. Returns None if the server is away."""
+        if self._stream.interrupted:
+            return None
+        return self._stream.wait(lambda: self._unanswered <= most_unanswered, seconds)
+
+    def close(self) -> None:
+        """Gives up the policy's name."""
+        self._stream.close(_CLOSE_SECONDS, timeout=0.0)
 
     def _send(self) -> None:
         self._unanswered += 1
-        head = pb.PublishRequest()
-        head.CopyFrom(self._head)
-        self.stream.send_all(split(head, self._payload))
+        head = pb.PublishRequest(
+            name=self._name,
+            publisher_id=self._id,
+            sequence=self._sequence,
+            after_version=self.version,
+            resumes=self._resumes and self._sequence == 1,
+            version=self._chosen_version,
+        )
+        self._stream.send_payload(lambda: head, self._weights)
 
-    def _receive(self, message: pb.PublishResponse, data: object) -> None:
+    def _on_connect(self) -> None:
+        self._unanswered = 0
+        self._send()
+
+    def _on_message(self, message: pb.PublishResponse, payload: object) -> None:
         self._unanswered -= 1
-        self._head.after_version = message.version
+        self.version = message.version
+
+
+class SharedPublisher:
+    """Publishes to every shard under one version. One that is away gets the newest on its return.
+
+    Args:
+        publishers: One for each shard.
+        after_version: The highest version so far.
+        wait_for_a_shard: Returns once any shard is up, and raises if none comes.
+    """
+
+    def __init__(
+        self,
+        publishers: list[Publisher],
+        after_version: int,
+        wait_for_a_shard: Callable[[], object],
+    ) -> None:
+        self.version = after_version
+        self._publishers = publishers
+        self._wait_for_a_shard = wait_for_a_shard
+        self._one_at_a_time = threading.Lock()
+
+    @property
+    def ended(self) -> bool:
+        return any(each.ended for each in self._publishers)
+
+    def publish(self, weights: bytes, most_unanswered: int = 0) -> int:
+        """Does what `Publisher.publish` does, on each shard that is up."""
+        with self._one_at_a_time:
+            self.version = max(self.version, *(each.version for each in self._publishers)) + 1
+            for each in self._publishers:
+                each.send(weights, self.version)
+            while True:
+                arrived = [p.has_arrived(most_unanswered, POLL_SECONDS) for p in self._publishers]
+                if True in arrived and False not in arrived:
+                    return self.version
+                if self.ended:
+                    raise MillpondError("this client is closed")
+                if set(arrived) == {None}:
+                    self._wait_for_a_shard()
+                    time.sleep(POLL_SECONDS)
+
+    def close(self) -> None:
+        for each in self._publishers:
+            each.close()

@@ -1,98 +1,198 @@
-"""A bidirectional call that runs in the background, and is made again if it breaks."""
+"""A bidirectional call that runs in the background, and is made again if it breaks.
 
+Its owner, such as a writer or a sampler, deals in whole messages and whole payloads. Only the
+stream knows how those travel.
+"""
+
+import math
 import threading
-from collections.abc import Callable, Iterable
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import grpc
+from google.protobuf.message import Message
 
 from millpond_core.client.connection import Connection, Outage
-from millpond_core.client.outgoing import Outgoing
+from millpond_core.data.arrays import Array
 from millpond_core.errors import MillpondError
+from millpond_core.wire import transport
+from millpond_core.wire.codec import Payload
+from millpond_core.wire.fast_protobuf import Parts, bundle
+from millpond_core.wire.messages import MAX_BUNDLED
+from millpond_core.wire.transport import Staged
+
+_BUNDLE_BYTES = 2 << 20  # With one more piece, a bundle is still under the 4 MiB that gRPC takes.
+POLL_SECONDS = 0.05
+_GRACE_SECONDS = 0.2  # An answer that was sent as a timeout passed has this long to arrive.
+_LEAST_OPENING_SECONDS = 1.0
+
+
+Relocate = Callable[[Connection, float], Connection | None]
+"""Gives another server for a stream that has been without its own for so many seconds, or None."""
 
 
 class Stream:
-    """`greet` runs as each call begins, and must send again whatever had no answer.
+    """One logical stream, over as many calls as it takes.
 
-    It and `receive` run on a background thread, with the lock that `wait` holds for its test.
+    The three callbacks run on a background thread. `on_connect` and `on_message` hold `lock`, which
+    `wait` also holds while it tests its condition.
+
+    Args:
+        connection: The channel to call on.
+        method: The name of the gRPC method.
+        on_connect: Runs as each call begins, and must send again whatever had no answer.
+        on_message: Gets each message with its payload.
+        decode: Turns a message's payload into what `on_message` gets. It runs without the lock, so
+            that the owner does not wait for a large payload to be decoded.
+        bundles: Whether the method's requests can be bundled.
+        relocate: Is asked after each failed call. It runs without the lock.
+
+    Attributes:
+        ended: Whether the stream is over for good.
+        interrupted: Why there is no working call at the moment, or "" while there is one.
     """
 
     def __init__(
         self,
         connection: Connection,
         method: str,
-        greet: Callable[[], None],
-        receive: Callable[[Any, memoryview | None], None],
+        *,
+        on_connect: Callable[[], None],
+        on_message: Callable[[Any, Any], None],
+        decode: Callable[[Any, Array], Any] = lambda message, payload: payload,
+        bundles: bool = True,
+        relocate: Relocate = lambda connection, seconds: None,
     ) -> None:
         self.lock = threading.RLock()
         self.ended = False
-        self.interrupted = ""  # why, while there is no call that works
-        self._connection, self._method = connection, connection.streaming(method)
-        self._bundles = method != "Publish"
-        self._greet, self._receive = greet, receive
-        self._received = threading.Condition(self.lock)
-        self._outgoing, self._closing = Outgoing(False), threading.Event()
+        self.interrupted = ""
+        self._connection = connection
+        self._relocate = relocate
+        self._method = method
+        self._on_connect = on_connect
+        self._on_message = on_message
+        self._decode = decode
+        self._largest_bundle = MAX_BUNDLED if bundles else 1
+        self._changed = threading.Condition(self.lock)
+        self._closing = threading.Event()
+        self._outgoing = _Outgoing(self._largest_bundle)
         self._call: Any = None
         self._error: Exception | None = None
         self._reader = threading.Thread(target=self._run, name="millpond-stream", daemon=True)
 
-    def start(self, opened: Callable[[], object]) -> None:
+    def start(self, is_open: Callable[[], object], timeout: float | None = None) -> None:
+        """Makes the first call, and waits until `is_open` holds.
+
+        Raises:
+            TimeoutError: `timeout` has passed, and the server does not answer.
+        """
+        started = time.monotonic()
+        timeout = None if timeout is None else max(timeout, _LEAST_OPENING_SECONDS)
         self._reader.start()
         try:
-            self.wait(opened)
+            while not (self.wait(is_open, POLL_SECONDS) or self.ended):
+                if reason := self.reason_to_give_up(started, timeout):
+                    raise TimeoutError(f"no answer within {timeout:g} s: {reason}")
+            self.check()
         except BaseException:
             self.close(0)
             raise
 
-    def send(self, message: Any) -> None:
-        """Sends one small message, ahead of any payload that is still queued."""
-        with self.lock, self._outgoing.changed:
-            self._outgoing.urgent.append(message)
-            self._outgoing.changed.notify()
+    @property
+    def unsent_bytes(self) -> int:
+        """The size of the messages that `send` has queued, and that have yet to leave."""
+        return self._outgoing.urgent_bytes
 
-    def send_all(self, messages: Iterable[Any], hurry: bool = True) -> None:
-        """With no `hurry` they may wait for the next that has one."""
-        with self.lock, self._outgoing.changed:
-            self._outgoing.bulk.append(iter(messages))
-            if hurry:
-                self._outgoing.changed.notify()
+    def reason_to_give_up(self, started: float, timeout: float | None) -> str | None:
+        """Returns a reason if a wait has outlasted its timeout, and the server does not answer.
+
+        A server that answers is only busy, and is left to keep the time itself. gRPC would take
+        up to 12 s to notice one that is frozen.
+        """
+        overdue = -math.inf if timeout is None else time.monotonic() - started - timeout
+        if overdue > 0 and self.interrupted:
+            return self.interrupted
+        if overdue > _GRACE_SECONDS and self._connection.probe() is None:
+            return self._connection.no_answer_reason
+        return None
+
+    def stage(self, payload: Payload) -> Staged:
+        """Copies a payload to where it can be sent from, as often as it has to be."""
+        return transport.stage(payload)
+
+    def send(self, message: Message) -> None:
+        """Sends one small message, ahead of any payload that is still queued."""
+        with self.lock:
+            self._outgoing.put_first(message)
+
+    def send_last(self, message: Message) -> None:
+        """Sends one small message, behind all that is queued."""
+        with self.lock:
+            self._outgoing.put(iter([[message.SerializeToString()]]), flush=True)
+
+    def send_payload(
+        self, make_head: Callable[[], Message], payload: Staged, flush: bool = True
+    ) -> None:
+        """Queues a payload. Unless `flush` is set, it waits to leave with later messages.
+
+        `make_head` returns the message that describes it, and is called as it starts to leave.
+        """
+
+        def messages() -> Iterator[Parts]:
+            yield from transport.frame(make_head(), payload)
+
+        with self.lock:
+            self._outgoing.put(messages(), flush)
+
+    def flush(self) -> None:
+        """Lets the queued payloads leave."""
+        with self.lock:
+            self._outgoing.flush()
 
     def wait(self, done: Callable[[], object], timeout: float | None = None) -> bool:
-        """Whether `done` held before the timeout or a clean end. Raises if the stream failed."""
-        with self._received:
-            self._received.wait_for(lambda: done() or self.ended, timeout)
+        """Waits until `done` holds, and says whether it did before the timeout or a clean end.
+
+        Raises the stream's error if it has failed.
+        """
+        with self._changed:
+            self._changed.wait_for(lambda: done() or self.ended, timeout)
             if done():
                 return True
             self.check()
             return False
 
     def check(self) -> None:
+        """Raises the stream's error if it has failed."""
         if self._error:
             raise self._error
 
-    def close(self, timeout: float | None) -> None:
-        """Half-closes, gives the server `timeout` to end the call, and then cancels it."""
+    def close(self, seconds: float | None, timeout: float | None = None) -> None:
+        """Half-closes, gives the server this many seconds to end the call, and then cancels it.
+
+        Args:
+            seconds: The wait for a server that answers, however busy. None sets no limit.
+            timeout: The wait for one that does not answer, such as a frozen one.
+        """
+        started = time.monotonic()
+        deadline = math.inf if seconds is None else started + seconds
         with self.lock:
             self._closing.set()
             self._outgoing.end()
         try:
-            self._reader.join(0 if self.interrupted else timeout)
+            while self._reader.is_alive() and time.monotonic() < deadline:
+                if self.interrupted or self.reason_to_give_up(started, timeout):
+                    break
+                self._reader.join(POLL_SECONDS)
         finally:
             if self._call:
                 self._call.cancel()
 
     def _run(self) -> None:
-        outage, error = Outage(), None
+        error = None
         try:
-            while True:
-                try:
-                    self._converse(outage)
-                    break
-                except grpc.RpcError as failure:
-                    with self.lock:
-                        self.interrupted = str(self._connection.translate(failure))
-                        self._outgoing.end(discard=True)
-                    self._connection.back_off(outage, failure, self._closing)
+            self._call_until_it_ends()
         except MillpondError as failure:
             error = failure
         except Exception as failure:
@@ -100,23 +200,117 @@ class Stream:
             error.__cause__ = failure
         if error and self._call:
             self._call.cancel()
-        with self._received:
+        with self._changed:
             self._outgoing.end(discard=True)
-            self._error, self.ended = error, True
-            self._received.notify_all()
+            self._error = error
+            self.ended = True
+            self._changed.notify_all()
 
-    def _converse(self, outage: Outage) -> None:
+    def _call_until_it_ends(self) -> None:
+        outage = Outage()
+        while True:
+            try:
+                return self._call_once(outage)
+            except grpc.RpcError as failure:
+                with self.lock:
+                    self.interrupted = str(self._connection.translate(failure))
+                    self._outgoing.end(discard=True)
+                self._connection.back_off(outage, failure, self._closing)
+                if other := self._relocate(
+                    self._connection, time.monotonic() - (outage.since or 0)
+                ):
+                    self._connection = other
+                    outage = Outage()
+
+    def _call_once(self, outage: Outage) -> None:
         connection = self._connection
         connection.remind()
         with self.lock:
             if self._closing.is_set():
                 return
-            self._outgoing = Outgoing(self._bundles)
-            self._greet()
-            self._call = self._method(iter(self._outgoing), metadata=connection.metadata)
-        for ((message, data),) in self._call:
-            connection.note_answer(outage)
-            with self._received:
+            self._outgoing = _Outgoing(self._largest_bundle)
+            self._on_connect()
+            method = connection.bidirectional(self._method)
+            self._call = method(iter(self._outgoing), metadata=connection.metadata)
+        assembler = transport.Assembler()
+        for (received,) in self._call:
+            connection.end_outage(outage)
+            if (whole := assembler.feed(*received)) is None:
+                continue
+            message, payload = whole
+            decoded = self._decode(message, payload)
+            with self._changed:
                 self.interrupted = ""
-                self._receive(message, data)
-                self._received.notify_all()
+                self._on_message(message, decoded)
+                self._changed.notify_all()
+
+
+class _Outgoing:
+    """The requests of one call, which gRPC iterates over on a thread of its own.
+
+    gRPC's cost is mostly by the message, so all that are waiting leave as one bundle.
+    """
+
+    def __init__(self, largest_bundle: int) -> None:
+        self._largest_bundle = largest_bundle
+        self._urgent: deque[bytes] = deque()
+        self.urgent_bytes = 0
+        self._bulk: deque[Iterator[Parts]] = deque()
+        self._changed = threading.Condition()
+        self._open = True
+
+    def put_first(self, message: Message) -> None:
+        with self._changed:
+            self._urgent.append(message.SerializeToString())
+            self.urgent_bytes += len(self._urgent[-1])
+            self._changed.notify()
+
+    def put(self, messages: Iterator[Parts], flush: bool) -> None:
+        with self._changed:
+            if self._open:  # Otherwise they would pile up for as long as the server is away.
+                self._bulk.append(messages)
+            if flush:
+                self._changed.notify()
+
+    def flush(self) -> None:
+        with self._changed:
+            self._changed.notify()
+
+    def end(self, discard: bool = False) -> None:
+        """Ends the requests, after those that are queued unless `discard` is set."""
+        with self._changed:
+            self._open = False
+            if discard:
+                self._urgent.clear()
+                self.urgent_bytes = 0
+                self._bulk.clear()
+            self._changed.notify()
+
+    def __iter__(self) -> Iterator[Parts]:
+        # The first message, `open`, goes alone. Then bundles grow by degrees: one that is cut is
+        # lost whole, so a link that keeps breaking might never carry a backlog as one.
+        sent = 0
+        while True:
+            with self._changed:
+                self._changed.wait_for(lambda: self._urgent or self._bulk or not self._open)
+                if not (self._urgent or self._bulk):
+                    return
+                messages = self._take(min(max(sent, 1), self._largest_bundle))
+            if messages:
+                yield messages[0] if len(messages) == 1 else bundle(messages)
+            sent += len(messages)
+
+    def _take(self, most: int) -> list[Parts]:
+        messages: list[Parts] = []
+        size = 0
+        while (self._urgent or self._bulk) and len(messages) < most and size < _BUNDLE_BYTES:
+            if self._urgent:
+                self.urgent_bytes -= len(self._urgent[0])
+                messages.append([self._urgent.popleft()])
+            elif message := next(self._bulk[0], None):
+                messages.append(message)
+            else:
+                self._bulk.popleft()
+                continue
+            size += sum(map(len, messages[-1]))
+        return messages

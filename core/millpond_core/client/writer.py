@@ -1,159 +1,286 @@
 """The writing end of a stream of chunks."""
 
+import logging
 import uuid
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from types import TracebackType
-from typing import NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Self, TypeAlias
 
-import torch
-
-from millpond_core import codec
-from millpond_core.arrays import Array
-from millpond_core.chunk import Chunk
+from millpond_core.client import held_steps
 from millpond_core.client.connection import Connection
-from millpond_core.client.steps import Steps, as_row
-from millpond_core.client.stream import Stream
-from millpond_core.compression import Choice
+from millpond_core.client.stream import Relocate, Stream
+from millpond_core.data.arrays import Array
+from millpond_core.data.chunk import Chunk
+from millpond_core.data.compression import Choice
+from millpond_core.data.pending_steps import PendingSteps, as_chunk, as_one_lane
+from millpond_core.data.spec import Spec, refuse
+from millpond_core.data.tree import Tree
 from millpond_core.errors import ChunkError, MillpondError, RunFinishedError
-from millpond_core.limits import Limits
-from millpond_core.pieces import Joiner, Parts, split
 from millpond_core.proto import replay_pb2 as pb
-from millpond_core.spec import Spec, refuse
-from millpond_core.tree import Tree, map_tree
-from millpond_core.weights import load_weights
+from millpond_core.system.limits import Limits
+from millpond_core.wire import codec
+from millpond_core.wire.transport import Staged
 
-# How far a writer runs ahead of the server's acks.
-_MAX_CHUNKS_AHEAD = 48
-_MAX_BYTES_AHEAD = 64 << 20
-_BUNDLED = 10
+log = logging.getLogger("millpond")
+
+# A writer waits once this much has had no answer from the server.
+_MAX_UNANSWERED_CHUNKS = 48
+_MAX_UNANSWERED_BYTES = 64 << 20
+
+_CHUNKS_PER_BUNDLE = 10
+
+_Awaited: TypeAlias = Literal["credit", "room"]
 
 
 class PolicyVersion(NamedTuple):
+    """A published policy: its version, and its weights by name.
+
+    The weights are tensors on the CPU, or NumPy arrays if that is the client's framework.
+    """
+
     version: int
-    weights: dict[str, torch.Tensor]
+    weights: dict[str, Any]
 
 
 @dataclass
 class _Sent:
-    """A chunk that is kept until it has its answer."""
+    """A chunk that is kept until it has its answer, in case it has to be sent again."""
 
     head: pb.WriteRequest.Chunk
-    payload: bytes
-    lineage: int | None = None  # of the first server that it went to
+    payload: Staged
+    number: int  # Its place among the writer's chunks, from 1. Unlike a sequence, it never leaps.
+    steps: range  # Its places among the steps of each lane, from 0.
+    # A lineage names a server's history. It stays the same through graceful restarts, and changes
+    # when a server comes back from being killed. The chunk first went to a server of this one.
+    lineage: int | None = None
 
 
 class Writer:
-    """Sends one set of lanes to one or more tables. Made by `Client.writer`; for one thread.
+    """Sends one set of lanes to one or more tables. Get one from `Client.writer`, for one thread.
 
     ```
     while (newest := writer.next_policy()) is not None:
         policy.load_state_dict(newest.weights)
         writer.write(collect(steps=writer.credit))
     ```
+
+    Some faults only the server can see, such as a chunk that a table will never have room for. A
+    later call raises that `ChunkError`, which says in its message and its `chunk` which one it is
+    about. That call's own steps are kept, and are not joined to those from before the gap. Every
+    method can also raise `ServerUnavailableError`, once the server has been away for
+    `reconnect_timeout`.
+
+    Attributes:
+        credit: The steps of each lane that the last `next_policy` allowed, less those written.
     """
 
     def __init__(
         self,
         connection: Connection,
-        tables: Sequence[str],
+        opening: pb.WriteRequest.Open,
         *,
-        name: str,
-        policy: str,
         lanes: int | None,
         chunk_length: int,
         timeout: float | None,
-        env_failures: int = 0,
+        load_weights: Callable[[bytes], dict[str, Any]],
+        relocate: Relocate | None = None,
     ) -> None:
+        opening.writer_id = str(uuid.uuid4())
+        opening.resumes = True
         self.credit = 0
-        """Steps a lane that the last `next_policy` allowed and that are not yet written."""
-        self._connection, self._tables, self._policy = connection, list(tables), policy
-        self._lanes, self._chunk_length, self._timeout = lanes, chunk_length, timeout
+        self._connection = connection
+        self._opening = opening
+        self._tables = list(opening.tables)
+        self._lanes = lanes
+        self._chunk_length = chunk_length
+        self._timeout = timeout
+        self._load_weights = load_weights
+        self._appended = PendingSteps()
+        self._newest: PolicyVersion | None = None
+        self._closed = False
+        self._chunks_sent = 0
+        self._steps_sent = 0  # This counts the steps of one lane.
+        self._is_after_a_gap = False
+        self._logged: dict[str, Any] | None = None  # `RunClient` sets it, for the next chunk.
+
+        # The server says these as each call opens.
+        self._opened = False
         self._specs: dict[str, Spec] = {}
-        self._appended = Steps()
-        self._sequence = self._lineage = self._version_had = self._held_back = 0
         self._limits = Limits()
         self._compress: Choice = "auto"
+        self._lineage = 0
+
+        # The stream's lock guards what follows.
+        # This is the last chunk's sequence number. Skipping one tells the server of a gap.
+        self._sequence = 0
         self._unanswered: deque[_Sent] = deque()
-        self._ahead = 0  # the bytes of those
-        self._refusals: deque[ChunkError] = deque()
-        self._newest: PolicyVersion | None = None
+        self._unanswered_bytes = 0
+        self._held_back = 0  # How many of the unanswered chunks wait to leave as one bundle.
+        self._refusals: deque[tuple[_Sent, pb.WriteResponse.Refusal]] = deque()
+        self._notice = ""  # The server's reason for holding credit back, if it gave one.
+        self._credit_request: pb.WriteRequest | None = None
         self._grant: tuple[pb.WriteResponse.Credit, Array] | None = None
-        self._want: pb.WriteRequest | None = None
-        self._opened = self._finished = self._closed = False
-        self._opening = pb.WriteRequest.Open(
-            writer_id=str(uuid.uuid4()),
-            tables=tables,
-            policy=policy,
-            name=name,
-            resumes=True,
-            env_failures=env_failures,
+        self._run_finished = False
+        self._stream = Stream(
+            connection,
+            "Write",
+            on_connect=self._on_connect,
+            on_message=self._on_message,
+            relocate=partial(self._move, relocate),
         )
-        self._stream = Stream(connection, "Write", self._greet, self._receive)
-        self._stream.start(lambda: self._opened)
+        self._stream.start(lambda: self._opened, timeout)
+
+    @property
+    def closed(self) -> bool:
+        """Whether `close` has been called."""
+        return self._closed
 
     def write(
-        self, columns: Tree, *, version: int | None = None, state: Tree | None = None
+        self,
+        columns: Tree,
+        *,
+        version: int | None = None,
+        state: Tree | None = None,
+        priority: Any = None,
     ) -> None:
-        """Copies a chunk of [T, B, ...] arrays and sends it in the background.
+        """Copies a chunk, and sends it in the background.
 
-        `version` is by default that of the last `next_policy`. `state` is the recurrent state from
-        before the chunk's first step, [B, ...]. A chunk that this call refuses leaves the writer as
-        it was. Only the server can see that there is no room for one; a later call raises that.
+        Args:
+            columns: A mapping, nested or not, of field names to [T, B, ...] arrays or tensors: T
+                steps of B lanes. It continues the lanes of this writer's last chunk.
+            version: The version of the policy that acted; by default that of the last
+                `next_policy`.
+            state: The recurrent state from before the chunk's first step, [B, ...], nested or not.
+            priority: For window tables, the first priority of the window that starts at each step,
+                [T, B]. By default it is the table's highest so far.
+
+        Raises:
+            ChunkError: The chunk does not fit the tables. The writer is left as it was, so its next
+                chunk must have the same steps, put right. Or, if the error's `chunk` is a number,
+                the server refused that chunk, which leaves a gap.
+            TimeoutError: The tables had no room within `timeout`. The call can be made again.
         """
-        chunk = Chunk.of(columns, state, self._version(version))
+        chunk = Chunk.of(columns, state, self._version_or_default(version), priority)
         self._send_appended()
+        self._check(chunk)
         self._send(chunk)
+        self._raise_refusal(own_chunk=self._chunks_sent)
 
-    def append(self, step: Tree, *, version: int | None = None, state: Tree | None = None) -> None:
-        """Copies one step of [B, ...] arrays; `state` is the one from before it.
+    def append(
+        self,
+        step: Tree,
+        *,
+        version: int | None = None,
+        state: Tree | None = None,
+        priority: Any = None,
+    ) -> None:
+        """Copies one step of every lane into the chunk that is being gathered.
 
-        A chunk leaves when it has `chunk_length` steps or uses up the credit.
+        That chunk leaves when it has `chunk_length` steps, uses up the credit, is as large as the
+        server takes, or is followed by a step of another version. It also leaves if this thread
+        has to wait for a batch from one of the writer's tables.
+
+        Args:
+            step: A mapping, nested or not, of field names to [B, ...] arrays or tensors.
+            version: As for `write`.
+            state: The recurrent state from before this step, [B, ...].
+            priority: As for `write`, but [B].
+
+        Raises:
+            ChunkError: The step does not fit the tables. The steps before it are kept. Or the
+                server refused an earlier chunk.
+            TimeoutError: The tables had no room within `timeout`. The call can be made again.
         """
         self._check_open()
-        row = Chunk.of(map_tree(as_row, step), state, self._version(version))
+        row = as_chunk(step, state, self._version_or_default(version), priority)
         self._check(row)
-        if self._appended.rows:
+        if self._appended:
             self._appended.spec.check(row.spec, self._tables[0])
-        if row.version != self._appended.version:
+        longest = _longest_chunk(row, self._limits)
+        if row.version != self._appended.version or len(self._appended) >= longest:
             self._send_appended()
-        completes = len(self._appended.rows) + 1 >= (self.credit or self._chunk_length)
-        if completes:
-            self._wait_for_window()  # before the step is kept, so that a timeout can be retried
+        if longest < 1:
+            self._check_size_alone(row)
+        completes_chunk = len(self._appended) + 1 >= (self.credit or self._chunk_length)
+        if completes_chunk:
+            # The wait comes before the step is kept, so that a call that times out can be repeated.
+            self._wait_for_room()
         self._appended.add(row)
         self._lanes = row.lanes
-        if completes:
+        if completes_chunk:
             self._send_appended()
+        else:
+            held_steps.note(self._tables, self._send_held)
+        self._raise_refusal()
+
+    def add(
+        self,
+        step: Tree,
+        *,
+        version: int | None = None,
+        state: Tree | None = None,
+        priority: float | None = None,
+    ) -> None:
+        """Does what `append` does for a single environment, whose values have no axis of lanes.
+
+        Args:
+            step: A mapping, nested or not, of field names to arrays, tensors or plain numbers.
+            version: As for `write`.
+            state: The recurrent state from before this step.
+            priority: The first priority of the window that starts at this step.
+        """
+        step, state, priority = map(as_one_lane, (step, state, priority))
+        self.append(step, version=version, state=state, priority=priority)
 
     def next_policy(self) -> PolicyVersion | None:
-        """Waits for credit, and gives the newest policy, or None once the run has finished."""
+        """Waits until the tables want more steps, and sets `credit` to how many of each lane.
+
+        Returns:
+            The newest policy as `(version, weights)`, or None once the run has finished.
+
+        Raises:
+            TimeoutError: No credit came within `timeout`. The call can be made again.
+        """
         self._send_appended()
-        if not (self._want or self._finished):
-            want = pb.WriteRequest.WantCredit(
+        if not (self._credit_request or self._run_finished):
+            wanted = pb.WriteRequest.WantCredit(
                 lanes=self._lanes or 1, length=self._chunk_length, after_sequence=self._sequence
             )
             with self._stream.lock:
-                self._want = pb.WriteRequest(want_credit=want)
+                self._credit_request = pb.WriteRequest(want_credit=wanted)
                 if self._opened:
-                    self._stream.send(self._want)
-        self._wait(lambda: self._grant or self._finished, "credit")
+                    self._stream.send(self._credit_request)
+        self._wait(lambda: self._grant or self._run_finished, "credit")
         if self._grant is None:
             return None
         with self._stream.lock:
-            (credit, payload), self._grant, self._want = self._grant, None, None
+            credit, weights = self._grant
+            self._grant = None
+            self._credit_request = None
         if self._newest is None or self._newest.version != credit.version:
-            self._newest = PolicyVersion(credit.version, load_weights(payload.tobytes()))
+            self._newest = PolicyVersion(credit.version, self._load_weights(weights.tobytes()))
         self.credit = credit.length
         return self._newest
 
     def flush(self) -> None:
-        """Sends what was appended, and waits until every table has every chunk."""
+        """Sends what was appended, and waits until every table has every chunk.
+
+        Raises:
+            TimeoutError: The tables had no room within `timeout`. The call can be made again.
+        """
         self._send_appended()
         self._wait(lambda: not self._unanswered, "room")
 
     def close(self) -> None:
-        """Flushes, and ends the lanes: the server closes their open paths."""
+        """Flushes, and ends the lanes, so that the server closes their open paths and windows.
+
+        Raises:
+            TimeoutError: The tables had no room within `timeout`. The chunks that were not yet
+                stored are given up.
+        """
         self._close(flush=True)
 
     def __enter__(self) -> Self:
@@ -168,28 +295,26 @@ class Writer:
     def _close(self, flush: bool) -> None:
         if self._closed:
             return
-        self._closed, answered = True, False
+        self._closed = True
+        held_steps.forget(self._send_held)
+        answered = False
         try:
-            if self._appended.rows:
+            if self._appended:
                 self._enqueue(self._appended.chunk())
             if flush:
                 # A refusal is raised only once the chunks behind it have their answers too.
                 answered = self._stream.wait(lambda: not self._unanswered, self._timeout)
-                self._conclude(answered, "room")
+                self._raise_refusal()
+                if not answered:
+                    raise self._timeout_error("room")
         finally:
-            self._stream.send_all([pb.WriteRequest(leave={})])
-            self._stream.close(None if answered else 1.0)
+            self._stream.send_last(pb.WriteRequest(leave={}))
+            self._stream.close(None if answered else 1.0, self._timeout if answered else 0.0)
 
-    def _version(self, version: int | None) -> int | None:
+    # Sending
+
+    def _version_or_default(self, version: int | None) -> int | None:
         return self._newest.version if version is None and self._newest else version
-
-    def _send_appended(self) -> None:
-        self._check_open()
-        if self._appended.rows:
-            # Room comes first, so that a timeout leaves the steps here.
-            self._wait_for_window()
-            chunk, self._appended = self._appended.chunk(), Steps()
-            self._send(chunk)
 
     def _check_open(self) -> None:
         if self._closed:
@@ -197,26 +322,43 @@ class Writer:
         self._stream.check()
 
     def _check(self, chunk: Chunk) -> None:
-        if chunk.lanes != (self._lanes or chunk.lanes):
+        if self._lanes not in (None, chunk.lanes):
             refuse(f"this writer has {self._lanes} lanes, but this chunk has {chunk.lanes}")
         chunk.check_limits(self._limits)
         for table, spec in self._specs.items():
             spec.check(chunk.spec, table)
 
-    def _wait_for_window(self) -> None:
-        def is_open() -> bool:
-            return len(self._unanswered) < _MAX_CHUNKS_AHEAD and self._ahead < _MAX_BYTES_AHEAD
+    def _send_appended(self) -> None:
+        self._check_open()
+        if self._appended:
+            self._send(self._appended.chunk())
 
-        self._wait(is_open, "room")
+    def _send_held(self) -> None:
+        """Sends the appended steps for a sampler that may need them, if that takes no waiting."""
+        if self._appended and not (self._closed or self._stream.ended) and self._has_room():
+            self._send_appended()
+
+    def _check_size_alone(self, step: Chunk) -> None:
+        """Refuses a step that is too large even as a chunk of its own."""
+        _, payload = codec.encode_chunk(step, self._compress)
+        # No second try can make this step smaller, so the next one comes after a gap.
+        self._is_after_a_gap |= payload.size > self._limits.max_message_bytes
+        self._limits.check("max_message_bytes", payload.size, "step", refuse)
 
     def _send(self, chunk: Chunk) -> None:
-        self._check(chunk)
-        self._wait_for_window()
+        """Sends a chunk, and forgets the appended steps unless that fails.
+
+        If there are any appended steps, `chunk` must be those.
+        """
+        self._wait_for_room()
         self._enqueue(chunk)
+        self._appended = PendingSteps()
+        held_steps.forget(self._send_held)
         if len(self._specs) < len(self._tables):
             # Only the server can say whether a table takes this chunk as its first.
             answered = self._stream.wait(lambda: not self._unanswered, self._timeout)
-            self._raise_refusal()
+            if self._refusals and self._refusals[-1][0].number == self._chunks_sent:
+                return  # A refused chunk sets no spec. `_raise_refusal` reports it.
             if answered:
                 self._specs = dict.fromkeys(self._tables, chunk.spec)
         self._lanes = chunk.lanes
@@ -224,102 +366,185 @@ class Writer:
 
     def _enqueue(self, chunk: Chunk) -> None:
         envelope, payload = codec.encode_chunk(chunk, self._compress)
-        self._limits.check("max_message_bytes", len(payload), "chunk", refuse)
+        self._limits.check("max_message_bytes", payload.size, "chunk", refuse)
+        staged = self._stream.stage(payload)
         with self._stream.lock:
-            self._sequence += 1
+            self._sequence += 2 if self._is_after_a_gap else 1
+            self._is_after_a_gap = False
             head = pb.WriteRequest.Chunk(
-                sequence=self._sequence, version=chunk.version, envelope=envelope
+                sequence=self._sequence,
+                version=chunk.version,
+                envelope=envelope,
+                logged=self._logged,
             )
-            self._unanswered.append(_Sent(head, payload))
-            self._ahead += len(payload)
+            self._logged = None
+            steps = range(self._steps_sent, self._steps_sent + chunk.length)
+            self._steps_sent = steps.stop
+            self._chunks_sent += 1
+            sent = _Sent(head, staged, self._chunks_sent, steps)
+            self._unanswered.append(sent)
+            self._unanswered_bytes += len(staged)
             if self._opened:
                 self._held_back += 1
-                hurry = self._is_due()
-                self._stream.send_all(self._pieces(self._unanswered[-1], self._lineage), hurry)
+                self._transmit(sent, flush=self._release_bundle())
 
-    def _is_due(self) -> bool:
-        """While the server has enough to do, chunks wait to leave together."""
-        due = self._held_back >= _BUNDLED or len(self._unanswered) - self._held_back < _BUNDLED
-        if due:
-            self._held_back = 0
-        return due
+    def _transmit(self, sent: _Sent, flush: bool = True) -> None:
+        self._stream.send_payload(partial(_leaving, sent, self._lineage), sent.payload, flush)
 
-    @staticmethod
-    def _pieces(sent: _Sent, lineage: int) -> Iterator[Parts]:
-        """A generator, so that a chunk counts as sent only once it starts to leave."""
-        sent.lineage = lineage if sent.lineage is None else sent.lineage
-        sent.head.in_doubt |= sent.lineage != lineage
-        yield from split(pb.WriteRequest(chunk=sent.head), sent.payload)
+    def _release_bundle(self) -> bool:
+        """Says whether the chunks that are held back should leave now.
 
-    def _wait(self, done: Callable[[], object], what: str) -> None:
-        self._conclude(self._stream.wait(lambda: done() or self._refusals, self._timeout), what)
+        They wait to fill a bundle, but only while the server has a bundle's worth to work on.
+        """
+        at_the_server = len(self._unanswered) - self._held_back
+        if self._held_back < _CHUNKS_PER_BUNDLE <= at_the_server:
+            return False
+        self._held_back = 0
+        return True
 
-    def _conclude(self, met: bool, what: str) -> None:
+    # Waiting
+
+    def _has_room(self) -> bool:
+        return (
+            len(self._unanswered) < _MAX_UNANSWERED_CHUNKS
+            and self._unanswered_bytes < _MAX_UNANSWERED_BYTES
+        )
+
+    def _wait_for_room(self) -> None:
+        if not self._stream.wait(self._has_room, self._timeout):
+            raise self._timeout_error("room")
+
+    def _wait(self, done: Callable[[], object], awaited: _Awaited) -> None:
+        in_time = self._stream.wait(lambda: done() or self._refusals, self._timeout)
         self._raise_refusal()
-        if not met:
-            raise TimeoutError(f"no {what} within {self._timeout:g} s: {self._obstacle(what)}")
+        if not in_time:
+            raise self._timeout_error(awaited)
 
-    def _raise_refusal(self) -> None:
-        if self._refusals:
-            raise self._refusals.popleft()
+    def _raise_refusal(self, own_chunk: int | None = None) -> None:
+        """Raises the oldest refusal. `own_chunk` is the number of the chunk that the call wrote."""
+        if not self._refusals:
+            return
+        sent, refusal = self._refusals.popleft()
+        reason = refusal.reason
+        if sent.number != own_chunk:
+            reason = (
+                f"the server refused chunk {sent.number} of this writer (steps {sent.steps[0]} to "
+                f"{sent.steps[-1]} of each lane), and later steps need no resending: {reason}"
+            )
+        error = RunFinishedError(reason) if refusal.run_finished else ChunkError(reason)
+        error.chunk = sent.number
+        raise error
 
-    def _obstacle(self, what: str) -> str:
+    def _timeout_error(self, awaited: _Awaited) -> TimeoutError:
+        return TimeoutError(f"no {awaited} within {self._timeout:g} s: {self._obstacle(awaited)}")
+
+    def _obstacle(self, awaited: _Awaited) -> str:
+        """Says in words what keeps the server from giving credit or room."""
         if self._stream.interrupted:
             return self._stream.interrupted
-        status = self._connection.status(brief=True, retry=False)
-        if what == "credit" and self._policy not in status["policy_versions"]:
-            return f'table "{self._tables[0]}" is waiting for a first policy "{self._policy}"'
+        if awaited == "credit" and self._notice:
+            return self._notice
+        if (status := self._connection.probe()) is None:
+            return self._connection.no_answer_reason
+        policy = self._opening.policy
+        if awaited == "credit" and policy not in status["policy_versions"]:
+            return f'table "{self._tables[0]}" is waiting for a first policy "{policy}"'
         return "; ".join(
             f'table "{name}" is {table["fill_ratio"]:.0%} full, with {table["credited_steps"]} '
             "steps promised, and is waiting for a sampler to take steps"
-            + (" and for the next policy" if what == "credit" else "")
+            + (", as its samples_per_insert demands" if table["kind"] == "window" else "")
+            + (" and for the next policy" if awaited == "credit" else "")
             for name, table in status["tables"].items()
             if name in self._tables
         )
 
-    def _greet(self) -> None:
+    # What follows runs on the stream's thread.
+
+    def _move(
+        self, relocate: Relocate | None, lost: Connection, seconds: float
+    ) -> Connection | None:
+        """Goes on at another shard as new lanes, if there is one to go to."""
+        if not (relocate and (other := relocate(lost, seconds))):
+            return None
+        with self._stream.lock:
+            self._opened = False
+            self._connection = other
+            self._opening.writer_id = str(uuid.uuid4())
+            # The lost shard may have stored a chunk that has left, so that one must not go again.
+            given_up = 0
+            while self._unanswered and self._unanswered[0].lineage is not None:
+                self._pop_answered(None)
+                given_up += 1
+        doubt = f", and {given_up} of its chunks may be lost" if given_up else ""
+        log.warning("a writer moves from %s to %s%s", lost.address, other.address, doubt)
+        return other
+
+    def _on_connect(self) -> None:
         self._opened = False
-        self._joiner: Joiner[pb.WriteResponse] = Joiner()
-        self._opening.answered = self._sequence - len(self._unanswered)
-        self._opening.version = self._version_had
+        unanswered = self._unanswered
+        self._opening.answered = unanswered[0].head.sequence - 1 if unanswered else self._sequence
         self._stream.send(pb.WriteRequest(open=self._opening))
 
-    def _resume(self, opened: pb.WriteResponse.Opened) -> None:
+    def _on_message(self, message: pb.WriteResponse, payload: Array) -> None:
+        match message.WhichOneof("kind"):
+            case "opened":
+                self._on_opened(message.opened)
+            case "ack":
+                while self._is_unanswered_up_to(message.ack.sequence):
+                    self._pop_answered(None)
+            case "refusal":
+                self._pop_answered(message.refusal)
+            case "credit":
+                self._grant = message.credit, payload
+                self._opening.version = message.credit.version
+                self._notice = ""
+            case "notice":
+                if not self._notice:
+                    log.warning("waiting for another writer to leave: %s", message.notice.text)
+                self._notice = message.notice.text
+            case "finished":
+                self._run_finished = True
+        if self._held_back and self._release_bundle():
+            self._stream.flush()
+
+    def _on_opened(self, opened: pb.WriteResponse.Opened) -> None:
         self._specs = {name: codec.decode_spec(spec) for name, spec in opened.specs.items()}
         self._limits = Limits.model_construct(**opened.limits)  # type: ignore[arg-type]
         self._compress = tuple(opened.compress.names) if opened.HasField("compress") else "auto"
-        self._opened, self._lineage = True, opened.lineage
+        self._lineage = opened.lineage
+        self._opened = True
+        # Some answers may have been lost with the last call. The other chunks go again.
         refusals = {each.sequence: each for each in opened.refusals}
-        while self._unanswered and self._unanswered[0].head.sequence <= opened.last_sequence:
-            self._answered(refusals.get(self._unanswered[0].head.sequence))
+        while self._is_unanswered_up_to(opened.last_sequence):
+            self._pop_answered(refusals.get(self._unanswered[0].head.sequence))
         for sent in self._unanswered:
-            self._stream.send_all(self._pieces(sent, opened.lineage))
-        if self._want and not (self._grant or self._finished):
-            self._stream.send(self._want)
+            self._transmit(sent)
+        if self._credit_request and not (self._grant or self._run_finished):
+            self._stream.send(self._credit_request)
 
-    def _answered(self, refusal: pb.WriteResponse.Refusal | None) -> None:
-        self._ahead -= len(self._unanswered.popleft().payload)
+    def _is_unanswered_up_to(self, sequence: int) -> bool:
+        return bool(self._unanswered) and self._unanswered[0].head.sequence <= sequence
+
+    def _pop_answered(self, refusal: pb.WriteResponse.Refusal | None) -> None:
+        sent = self._unanswered.popleft()
+        self._unanswered_bytes -= len(sent.payload)
         if refusal is not None:
-            kind = RunFinishedError if refusal.run_finished else ChunkError
-            self._refusals.append(kind(refusal.reason))
+            self._refusals.append((sent, refusal))
 
-    def _receive(self, piece: pb.WriteResponse, data: memoryview | None) -> None:
-        if (whole := self._joiner.feed(piece, data)) is None:
-            return
-        message, payload = whole
-        match message.WhichOneof("kind"):
-            case "opened":
-                self._resume(message.opened)
-            case "ack":
-                while (
-                    self._unanswered and self._unanswered[0].head.sequence <= message.ack.sequence
-                ):
-                    self._answered(None)
-            case "refusal":
-                self._answered(message.refusal)
-            case "credit":
-                self._grant, self._version_had = (message.credit, payload), message.credit.version
-            case "finished":
-                self._finished = True
-        if self._held_back and self._is_due():
-            self._stream.send_all(())
+
+def _longest_chunk(step: Chunk, limits: Limits) -> int:
+    """Returns how many such steps surely fit into one chunk, even if they do not compress."""
+    once, per_step = codec.most_payload_bytes(step.spec, step.lanes)
+    return (min(limits.max_message_bytes, limits.max_decoded_bytes) - once) // per_step
+
+
+def _leaving(sent: _Sent, lineage: int) -> pb.WriteRequest:
+    """Returns a chunk's head as it starts to leave for a server of this lineage.
+
+    If it went to a server of another lineage before, that one may have served its steps already.
+    """
+    if sent.lineage is None:
+        sent.lineage = lineage
+    elif sent.lineage != lineage:
+        sent.head.in_doubt = True
+    return pb.WriteRequest(chunk=sent.head)

@@ -1,26 +1,37 @@
-"""The built-in policy: an encoder, perhaps a core, then towers for actions and for values."""
+"""The default policy: an encoder, perhaps a recurrent core, and towers for actions and values."""
 
+from functools import partial
 from typing import Any
 
 import gymnasium
+import numpy as np
 import torch
 from torch import Tensor
 
-from millpond_core.batch import Batch, real_steps
+from millpond_core.data.batch import Batch, real_steps
+from millpond_core.data.tree import Tree, flatten, map_tree
 from millpond_core.errors import ConfigError
 from millpond_core.policies.base import Evaluation
+from millpond_core.policies.branching_head import Branches
 from millpond_core.policies.cores import Core
+from millpond_core.policies.encoded_policy import EncodedPolicy
 from millpond_core.policies.encoders import Encoder
-from millpond_core.policies.heads import make_head
-from millpond_core.policies.inputs import entries
-from millpond_core.policies.networks import EncodedPolicy, tower
+from millpond_core.policies.entries import entries, parts
+from millpond_core.policies.heads import Categoricals, Gaussian, Head
+from millpond_core.policies.inputs import condition_entries, critic_only_entries
+from millpond_core.policies.nested_heads import Alternatives, Independent
+from millpond_core.policies.networks import tower
 from millpond_core.policies.settings import ActorCriticSettings
-from millpond_core.spaces import Branching
-from millpond_core.tree import Tree, flatten, map_tree
+from millpond_core.policies.spaces import Branching
+from millpond_core.tensors.convert import rearranged
 
 
 class ActorCritic(EncodedPolicy):
-    """The towers share the encoder and the core. What only the critic sees joins after those."""
+    """An actor tower and a critic tower, which share the encoder and the core.
+
+    Entries that only the critic may see have an encoder of their own, whose features join after the
+    core. So they can reach neither the actions nor the recurrent state.
+    """
 
     Settings = ActorCriticSettings
 
@@ -30,23 +41,26 @@ class ActorCritic(EncodedPolicy):
         action_space: gymnasium.Space[Any],
         settings: ActorCriticSettings,
     ) -> None:
-        secret = {
-            *entries(observation_space, settings.critic_only, "policy.critic_only"),
-            *entries(observation_space, settings.conditions, "policy.conditions"),
+        critic_only = {
+            *critic_only_entries(observation_space, settings),
+            *condition_entries(observation_space, settings),
         }
-        super().__init__(observation_space, action_space, settings, secret)
-        width, self._secret = self.encoder.width, secret
+        super().__init__(observation_space, action_space, settings, left_out=critic_only)
+        self._critic_only = critic_only
+        width = self.encoder.width
         if width == 0:
             raise ConfigError("policy.critic_only and conditions leave nothing to act on")
-        self.core = Core(settings.core, width, settings.core_size) if settings.core else None
-        width += self.core.width if self.core else 0
-        self.head = make_head(action_space, settings.initial_log_std)
+        self.core = None
+        if settings.core:
+            self.core = Core(settings.core, width, settings.core_size)
+            width += self.core.width
+        self.head = make_head(action_space, settings)
         # A small last layer starts the policy close to uniform.
         self.actor = tower(width, self.head.width, settings, gain=0.01)
         self.critic_encoder = None
-        if secret and settings.critic:
-            public = flatten(observation_space).keys() - secret
-            self.critic_encoder = Encoder(observation_space, settings, public)
+        if critic_only and settings.critic:
+            seen_by_both = entries(observation_space).keys() - critic_only
+            self.critic_encoder = Encoder(observation_space, settings, left_out=seen_by_both)
             width += self.critic_encoder.width
         self.critic = tower(width, 1, settings, gain=1.0) if settings.critic else None
         if isinstance(action_space, Branching):
@@ -58,36 +72,42 @@ class ActorCritic(EncodedPolicy):
     def act(
         self, obs: Tree, state: Tree, *, deterministic: bool = False
     ) -> tuple[Tree, dict[str, Tree], Tree]:
-        """After training `obs` may lack the critic's own entries, and there is then no value."""
-        features, state = self._step(obs, state)
+        """`obs` may lack the entries that only the critic sees. There is then no field `value`."""
+        features, state = self._features(obs, state)
         action, log_prob = self.head.sample(self.actor(features), deterministic, self.allowed(obs))
-        fields = _totalled(log_prob)
-        if self.critic is not None and (not self._secret or self._secret <= flatten(obs).keys()):
+        fields = _log_prob_fields(log_prob)
+        sees_all = not self._critic_only or self._critic_only <= flatten(obs).keys()
+        if self.critic is not None and sees_all:
             fields["value"] = self._value(features, obs)
         return action, fields, state
 
     def value(self, obs: Tree, state: Tree) -> Tensor:
-        return self._value(self._step(obs, state)[0], obs)
+        return self._value(self._features(obs, state)[0], obs)
 
     def evaluate(self, batch: Batch) -> Evaluation:
         if self.core is None:
             return Evaluation(**self._score(self.encoder(batch["obs"]), batch))
         # The zeros of padding need not be in the spaces, so only real steps go through.
         real = real_steps(batch)
-        steps = map_tree(lambda leaf: leaf[real], {name: batch[name] for name in ("obs", "action")})
+        steps = map_tree(
+            partial(rearranged, lambda leaf: leaf[real]),
+            {"obs": batch["obs"], "action": batch["action"]},
+        )
         features = self.encoder(steps["obs"])
         memory = self.core.unroll(features, batch.info.state, batch.info.first, real)
         scores = self._score(torch.cat([features, memory], dim=1), steps)
-        return Evaluation(
-            **map_tree(lambda each: each.new_zeros(real.shape).masked_scatter(real, each), scores)
+        padded = map_tree(
+            lambda rows: rows.new_zeros(real.shape).masked_scatter(real, rows), scores
         )
+        return Evaluation(**padded)
 
     def observe(self, batch: Batch) -> None:
         super().observe(batch)
         if self.critic_encoder:
             self.critic_encoder.observe(batch["obs"])
 
-    def _step(self, obs: Tree, state: Tree) -> tuple[Tensor, Tree]:
+    def _features(self, obs: Tree, state: Tree) -> tuple[Tensor, Tree]:
+        """Returns the towers' input for one step of each lane, and the next recurrent state."""
         features = self.encoder(obs)
         if self.core is None:
             return features, state
@@ -102,15 +122,37 @@ class ActorCritic(EncodedPolicy):
         return value
 
     def _score(self, features: Tensor, steps: Tree) -> dict[str, Tree]:
+        """Returns the attributes of an `Evaluation` of [N, ...] steps, by name."""
         obs = steps["obs"]
         log_prob, entropy = self.head.score(
             self.actor(features), steps["action"], self.allowed(obs)
         )
-        scores = _totalled(log_prob) | {"entropy": entropy}
-        return scores if self.critic is None else scores | {"value": self._value(features, obs)}
+        scores = _log_prob_fields(log_prob) | {"entropy": entropy}
+        if self.critic is not None:
+            scores["value"] = self._value(features, obs)
+        return scores
 
 
-def _totalled(log_prob: Tree) -> dict[str, Tree]:
+def make_head(space: gymnasium.Space[Any], settings: ActorCriticSettings) -> Head:
+    """Returns the head for an action space, which may be nested."""
+    if isinstance(space, Branching):
+        return Branches(space)
+    if isinstance(space, gymnasium.spaces.Discrete):
+        return Categoricals(space.n, space.start)
+    if isinstance(space, gymnasium.spaces.MultiDiscrete):
+        return Categoricals(space.nvec, space.start)
+    if isinstance(space, gymnasium.spaces.MultiBinary):
+        return Categoricals(np.full(space.shape, 2), np.zeros(space.shape))
+    if isinstance(space, gymnasium.spaces.Box):
+        scaled = settings.scale_actions and settings.compat_version > 1
+        return Gaussian(space, settings.initial_log_std, scaled)
+    inside = (parts(space) or {}).items()
+    heads = {name: make_head(part, settings) for name, part in inside if entries(part)}
+    return Alternatives(heads) if isinstance(space, gymnasium.spaces.OneOf) else Independent(heads)
+
+
+def _log_prob_fields(log_prob: Tree) -> dict[str, Tree]:
+    """Returns a head's log-probability as fields: the total, and its parts if it has any."""
     if isinstance(log_prob, Tensor):
         return {"log_prob": log_prob}
     return {"log_prob": torch.stack([*log_prob.values()]).sum(0), "log_prob_parts": log_prob}

@@ -5,20 +5,32 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import gymnasium
+import numpy as np
+import torch
 from torch import Tensor, nn
 
-from millpond_core.batch import Batch
+from millpond_core.data.batch import Batch
+from millpond_core.data.tree import Tree, map_tree
+from millpond_core.policies import deployed
+from millpond_core.policies.entries import placeholder
+from millpond_core.policies.modes import as_when_acting
 from millpond_core.policies.normalize import RunningMoments
 from millpond_core.policies.settings import POLICIES, PolicySettings
-from millpond_core.spaces import Spaces
-from millpond_core.tree import Tree
+from millpond_core.policies.spaces import Spaces
 
 
 @dataclass(frozen=True)
 class Evaluation:
-    """Of a batch's recorded actions under the present weights. Each has the shape of its mask.
+    """How a policy's present weights rate the actions that a batch recorded.
 
+    Each tensor has the shape of the batch's mask: [N] for single steps, or [T, B] for sequences.
     It unpacks as `log_prob, entropy, value`.
+
+    Attributes:
+        log_prob: The log-probability of each recorded action.
+        entropy: The entropy of the distribution over actions at each step.
+        value: The value of each observation, or None if the policy has no critic.
+        log_prob_parts: For `Branching` actions, the terms that add up to `log_prob`, by name.
     """
 
     log_prob: Tensor
@@ -33,18 +45,30 @@ class Evaluation:
 class Policy(nn.Module):
     """Chooses actions. It owns its exploration and the normalisation of its inputs.
 
+    Subclass it, and give the class a name with `millpond.register_policy`.
+
     ```
     state = policy.initial_state(lanes)
-    action, fields, state = policy.act(obs, state)  # an actor records `fields` with the step
+    action, fields, state = policy.act(obs, state)  # An actor records `fields` with the step.
     ...
-    policy.observe(batch)  # a learner, once for each batch
+    policy.observe(batch)  # A learner calls this once for each batch.
     log_prob, entropy, value = policy.evaluate(minibatch)
     ```
+
+    Args:
+        observation_space: The observation space of one lane, which is one copy of the environment.
+        action_space: The action space of one lane.
+        settings: The config's [policy] section, as an instance of `Settings`.
+
+    Attributes:
+        Settings: The model that the [policy] section is read with.
+        reads: The fields that `evaluate` and `observe` need. A learner does not fetch the others.
+        return_moments: The moments of the discounted return, or None unless `normalize_reward` is
+            set. Learners update them, and rewards are scaled by them.
     """
 
     Settings: ClassVar[type[PolicySettings]] = PolicySettings
     reads: tuple[str, ...] = ("obs", "action")
-    """The fields that `evaluate` and `observe` need; a learner does not fetch the others."""
 
     def __init__(
         self,
@@ -53,41 +77,135 @@ class Policy(nn.Module):
         settings: PolicySettings,
     ) -> None:
         super().__init__()
-        self.observation_space, self.action_space = observation_space, action_space
+        self.observation_space = observation_space
+        self.action_space = action_space
         self.settings = settings
-        # Actors divide rewards by the deviation of the discounted return, which learners update.
         self.return_moments = RunningMoments() if settings.normalize_reward else None
 
     def initial_state(self, lanes: int) -> Tree:
-        """The recurrent state at an episode's start: [lanes, ...] tensors, nested or not."""
+        """Returns the recurrent state at the start of an episode.
+
+        Args:
+            lanes: How many lanes the state is for.
+
+        Returns:
+            [lanes, ...] tensors, nested or not. A policy with no memory returns an empty dict.
+        """
         return {}
 
     def act(
         self, obs: Tree, state: Tree, *, deterministic: bool = False
     ) -> tuple[Tree, dict[str, Tree], Tree]:
-        """Actions for [lanes, ...] observations, fields to record, and the next state.
+        """Chooses an action for each lane. Every policy that acts must define this.
 
-        PPO needs the fields `log_prob` and `value`.
+        Args:
+            obs: [lanes, ...] tensors, nested as the observation space is.
+            state: The recurrent state, from `initial_state` or from the last call.
+            deterministic: Whether to take the best action instead of exploring.
+
+        Returns:
+            `(action, fields, state)`, all made of [lanes, ...] tensors. `fields` are recorded with
+            the step, by name; PPO needs `log_prob` and `value`. `state` is for the next call.
         """
         raise NotImplementedError(f"{type(self).__name__} must define act()")
 
     def value(self, obs: Tree, state: Tree) -> Tensor:
-        """V of observations that are not acted on. Override it to spare the rest of `act`."""
+        """Estimates the value of observations that are not acted on, such as an episode's last.
+
+        By default it takes the field `value` from `act`. Override it to spare the rest of `act`.
+
+        Args:
+            obs: [N, ...] tensors, nested as the observation space is.
+            state: The recurrent state that goes with each observation, [N, ...].
+
+        Returns:
+            The values, [N].
+        """
         value: Tensor = self.act(obs, state)[1]["value"]
         return value
 
     def evaluate(self, batch: Batch) -> Evaluation:
-        """A policy with recurrent state gets time-major sequences, and any other single steps."""
+        """Rates a batch's recorded actions, with gradients. On-policy algorithms need this.
+
+        Args:
+            batch: The fields in `reads`. A policy with recurrent state gets [T, B, ...] sequences,
+                with their first states in `batch.info.state`. Any other gets [N, ...] steps.
+
+        Returns:
+            The log-probabilities, entropies and values, each [T, B] or [N].
+        """
         raise NotImplementedError(f"{type(self).__name__} must define evaluate() to be trained")
 
     def observe(self, batch: Batch) -> None:
-        """A chance to update running statistics, before a learner trains on `batch`."""
+        """Updates running statistics before a learner trains on a batch. The default does nothing.
+
+        Args:
+            batch: The steps that the learner is about to train on.
+        """
+
+    def predict(
+        self,
+        obs: Any,
+        state: Tree | None = None,
+        *,
+        episode_start: Any = None,
+        deterministic: bool = True,
+    ) -> tuple[Any, Tree | None]:
+        """Chooses an action that is ready for `env.step`. It takes and gives NumPy arrays.
+
+        ```
+        state = None
+        while ...:
+            action, state = policy.predict(obs, state)
+            obs, reward, terminated, truncated, info = env.step(action)
+        ```
+
+        Args:
+            obs: One observation as an environment gives it, or a batch as a Gymnasium vector does.
+                Entries that only the critic sees may be missing, and those of `env.drop_obs` there.
+            state: What the last call returned, or None at the start of an episode.
+            episode_start: For a batch, [N] flags of the lanes whose memory starts afresh.
+            deterministic: Whether to take the best action instead of exploring.
+
+        Returns:
+            `(action, state)`. The action is clipped to its space. The state is None for a policy
+            with no memory.
+
+        Raises:
+            MillpondError: The observation does not fit its space, or the state the observation.
+        """
+        return deployed.predict(self, obs, state, episode_start, deterministic)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        # A subclass may have a layer of this name, which torch would let the method hide.
+        if name == "predict":
+            self.__dict__[name] = value
 
 
 def has_state(state: Tree) -> bool:
+    """Returns whether a recurrent state holds any tensor."""
     return isinstance(state, Tensor) or bool(state)
 
 
 def make_policy(settings: PolicySettings, spaces: Spaces) -> Policy:
+    """Returns a new policy of the kind that `settings` names."""
     policy: Policy = POLICIES.load(settings.kind)(spaces.observation, spaces.action, settings)
+    if any(map(_has_unfinished_weights, policy.modules())):
+        obs = map_tree(
+            lambda leaf: torch.tensor(np.stack([leaf] * 2)), placeholder(spaces.observation)
+        )
+        with torch.no_grad(), as_when_acting(policy):
+            policy.act(obs, policy.initial_state(2))
     return policy
+
+
+def _has_unfinished_weights(module: nn.Module) -> bool:
+    """Tells whether a module must run once before it can be optimised or copied.
+
+    A lazy layer gets its sizes from that run. `torch.nn.utils.weight_norm` starts with a weight
+    that has an autograd graph and cannot be copied, which a run without gradients replaces.
+    """
+    tensors = [*module.parameters(recurse=False), *module.buffers(recurse=False)]
+    keeps_a_graph = any(getattr(each, "grad_fn", None) for each in vars(module).values())
+    return keeps_a_graph or any(map(nn.parameter.is_lazy, tensors))

@@ -6,18 +6,28 @@ import gymnasium
 import torch
 from torch import Tensor, nn
 
-from millpond_core.batch import Batch
+from millpond_core.data.batch import Batch
 from millpond_core.errors import ConfigError
 from millpond_core.policies.base import Policy
 from millpond_core.policies.encoders import Encoder
+from millpond_core.policies.entries import bounds, parts
 from millpond_core.policies.networks import tower
 from millpond_core.policies.normalize import RunningMoments
 from millpond_core.policies.settings import DynamicsSettings, NetworkSettings
-from millpond_core.selector import select
-from millpond_core.spaces import Branching
+from millpond_core.tensors.selector import select
 
 
 class Dynamics(Policy):
+    """Predicts how an action changes a state, and which contacts follow.
+
+    The world-model learner trains it, and `millpond.load_policy` loads it.
+
+    Attributes:
+        states: The moments that standardise the state which the tower reads.
+        changes: The moments of a state's change in one step, which scale the tower's output.
+        actions: The encoder of actions.
+    """
+
     Settings = DynamicsSettings
     settings: DynamicsSettings
 
@@ -27,25 +37,35 @@ class Dynamics(Policy):
         action_space: gymnasium.Space[Any],
         settings: DynamicsSettings,
     ) -> None:
-        if isinstance(action_space, Branching):
-            raise ConfigError("the world model cannot take branching actions")
+        if parts(action_space) is not None:
+            raise ConfigError("the world model cannot take branching actions, or other nested ones")
         super().__init__(observation_space, action_space, settings)
         size = settings.state_size
-        self.states, self.changes = RunningMoments((size,)), RunningMoments((size,))
+        self.states = RunningMoments((size,))
+        self.changes = RunningMoments((size,))
         self.actions = Encoder(action_space, NetworkSettings(encoder="mlp", normalize_obs=True))
         outputs = size + settings.contact_count
-        shape = NetworkSettings(hidden=settings.hidden, activation="relu")
-        self.tower: nn.Module = tower(size + self.actions.width, outputs, shape, gain=0.01)
+        network = NetworkSettings(hidden=settings.hidden, activation="relu")
+        self.tower: nn.Module = tower(size + self.actions.width, outputs, network, gain=0.01)
 
     def rollout(self, state: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
-        """From [N, state_size] and [N, steps, ...]: the state after each step, and the logits of
-        its contacts. They are [N, steps, state_size] and [N, steps, contact_count].
+        """Predicts several steps, each from the state that was predicted before it.
+
+        Args:
+            state: The states to start from, [N, state_size].
+            actions: The actions to take, [N, steps, ...]. They are clipped to the action space.
+
+        Returns:
+            The state after each step, [N, steps, state_size], and the logits of its contacts,
+            [N, steps, contact_count].
         """
-        encoded = self.actions(self._as_taken(actions).flatten(0, 1)).unflatten(
-            0, actions.shape[:2]
-        )
-        state, size, scale = state.float(), self.settings.state_size, self.changes.variance.sqrt()
-        states, contacts = [], []
+        encoded = self.actions(self._clipped(actions).flatten(0, 1))
+        encoded = encoded.unflatten(0, actions.shape[:2])
+        size = self.settings.state_size
+        scale = self.changes.variance.sqrt()
+        state = state.float()
+        states = []
+        contacts = []
         for action in encoded.unbind(1):
             output = self.tower(torch.cat([self.states.standardize(state), action], 1))
             state = state + self.changes.mean + scale * output[:, :size]
@@ -57,16 +77,9 @@ class Dynamics(Policy):
         state = select(batch, self.settings.state, leading=1).double()
         self.states.update(state)
         self.changes.update(select(batch, f"next_{self.settings.state}", leading=1) - state)
-        self.actions.observe(self._as_taken(batch["action"]))
+        self.actions.observe(self._clipped(batch["action"]))
 
-    def _as_taken(self, actions: Tensor) -> Tensor:
-        """In the space's bounds. Actions are recorded as drawn, and padding is zeros."""
-        space: Any = self.action_space
-        if isinstance(space, gymnasium.spaces.Box):
-            low, high = space.low, space.high
-        else:
-            low, high = (
-                space.start,
-                space.start + getattr(space, "nvec", getattr(space, "n", 0)) - 1,
-            )
-        return actions.clamp(*(torch.as_tensor(bound).to(actions) for bound in (low, high)))
+    def _clipped(self, actions: Tensor) -> Tensor:
+        """Returns actions within the space. They are recorded unclipped, and padding is zeros."""
+        low, high = bounds(self.action_space)
+        return actions.clamp(torch.as_tensor(low).to(actions), torch.as_tensor(high).to(actions))

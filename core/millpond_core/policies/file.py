@@ -1,37 +1,93 @@
-"""policy.safetensors: weights, with all that is needed to rebuild the policy in its metadata."""
+"""The file policy.safetensors: weights, with metadata from which the policy can be rebuilt."""
 
 import json
 from pathlib import Path
+from typing import Any, NamedTuple
 
-from millpond_core.errors import MillpondError
-from millpond_core.files import write_atomically
+from torch import Tensor
+
+from millpond_core.errors import ConfigError, DamagedFileError, MillpondError
 from millpond_core.policies.base import Policy, make_policy
 from millpond_core.policies.settings import POLICIES
-from millpond_core.run_folder import POLICY
-from millpond_core.spaces import Spaces
-from millpond_core.weights import dump_weights, read_weights
+from millpond_core.policies.spaces import Spaces
+from millpond_core.system.files import write_atomically
+from millpond_core.system.run_folder import POLICY
+from millpond_core.tensors.weights import dump_file, read_file
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 3
+"""Version 2 has no checksum. Version 1 also lacks `compat_version`, and each of its normalisers has
+one count in place of a count for each entry."""
+
+_CURE = (
+    "put a copy in its place, or resume the run, which writes it again; "
+    "a finished run needs more --steps, or a higher --until-return if that ended it"
+)
+
+
+class SavedPolicy(NamedTuple):
+    """What a policy's file holds. `section` is its [policy] section, not yet checked."""
+
+    path: Path
+    weights: dict[str, Tensor]
+    section: dict[str, Any]
+    spaces: Spaces
 
 
 def save_policy(policy: Policy, path: Path) -> None:
+    """Writes the file that `load_policy` reads. A reader never sees half of it."""
+    write_atomically(path, dump_policy(policy))
+
+
+def dump_policy(policy: Policy) -> bytes:
+    """Returns the bytes of a policy's file."""
     metadata = {
-        "millpond_policy_format": str(FORMAT_VERSION),
         "kind": policy.settings.kind,
         "settings": json.dumps(policy.settings.to_section()),
         "spaces": Spaces(policy.observation_space, policy.action_space).to_json(),
     }
-    write_atomically(path, dump_weights(policy.state_dict(), metadata))
+    return dump_file(policy.state_dict(), metadata, "policy", FORMAT_VERSION)
 
 
 def load_policy(path: str | Path) -> Policy:
-    """The policy in a file or in a run's folder, on the CPU and in evaluation mode."""
-    path = Path(path) / POLICY if Path(path).is_dir() else Path(path)
-    weights, metadata = read_weights(path, "policy", FORMAT_VERSION)
-    settings = POLICIES.parse(json.loads(metadata["settings"]), "policy")
-    policy = make_policy(settings, Spaces.from_json(metadata["spaces"]))
+    """Loads a trained policy.
+
+    Args:
+        path: A policy's .safetensors file, or the folder of a run that has saved one.
+
+    Returns:
+        The policy, on the CPU and in evaluation mode.
+
+    Raises:
+        ConfigError: The policy's kind is not registered. Import its plugin first.
+        MillpondError: The file is damaged or is no policy, comes from a newer Millpond, or has
+            weights that do not fit the policy's class.
+    """
+    path, weights, section, spaces = read_policy(path)
+    try:
+        settings = POLICIES.parse(section, "policy")
+    except ConfigError as error:
+        raise ConfigError(f"cannot use the settings that {path} holds: {error}") from None
+    policy = make_policy(settings, spaces)
     try:
         policy.load_state_dict(weights)
     except RuntimeError as error:
         raise MillpondError(f'{path} does not fit policy "{settings.kind}": {error}') from None
     return policy.eval()
+
+
+def read_policy(path: str | Path) -> SavedPolicy:
+    """Reads a policy's file, or that of a run's folder. It needs none of the user's classes."""
+    path = Path(path)
+    if path.is_dir():
+        path /= POLICY
+    try:
+        weights, metadata, version = read_file(path, "policy", FORMAT_VERSION)
+        section = dict(json.loads(metadata["settings"]))
+        spaces = Spaces.from_json(metadata["spaces"])
+    except DamagedFileError as error:
+        raise DamagedFileError(f"{error}: {_CURE}") from None
+    except (ValueError, LookupError, TypeError) as error:  # Older versions have no checksum.
+        raise DamagedFileError(f"the policy {path} is damaged ({error!r}): {_CURE}") from None
+    if version == 1:
+        section["compat_version"] = 1
+    return SavedPolicy(path, weights, section, spaces)

@@ -1,13 +1,21 @@
 """Running statistics. They are buffers, so they travel and are saved with the weights."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
 LIMIT = 10.0
+"""Scaled values are clipped to this many standard deviations."""
+
+_LARGEST_SAMPLE = 1e18  # The square of a larger one could overflow a float32.
 
 
 class RunningMoments(nn.Module):
-    """The mean and population variance of all samples so far (Chan et al. 1979)."""
+    """The mean and population variance of all samples so far (Chan et al. 1979).
+
+    Each entry counts its own samples, because a number that is not finite is left out.
+    """
 
     count: Tensor
     mean: Tensor
@@ -15,25 +23,44 @@ class RunningMoments(nn.Module):
 
     def __init__(self, shape: tuple[int, ...] = ()) -> None:
         super().__init__()
-        self.register_buffer("count", torch.zeros((), dtype=torch.float64))
+        self.register_buffer("count", torch.zeros(shape, dtype=torch.float64))
         self.register_buffer("mean", torch.zeros(shape))
         self.register_buffer("variance", torch.ones(shape))
+        self.register_load_state_dict_pre_hook(_give_old_count_to_each_number)  # type: ignore[no-untyped-call]
 
     @torch.no_grad()
     def update(self, samples: Tensor) -> None:
-        """Samples are [N, *shape]. If any would spoil the moments for good, all are left out."""
-        variance, mean = torch.var_mean(samples.double(), dim=0, correction=0)
-        if not (variance + mean.square()).float().isfinite().all():
+        """Adds [N, *shape] samples."""
+        if not samples.numel():
             return
-        self.count += len(samples)
-        share = len(samples) / self.count
+        samples = samples.double()
+        count: int | Tensor = len(samples)
+        variance, mean = torch.var_mean(samples, dim=0, correction=0)
+        if not (variance + mean.square()).float().isfinite().all():
+            usable = samples.abs() < _LARGEST_SAMPLE  # NaN fails this too.
+            count = usable.sum(0)
+            mean = samples.where(usable, 0).sum(0) / count.clamp(min=1)
+            variance = (samples - mean).where(usable, 0).square().sum(0) / count.clamp(min=1)
+        self.count += count
+        weight = count / self.count.clamp(min=1)
         shift = mean - self.mean
-        spread = share * (1 - share) * shift.square()
-        self.variance.copy_((1 - share) * self.variance.double() + share * variance + spread)
-        self.mean.copy_(self.mean + share * shift)
+        between = weight * (1 - weight) * shift.square()
+        self.variance.copy_((1 - weight) * self.variance.double() + weight * variance + between)
+        self.mean.copy_(self.mean + weight * shift)
 
     def scale(self, values: Tensor) -> Tensor:
+        """Divides by the standard deviation, and clips."""
         return (values * (self.variance + 1e-8).rsqrt()).clamp(-LIMIT, LIMIT)
 
     def standardize(self, values: Tensor) -> Tensor:
-        return self.scale(values - self.mean)
+        """Subtracts the mean, divides by the standard deviation, and clips. NaN becomes 0."""
+        return self.scale(values - self.mean).nan_to_num(0.0)
+
+
+def _give_old_count_to_each_number(
+    moments: RunningMoments, state: dict[str, Any], prefix: str, *_: Any
+) -> None:
+    """Lets weights of format 1 load, which have one count for all the entries."""
+    count = state.get(f"{prefix}count")
+    if count is not None and count.ndim == 0:
+        state[f"{prefix}count"] = count.expand(moments.count.shape)

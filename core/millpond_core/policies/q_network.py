@@ -1,16 +1,20 @@
-"""Action values, acted on greedily but for an exploration rate that differs by lane."""
+"""DQN's policy: it is epsilon-greedy on action values, with an epsilon that differs by lane."""
 
+from functools import partial
 from typing import Any
 
 import gymnasium
 import torch
 from torch import Tensor
 
-from millpond_core.errors import ConfigError
+from millpond_core.data.tree import Tree, map_tree
+from millpond_core.errors import ConfigError, MillpondError
+from millpond_core.policies.cores import Core
+from millpond_core.policies.encoded_policy import EncodedPolicy
 from millpond_core.policies.heads import FORBIDDEN
-from millpond_core.policies.networks import EncodedPolicy, tower
+from millpond_core.policies.networks import tower
 from millpond_core.policies.settings import QNetworkSettings
-from millpond_core.tree import Tree
+from millpond_core.tensors.convert import rearranged
 
 
 class QNetwork(EncodedPolicy):
@@ -31,34 +35,85 @@ class QNetwork(EncodedPolicy):
             )
         super().__init__(observation_space, action_space, settings)
         self._start = int(action_space.start)
-        self.tower = tower(self.encoder.width, int(action_space.n) + 1, settings, gain=0.01)
-        self._lone_place = float(torch.rand(()))  # each actor has a seed of its own
+        width = self.encoder.width
+        self.core = None
+        if settings.core:
+            self.core = Core(settings.core, width, settings.core_size)
+            width += self.core.width
+        self.tower = tower(width, int(action_space.n) + 1, settings, gain=0.01)
+        # Each actor has a seed of its own, so actors with one lane get different epsilons.
+        self._lone_position = float(torch.rand(()))
+
+    def initial_state(self, lanes: int) -> Tree:
+        return self.core.initial_state(lanes) if self.core else {}
 
     def q_values(self, obs: Tree) -> Tensor:
-        """Those of forbidden actions are the lowest of all, unless every action is forbidden."""
-        output: Tensor = self.tower(self.encoder(obs))
-        advantages = output[:, 1:]
-        values = output[:, :1] + advantages - advantages.mean(1, keepdim=True)
-        if (allowed := self.allowed(obs)) is None:
-            return values
-        return values.masked_fill(~allowed & allowed.any(1, keepdim=True), FORBIDDEN)
+        """Returns the value of each action, [N, actions], if the network has no core.
+
+        A forbidden action has the lowest value of all, unless every action is forbidden.
+        """
+        if self.core:
+            raise MillpondError("this network's values depend on its state: call step or unroll")
+        return self._values(self.encoder(obs), obs)
+
+    def step(self, obs: Tree, state: Tree) -> tuple[Tensor, Tree]:
+        """Returns the action values of one step of each lane, [N, actions], and the next state."""
+        if self.core is None:
+            return self.q_values(obs), state
+        features = self.encoder(obs)
+        memory, state = self.core.step(features, state)
+        return self._values(torch.cat([features, memory], dim=1), obs), state
+
+    def unroll(self, obs: Tree, real: Tensor, state: Tree) -> tuple[Tensor, Tree]:
+        """Runs a network that has a core over sequences, each of one episode.
+
+        Args:
+            obs: The observations, [T, N, ...].
+            real: [T, N], false on the padding at the end of a sequence.
+            state: The state from before each sequence, [N, ...].
+
+        Returns:
+            The action values as [T, N, actions], with zeros for padding, and the last state.
+        """
+        assert self.core
+
+        def padded(rows: Tensor) -> Tensor:
+            return rows.new_zeros(*real.shape, rows.shape[1]).index_put((real,), rows)
+
+        # The zeros of padding need not be in the space, so only real steps go through the encoder.
+        obs = map_tree(partial(rearranged, lambda leaf: leaf[real]), obs)
+        features = self.encoder(obs)
+        memory, state = self.core.run(padded(features), state)
+        return padded(self._values(torch.cat([features, memory[real]], dim=1), obs)), state
 
     def epsilons(self, lanes: int) -> Tensor:
-        """From `epsilon` in the first lane down to `epsilon ** (1 + epsilon_spread)` in the last.
+        """Returns the exploration rate of each lane, [lanes].
 
-        An actor with one lane takes a random place between them.
+        They fall from `epsilon` in the first lane to `epsilon ** (1 + epsilon_spread)` in the last.
+        An actor with one lane takes a random position between those.
         """
-        places = torch.linspace(0, 1, lanes) if lanes > 1 else torch.tensor([self._lone_place])
-        rates: Tensor = self.settings.epsilon ** (1 + self.settings.epsilon_spread * places)
+        positions = (
+            torch.linspace(0, 1, lanes) if lanes > 1 else torch.tensor([self._lone_position])
+        )
+        rates: Tensor = self.settings.epsilon ** (1 + self.settings.epsilon_spread * positions)
         return rates
 
     def act(
         self, obs: Tree, state: Tree, *, deterministic: bool = False
     ) -> tuple[Tensor, dict[str, Tree], Tree]:
-        values = self.q_values(obs)
+        values, state = self.step(obs, state)
         choice = values.argmax(1)
         if not deterministic:
-            explores = (torch.rand(len(choice)) < self.epsilons(len(choice))).to(choice.device)
-            any_allowed = torch.rand_like(values).masked_fill(values == FORBIDDEN, -1).argmax(1)
-            choice = torch.where(explores, any_allowed, choice)
+            explores = torch.rand(len(choice)) < self.epsilons(len(choice))
+            explores = explores.to(choice.device, non_blocking=True)
+            at_random = torch.rand_like(values).masked_fill(values == FORBIDDEN, -1).argmax(1)
+            choice = torch.where(explores, at_random, choice)
         return choice + self._start, {}, state
+
+    def _values(self, features: Tensor, obs: Tree) -> Tensor:
+        output: Tensor = self.tower(features)
+        advantages = output[:, 1:]
+        values = output[:, :1] + advantages - advantages.mean(1, keepdim=True)
+        if (allowed := self.allowed(obs)) is None:
+            return values
+        return values.masked_fill(~allowed & allowed.any(1, keepdim=True), FORBIDDEN)

@@ -1,4 +1,4 @@
-"""A padded set of bodies as features that depend on neither their order nor the padding."""
+"""Encodes a padded set of bodies as features that depend on neither order nor padding."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -8,54 +8,69 @@ import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
+from millpond_core.data.tree import KeyPath
 from millpond_core.policies.heads import FORBIDDEN
-from millpond_core.policies.layers import initialized
+from millpond_core.policies.networks import initialized
 from millpond_core.policies.normalize import RunningMoments
 from millpond_core.policies.settings import NetworkSettings
-from millpond_core.tree import Path
 
-_POINTERS = 4
+_PICKED_BODIES = 4
 
 
 class SetEncoder(nn.Module):
-    """One network sees each body (Zaheer et al. 2017). The features are its outputs' maxima, the
-    share of rows that are in use, and a few bodies that it picks out by softmax, as they came in,
-    since a position that is to be aimed at does not survive pooling well.
+    """Applies one network to each body, and pools the outputs (Zaheer et al. 2017).
+
+    The features are the maxima of the outputs, a few bodies that the network picks by softmax, and
+    the fraction of rows that are real. The picked bodies are passed on as they came in, because a
+    position that is to be aimed at does not survive pooling well.
+
+    Args:
+        leaves: The space of each entry of the observation.
+        mask: The entry that says which rows are real bodies.
+        members: The entries that have a row for each body.
+        settings: The policy's settings.
     """
 
     def __init__(
         self,
-        leaves: Mapping[Path, spaces.Space[Any]],
-        mask: Path,
-        members: Sequence[Path],
+        leaves: Mapping[KeyPath, spaces.Space[Any]],
+        mask: KeyPath,
+        members: Sequence[KeyPath],
         settings: NetworkSettings,
     ) -> None:
         super().__init__()
-        self._mask, self._members = mask, members
+        self._mask = mask
+        self._members = members
         inputs = sum(math.prod((leaves[path].shape or ())[1:]) for path in members)
         self._pooled = settings.set_features
         self.moments = RunningMoments((inputs,)) if settings.normalize_obs else None
         self.layers = nn.Sequential(
             initialized(nn.Linear(inputs, self._pooled)),
             nn.ReLU(),
-            initialized(nn.Linear(self._pooled, self._pooled + _POINTERS), gain=1.0),
+            initialized(nn.Linear(self._pooled, self._pooled + _PICKED_BODIES), gain=1.0),
         )
-        self.width = self._pooled + _POINTERS * inputs + 1
+        self.width = self._pooled + _PICKED_BODIES * inputs + 1
 
-    def forward(self, leaves: Mapping[Path, Tensor]) -> Tensor:
-        live, bodies = (leaves[self._mask] != 0)[..., None], self._bodies(leaves)
+    def forward(self, leaves: Mapping[KeyPath, Tensor]) -> Tensor:
+        real = (leaves[self._mask] != 0)[..., None]
+        bodies = self._bodies(leaves)
         if self.moments is not None:
             bodies = self.moments.standardize(bodies)
-        bodies = bodies.where(live, 0)  # a product would let NaN through
-        output = self.layers(bodies).masked_fill(~live, FORBIDDEN)
+        bodies = bodies.where(real, 0)  # Multiplying by the mask would let NaN through.
+        output = self.layers(bodies).masked_fill(~real, FORBIDDEN)
         maxima = output[..., : self._pooled].max(1).values.relu()
         picked = output[..., self._pooled :].mT.softmax(2) @ bodies
-        return torch.cat([maxima, picked.flatten(1), live.float().mean(1)], dim=1)
+        return torch.cat([maxima, picked.flatten(1), real.float().mean(1)], dim=1)
 
-    def observe(self, leaves: Mapping[Path, Tensor]) -> None:
-        if self.moments is not None and len(live := self._bodies(leaves)[leaves[self._mask] != 0]):
-            self.moments.update(live)
+    def observe(self, leaves: Mapping[KeyPath, Tensor]) -> None:
+        """Updates the moments with the real bodies."""
+        if self.moments is None:
+            return
+        bodies = self._bodies(leaves)[leaves[self._mask] != 0]
+        if len(bodies):
+            self.moments.update(bodies)
 
-    def _bodies(self, leaves: Mapping[Path, Tensor]) -> Tensor:
+    def _bodies(self, leaves: Mapping[KeyPath, Tensor]) -> Tensor:
+        """Joins the members of the set into one [N, bodies, inputs] tensor."""
         rows = leaves[self._mask].shape
         return torch.cat([leaves[path].reshape(*rows, -1).float() for path in self._members], 2)

@@ -1,37 +1,107 @@
 """The [policy] section of a config, and the policies that it can name."""
 
-from typing import Literal
+import re
+from collections.abc import Mapping
+from typing import Any, Literal
 
-from pydantic import Field, PositiveInt
+from pydantic import Field, PositiveInt, ValidationInfo, field_validator
 
-from millpond_core.plugins import Registry
-from millpond_core.settings import Settings
+from millpond_core.data.tree import dotted, flatten
+from millpond_core.errors import suggest
+from millpond_core.system.plugins import PLUGIN_HINT, Named, Registry
+from millpond_core.system.settings import Settings
 
 ACTION_MASK = "action_mask"
+FLAT = "flat"
+"""In `policy.images`, this stands for an entry that is not read as an image."""
+
+COMPAT_VERSION = 2
+
+BUILT_IN_ENCODERS = ("auto", "mlp", "cnn")
+ENCODERS = Named("encoder")
+"""The encoders that users have registered."""
 
 
 class PolicySettings(Settings):
-    """What every policy has. A policy with settings of its own subclasses this."""
+    """The keys of the [policy] section that every policy has.
+
+    A policy with keys of its own subclasses this as its `Settings`, and adds them as fields.
+
+    Attributes:
+        kind: The name under which the policy is registered.
+        normalize_reward: Whether rewards are divided by the running size of the discounted return.
+        reward_gamma: The discount of that return.
+        action_mask: The dotted name of the observation's entry that says which actions are
+            allowed, or None. An entry of the default name may be absent.
+        compat_version: The rules by which the network is built and the steps are recorded. A saved
+            run keeps the version that it started with, so that its weights keep their meaning.
+    """
 
     kind: str = "actor-critic"
     normalize_reward: bool = False
     reward_gamma: float = Field(0.99, ge=0, le=1)
     action_mask: str | None = ACTION_MASK
+    compat_version: int = Field(COMPAT_VERSION, ge=1, le=COMPAT_VERSION)
 
 
 class NetworkSettings(PolicySettings):
+    """The keys that shape the encoder and the towers of a built-in policy."""
+
     hidden: tuple[PositiveInt, ...] = (64, 64)
-    activation: Literal["tanh", "relu"] = "tanh"
-    encoder: Literal["auto", "mlp", "cnn"] = "auto"
+    activation: Literal["tanh", "relu", "elu"] = "tanh"
+    encoder: Literal["auto", "mlp", "cnn"] | str = "auto"
+    encoder_kwargs: dict[str, Any] = Field(default_factory=dict)
     cnn_features: int = Field(512, ge=1)
     normalize_obs: bool = False
     sets: dict[str, str] = Field(default_factory=dict)
     set_features: int = Field(64, ge=1)
+    images: dict[str, str] = Field(default_factory=dict)
+
+    @property
+    def has_own_encoder(self) -> bool:
+        """Whether `encoder` names a user's network."""
+        return self.encoder not in BUILT_IN_ENCODERS
+
+    @field_validator("encoder")
+    @classmethod
+    def _is_known(cls, name: str) -> str:
+        if name not in (known := [*BUILT_IN_ENCODERS, *ENCODERS]):
+            raise ValueError(f"there is no such encoder{suggest(name, known)} {PLUGIN_HINT}")
+        return name
+
+    @field_validator("encoder_kwargs")
+    @classmethod
+    def _have_a_taker(cls, keywords: dict[str, Any], info: ValidationInfo) -> dict[str, Any]:
+        if keywords and info.data.get("encoder") in BUILT_IN_ENCODERS:
+            raise ValueError("only an encoder of your own takes these: name it in policy.encoder")
+        return keywords
+
+    @field_validator("images", mode="before")
+    @classmethod
+    def _as_layouts(cls, given: Any) -> Any:
+        """Takes nested sections for dotted names, and "f" for an axis of frames."""
+        if not isinstance(given, Mapping):
+            raise ValueError('should give entries their layouts, as in { obs = "hwc" }')
+        layouts = {}
+        for path, text in flatten(given).items():
+            layout = str(text).lower()
+            if layout != FLAT:
+                layout = layout.replace("f", "c")
+                if not re.fullmatch("c*(hc*w|wc*h)c*", layout):
+                    raise ValueError(
+                        f'"{text}" should be "{FLAT}", or a letter for each axis: one "h", one '
+                        '"w", and "c" for channels or "f" for frames'
+                    )
+            layouts[dotted(path)] = layout
+        return layouts
 
 
 class ActorCriticSettings(NetworkSettings):
+    """The [policy] section of the kind "actor-critic"."""
+
     critic: bool = True
     initial_log_std: float = 0.0
+    scale_actions: bool = True
     core: Literal["gru", "lstm"] | None = None
     core_size: int = Field(64, ge=1)
     critic_only: tuple[str, ...] = ()
@@ -39,17 +109,23 @@ class ActorCriticSettings(NetworkSettings):
 
 
 class QNetworkSettings(NetworkSettings):
+    """The [policy] section of the kind "q-network"."""
+
     kind: str = "q-network"
+    core: Literal["gru", "lstm"] | None = None
+    core_size: int = Field(64, ge=1)
     epsilon: float = Field(0.4, ge=0, le=1)
     epsilon_spread: float = Field(7.0, ge=0)
 
 
 class SquashedGaussianSettings(NetworkSettings):
+    """The [policy] section of the kind "squashed-gaussian"."""
+
     kind: str = "squashed-gaussian"
 
 
 class DynamicsSettings(PolicySettings):
-    """The world-model learner makes these from its own."""
+    """The world-model learner makes these from its own settings, so no config holds them."""
 
     kind: str = "dynamics"
     state: str
@@ -58,14 +134,21 @@ class DynamicsSettings(PolicySettings):
     hidden: tuple[PositiveInt, ...]
 
 
-POLICIES: Registry[PolicySettings] = Registry("policy", key="kind", default="actor-critic")
-POLICIES.register(
-    "actor-critic", "millpond_core.policies.actor_critic:ActorCritic", ActorCriticSettings
+def _default_kind(settings: type[PolicySettings]) -> str:
+    return str(settings.model_fields["kind"].default)
+
+
+def _register_built_in(target: str, settings: type[PolicySettings]) -> None:
+    # The class is named by a string, so that a config is checked without importing torch.
+    POLICIES.register(_default_kind(settings), target, settings)
+
+
+POLICIES: Registry[PolicySettings] = Registry(
+    "policy", key="kind", default=_default_kind(PolicySettings)
 )
-POLICIES.register("dynamics", "millpond_core.policies.dynamics:Dynamics", DynamicsSettings)
-POLICIES.register("q-network", "millpond_core.policies.q_network:QNetwork", QNetworkSettings)
-POLICIES.register(
-    "squashed-gaussian",
-    "millpond_core.policies.squashed_gaussian:SquashedGaussian",
-    SquashedGaussianSettings,
+_register_built_in("millpond_core.policies.actor_critic:ActorCritic", ActorCriticSettings)
+_register_built_in("millpond_core.policies.dynamics:Dynamics", DynamicsSettings)
+_register_built_in("millpond_core.policies.q_network:QNetwork", QNetworkSettings)
+_register_built_in(
+    "millpond_core.policies.squashed_gaussian:SquashedGaussian", SquashedGaussianSettings
 )

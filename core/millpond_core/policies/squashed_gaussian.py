@@ -1,25 +1,39 @@
-"""A normal distribution, squashed by tanh into a Box's bounds."""
+"""SAC's policy: a normal distribution, squashed by tanh into the bounds of a Box.
+
+The density is written by hand, for the reason that `heads` gives. A test holds it to the result of
+`torch.distributions`.
+"""
 
 import math
 from typing import Any
 
 import gymnasium
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import softplus
 
+from millpond_core.data.tree import Tree
 from millpond_core.errors import ConfigError
-from millpond_core.policies.networks import EncodedPolicy, tower
+from millpond_core.policies.encoded_policy import EncodedPolicy
+from millpond_core.policies.entries import real_bounds
+from millpond_core.policies.networks import tower
 from millpond_core.policies.settings import SquashedGaussianSettings
-from millpond_core.tree import Tree
 
-_LOG_STD = (-10.0, 2.0)
+_LOG_STD_RANGE = (-10.0, 2.0)
 
 
 class SquashedGaussian(EncodedPolicy):
+    """Draws actions in [-1, 1], and stretches them to the action space (Haarnoja et al. 2018).
+
+    Attributes:
+        middle: The centre of the action space, in the shape of one action.
+        half_range: The distance from there to each bound.
+    """
+
     Settings = SquashedGaussianSettings
     middle: Tensor
-    reach: Tensor
+    half_range: Tensor
 
     def __init__(
         self,
@@ -29,30 +43,31 @@ class SquashedGaussian(EncodedPolicy):
     ) -> None:
         if not (isinstance(action_space, gymnasium.spaces.Box) and action_space.is_bounded()):
             raise ConfigError(f'policy "{settings.kind}" needs a bounded Box, not {action_space}')
+        if settings.compat_version > 1 and not np.isfinite(real_bounds(action_space)).all():
+            raise ConfigError(
+                f'policy "{settings.kind}" needs a bounded Box, and the bounds of {action_space} '
+                "are so extreme that they count as none: declare the range that is of use"
+            )
         super().__init__(observation_space, action_space, settings)
-        low, high = (torch.tensor(each).float() for each in (action_space.low, action_space.high))
+        low = torch.tensor(action_space.low).float()
+        high = torch.tensor(action_space.high).float()
         self.register_buffer("middle", (high + low) / 2, persistent=False)
-        self.register_buffer("reach", (high - low) / 2, persistent=False)
+        self.register_buffer("half_range", (high - low) / 2, persistent=False)
         self.tower = tower(self.encoder.width, 2 * low.numel(), settings, gain=0.01)
 
     def draw(self, obs: Tree, deterministic: bool = False) -> tuple[Tensor, Tensor]:
-        """Flat actions in [-1, 1], through which gradients pass, and their log-densities."""
+        """Returns [N, size] actions in [-1, 1], with gradients, and their log-densities, [N]."""
         mean, log_std = self.tower(self.encoder(obs)).chunk(2, dim=1)
-        log_std = log_std.clamp(*_LOG_STD)
+        log_std = log_std.clamp(*_LOG_STD_RANGE)
         noise = torch.zeros_like(mean) if deterministic else torch.randn_like(mean)
         drawn = mean + noise * log_std.exp()
-        log_slope = 2 * (math.log(2) - drawn - softplus(-2 * drawn))  # log(1 - tanh^2), stably
-        log_density = -0.5 * noise.square() - log_std - 0.5 * math.log(2 * math.pi) - log_slope
+        # This is log(1 - tanh(drawn) ** 2), in a form that stays finite.
+        log_jacobian = 2 * (math.log(2) - drawn - softplus(-2 * drawn))
+        log_density = -0.5 * noise.square() - log_std - 0.5 * math.log(2 * math.pi) - log_jacobian
         return drawn.tanh(), log_density.sum(1)
-
-    def to_unit(self, action: Tensor) -> Tensor:
-        """Recorded actions, as `draw` gives them."""
-        return (
-            ((action - self.middle) / self.reach.clamp(min=1e-8)).reshape(len(action), -1).float()
-        )
 
     def act(
         self, obs: Tree, state: Tree, *, deterministic: bool = False
     ) -> tuple[Tensor, dict[str, Tree], Tree]:
         unit = self.draw(obs, deterministic)[0].view(-1, *self.middle.shape)
-        return self.middle + self.reach * unit, {}, state
+        return self.middle + self.half_range * unit, {}, state

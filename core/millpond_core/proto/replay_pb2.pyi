@@ -73,16 +73,32 @@ class WriteRequest(_message.Message):
         env_failures: int
         def __init__(self, writer_id: _Optional[str] = ..., tables: _Optional[_Iterable[str]] = ..., policy: _Optional[str] = ..., name: _Optional[str] = ..., resumes: bool = ..., answered: _Optional[int] = ..., version: _Optional[int] = ..., env_failures: _Optional[int] = ...) -> None: ...
     class Chunk(_message.Message):
-        __slots__ = ("sequence", "version", "envelope", "in_doubt")
+        __slots__ = ("sequence", "version", "envelope", "in_doubt", "logged")
+        class LoggedEntry(_message.Message):
+            __slots__ = ("key", "value")
+            KEY_FIELD_NUMBER: _ClassVar[int]
+            VALUE_FIELD_NUMBER: _ClassVar[int]
+            key: str
+            value: WriteRequest.Total
+            def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[WriteRequest.Total, _Mapping]] = ...) -> None: ...
         SEQUENCE_FIELD_NUMBER: _ClassVar[int]
         VERSION_FIELD_NUMBER: _ClassVar[int]
         ENVELOPE_FIELD_NUMBER: _ClassVar[int]
         IN_DOUBT_FIELD_NUMBER: _ClassVar[int]
+        LOGGED_FIELD_NUMBER: _ClassVar[int]
         sequence: int
         version: int
         envelope: Envelope
         in_doubt: bool
-        def __init__(self, sequence: _Optional[int] = ..., version: _Optional[int] = ..., envelope: _Optional[_Union[Envelope, _Mapping]] = ..., in_doubt: bool = ...) -> None: ...
+        logged: _containers.MessageMap[str, WriteRequest.Total]
+        def __init__(self, sequence: _Optional[int] = ..., version: _Optional[int] = ..., envelope: _Optional[_Union[Envelope, _Mapping]] = ..., in_doubt: bool = ..., logged: _Optional[_Mapping[str, WriteRequest.Total]] = ...) -> None: ...
+    class Total(_message.Message):
+        __slots__ = ("sum", "samples")
+        SUM_FIELD_NUMBER: _ClassVar[int]
+        SAMPLES_FIELD_NUMBER: _ClassVar[int]
+        sum: float
+        samples: int
+        def __init__(self, sum: _Optional[float] = ..., samples: _Optional[int] = ...) -> None: ...
     class Leave(_message.Message):
         __slots__ = ()
         def __init__(self) -> None: ...
@@ -110,7 +126,7 @@ class WriteRequest(_message.Message):
     def __init__(self, open: _Optional[_Union[WriteRequest.Open, _Mapping]] = ..., chunk: _Optional[_Union[WriteRequest.Chunk, _Mapping]] = ..., want_credit: _Optional[_Union[WriteRequest.WantCredit, _Mapping]] = ..., leave: _Optional[_Union[WriteRequest.Leave, _Mapping]] = ..., bundle: _Optional[_Iterable[_Union[WriteRequest, _Mapping]]] = ..., piece: _Optional[_Union[Piece, _Mapping]] = ...) -> None: ...
 
 class WriteResponse(_message.Message):
-    __slots__ = ("opened", "ack", "refusal", "credit", "finished", "piece")
+    __slots__ = ("opened", "ack", "refusal", "credit", "finished", "notice", "piece")
     class Opened(_message.Message):
         __slots__ = ("last_sequence", "specs", "refusals", "lineage", "limits", "compress")
         class SpecsEntry(_message.Message):
@@ -169,24 +185,31 @@ class WriteResponse(_message.Message):
     class Finished(_message.Message):
         __slots__ = ()
         def __init__(self) -> None: ...
+    class Notice(_message.Message):
+        __slots__ = ("text",)
+        TEXT_FIELD_NUMBER: _ClassVar[int]
+        text: str
+        def __init__(self, text: _Optional[str] = ...) -> None: ...
     OPENED_FIELD_NUMBER: _ClassVar[int]
     ACK_FIELD_NUMBER: _ClassVar[int]
     REFUSAL_FIELD_NUMBER: _ClassVar[int]
     CREDIT_FIELD_NUMBER: _ClassVar[int]
     FINISHED_FIELD_NUMBER: _ClassVar[int]
+    NOTICE_FIELD_NUMBER: _ClassVar[int]
     PIECE_FIELD_NUMBER: _ClassVar[int]
     opened: WriteResponse.Opened
     ack: WriteResponse.Ack
     refusal: WriteResponse.Refusal
     credit: WriteResponse.Credit
     finished: WriteResponse.Finished
+    notice: WriteResponse.Notice
     piece: Piece
-    def __init__(self, opened: _Optional[_Union[WriteResponse.Opened, _Mapping]] = ..., ack: _Optional[_Union[WriteResponse.Ack, _Mapping]] = ..., refusal: _Optional[_Union[WriteResponse.Refusal, _Mapping]] = ..., credit: _Optional[_Union[WriteResponse.Credit, _Mapping]] = ..., finished: _Optional[_Union[WriteResponse.Finished, _Mapping]] = ..., piece: _Optional[_Union[Piece, _Mapping]] = ...) -> None: ...
+    def __init__(self, opened: _Optional[_Union[WriteResponse.Opened, _Mapping]] = ..., ack: _Optional[_Union[WriteResponse.Ack, _Mapping]] = ..., refusal: _Optional[_Union[WriteResponse.Refusal, _Mapping]] = ..., credit: _Optional[_Union[WriteResponse.Credit, _Mapping]] = ..., finished: _Optional[_Union[WriteResponse.Finished, _Mapping]] = ..., notice: _Optional[_Union[WriteResponse.Notice, _Mapping]] = ..., piece: _Optional[_Union[Piece, _Mapping]] = ...) -> None: ...
 
 class SampleRequest(_message.Message):
-    __slots__ = ("open", "take", "used", "update", "bundle")
+    __slots__ = ("open", "take", "used", "update", "leave", "bundle")
     class Open(_message.Message):
-        __slots__ = ("table", "size", "length", "fields", "shares", "beta", "sampler_id", "last_batch", "prefetch")
+        __slots__ = ("table", "size", "length", "fields", "shares", "beta", "sampler_id", "last_batch", "prefetch", "uncompressed", "seat", "runs_ahead", "round_trip_seconds")
         TABLE_FIELD_NUMBER: _ClassVar[int]
         SIZE_FIELD_NUMBER: _ClassVar[int]
         LENGTH_FIELD_NUMBER: _ClassVar[int]
@@ -196,6 +219,10 @@ class SampleRequest(_message.Message):
         SAMPLER_ID_FIELD_NUMBER: _ClassVar[int]
         LAST_BATCH_FIELD_NUMBER: _ClassVar[int]
         PREFETCH_FIELD_NUMBER: _ClassVar[int]
+        UNCOMPRESSED_FIELD_NUMBER: _ClassVar[int]
+        SEAT_FIELD_NUMBER: _ClassVar[int]
+        RUNS_AHEAD_FIELD_NUMBER: _ClassVar[int]
+        ROUND_TRIP_SECONDS_FIELD_NUMBER: _ClassVar[int]
         table: str
         size: int
         length: int
@@ -205,7 +232,23 @@ class SampleRequest(_message.Message):
         sampler_id: str
         last_batch: int
         prefetch: int
-        def __init__(self, table: _Optional[str] = ..., size: _Optional[int] = ..., length: _Optional[int] = ..., fields: _Optional[_Iterable[str]] = ..., shares: _Optional[_Union[SampleRequest.Shares, _Mapping]] = ..., beta: _Optional[float] = ..., sampler_id: _Optional[str] = ..., last_batch: _Optional[int] = ..., prefetch: _Optional[int] = ...) -> None: ...
+        uncompressed: bool
+        seat: SampleRequest.Seat
+        runs_ahead: bool
+        round_trip_seconds: float
+        def __init__(self, table: _Optional[str] = ..., size: _Optional[int] = ..., length: _Optional[int] = ..., fields: _Optional[_Iterable[str]] = ..., shares: _Optional[_Union[SampleRequest.Shares, _Mapping]] = ..., beta: _Optional[float] = ..., sampler_id: _Optional[str] = ..., last_batch: _Optional[int] = ..., prefetch: _Optional[int] = ..., uncompressed: bool = ..., seat: _Optional[_Union[SampleRequest.Seat, _Mapping]] = ..., runs_ahead: bool = ..., round_trip_seconds: _Optional[float] = ...) -> None: ...
+    class Seat(_message.Message):
+        __slots__ = ("group", "rank", "world_size")
+        GROUP_FIELD_NUMBER: _ClassVar[int]
+        RANK_FIELD_NUMBER: _ClassVar[int]
+        WORLD_SIZE_FIELD_NUMBER: _ClassVar[int]
+        group: str
+        rank: int
+        world_size: int
+        def __init__(self, group: _Optional[str] = ..., rank: _Optional[int] = ..., world_size: _Optional[int] = ...) -> None: ...
+    class Leave(_message.Message):
+        __slots__ = ()
+        def __init__(self) -> None: ...
     class Shares(_message.Message):
         __slots__ = ("by_source",)
         class BySourceEntry(_message.Message):
@@ -241,26 +284,71 @@ class SampleRequest(_message.Message):
     TAKE_FIELD_NUMBER: _ClassVar[int]
     USED_FIELD_NUMBER: _ClassVar[int]
     UPDATE_FIELD_NUMBER: _ClassVar[int]
+    LEAVE_FIELD_NUMBER: _ClassVar[int]
     BUNDLE_FIELD_NUMBER: _ClassVar[int]
     open: SampleRequest.Open
     take: SampleRequest.Take
     used: SampleRequest.Used
     update: SampleRequest.Update
+    leave: SampleRequest.Leave
     bundle: _containers.RepeatedCompositeFieldContainer[SampleRequest]
-    def __init__(self, open: _Optional[_Union[SampleRequest.Open, _Mapping]] = ..., take: _Optional[_Union[SampleRequest.Take, _Mapping]] = ..., used: _Optional[_Union[SampleRequest.Used, _Mapping]] = ..., update: _Optional[_Union[SampleRequest.Update, _Mapping]] = ..., bundle: _Optional[_Iterable[_Union[SampleRequest, _Mapping]]] = ...) -> None: ...
+    def __init__(self, open: _Optional[_Union[SampleRequest.Open, _Mapping]] = ..., take: _Optional[_Union[SampleRequest.Take, _Mapping]] = ..., used: _Optional[_Union[SampleRequest.Used, _Mapping]] = ..., update: _Optional[_Union[SampleRequest.Update, _Mapping]] = ..., leave: _Optional[_Union[SampleRequest.Leave, _Mapping]] = ..., bundle: _Optional[_Iterable[_Union[SampleRequest, _Mapping]]] = ...) -> None: ...
 
 class TopPrioritiesRequest(_message.Message):
-    __slots__ = ("table", "count", "fields")
+    __slots__ = ("table", "count", "fields", "uncompressed")
     TABLE_FIELD_NUMBER: _ClassVar[int]
     COUNT_FIELD_NUMBER: _ClassVar[int]
     FIELDS_FIELD_NUMBER: _ClassVar[int]
+    UNCOMPRESSED_FIELD_NUMBER: _ClassVar[int]
     table: str
     count: int
     fields: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, table: _Optional[str] = ..., count: _Optional[int] = ..., fields: _Optional[_Iterable[str]] = ...) -> None: ...
+    uncompressed: bool
+    def __init__(self, table: _Optional[str] = ..., count: _Optional[int] = ..., fields: _Optional[_Iterable[str]] = ..., uncompressed: bool = ...) -> None: ...
+
+class DrawRequest(_message.Message):
+    __slots__ = ("open", "counts", "owed_elsewhere", "update", "waited_seconds", "highest_elsewhere")
+    class CountsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
+    OPEN_FIELD_NUMBER: _ClassVar[int]
+    COUNTS_FIELD_NUMBER: _ClassVar[int]
+    OWED_ELSEWHERE_FIELD_NUMBER: _ClassVar[int]
+    UPDATE_FIELD_NUMBER: _ClassVar[int]
+    WAITED_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    HIGHEST_ELSEWHERE_FIELD_NUMBER: _ClassVar[int]
+    open: SampleRequest.Open
+    counts: _containers.ScalarMap[str, int]
+    owed_elsewhere: float
+    update: SampleRequest.Update
+    waited_seconds: float
+    highest_elsewhere: float
+    def __init__(self, open: _Optional[_Union[SampleRequest.Open, _Mapping]] = ..., counts: _Optional[_Mapping[str, int]] = ..., owed_elsewhere: _Optional[float] = ..., update: _Optional[_Union[SampleRequest.Update, _Mapping]] = ..., waited_seconds: _Optional[float] = ..., highest_elsewhere: _Optional[float] = ...) -> None: ...
+
+class DrawState(_message.Message):
+    __slots__ = ("sources", "masses", "wanted", "added", "owed", "finished", "highest")
+    SOURCES_FIELD_NUMBER: _ClassVar[int]
+    MASSES_FIELD_NUMBER: _ClassVar[int]
+    WANTED_FIELD_NUMBER: _ClassVar[int]
+    ADDED_FIELD_NUMBER: _ClassVar[int]
+    OWED_FIELD_NUMBER: _ClassVar[int]
+    FINISHED_FIELD_NUMBER: _ClassVar[int]
+    HIGHEST_FIELD_NUMBER: _ClassVar[int]
+    sources: _containers.RepeatedScalarFieldContainer[str]
+    masses: _containers.RepeatedScalarFieldContainer[float]
+    wanted: _containers.RepeatedScalarFieldContainer[int]
+    added: int
+    owed: float
+    finished: bool
+    highest: float
+    def __init__(self, sources: _Optional[_Iterable[str]] = ..., masses: _Optional[_Iterable[float]] = ..., wanted: _Optional[_Iterable[int]] = ..., added: _Optional[int] = ..., owed: _Optional[float] = ..., finished: bool = ..., highest: _Optional[float] = ...) -> None: ...
 
 class SampleResponse(_message.Message):
-    __slots__ = ("opened", "batch", "recall", "taken", "again", "starved", "piece")
+    __slots__ = ("opened", "batch", "recall", "taken", "again", "starved", "granted", "draw_state", "piece")
     class Opened(_message.Message):
         __slots__ = ("windows", "last_taken")
         WINDOWS_FIELD_NUMBER: _ClassVar[int]
@@ -281,6 +369,11 @@ class SampleResponse(_message.Message):
     class Taken(_message.Message):
         __slots__ = ()
         def __init__(self) -> None: ...
+    class Granted(_message.Message):
+        __slots__ = ("batch_id",)
+        BATCH_ID_FIELD_NUMBER: _ClassVar[int]
+        batch_id: int
+        def __init__(self, batch_id: _Optional[int] = ...) -> None: ...
     class Again(_message.Message):
         __slots__ = ()
         def __init__(self) -> None: ...
@@ -295,6 +388,8 @@ class SampleResponse(_message.Message):
     TAKEN_FIELD_NUMBER: _ClassVar[int]
     AGAIN_FIELD_NUMBER: _ClassVar[int]
     STARVED_FIELD_NUMBER: _ClassVar[int]
+    GRANTED_FIELD_NUMBER: _ClassVar[int]
+    DRAW_STATE_FIELD_NUMBER: _ClassVar[int]
     PIECE_FIELD_NUMBER: _ClassVar[int]
     opened: SampleResponse.Opened
     batch: SampleResponse.Batch
@@ -302,22 +397,74 @@ class SampleResponse(_message.Message):
     taken: SampleResponse.Taken
     again: SampleResponse.Again
     starved: SampleResponse.Starved
+    granted: SampleResponse.Granted
+    draw_state: DrawState
     piece: Piece
-    def __init__(self, opened: _Optional[_Union[SampleResponse.Opened, _Mapping]] = ..., batch: _Optional[_Union[SampleResponse.Batch, _Mapping]] = ..., recall: _Optional[_Union[SampleResponse.Recall, _Mapping]] = ..., taken: _Optional[_Union[SampleResponse.Taken, _Mapping]] = ..., again: _Optional[_Union[SampleResponse.Again, _Mapping]] = ..., starved: _Optional[_Union[SampleResponse.Starved, _Mapping]] = ..., piece: _Optional[_Union[Piece, _Mapping]] = ...) -> None: ...
+    def __init__(self, opened: _Optional[_Union[SampleResponse.Opened, _Mapping]] = ..., batch: _Optional[_Union[SampleResponse.Batch, _Mapping]] = ..., recall: _Optional[_Union[SampleResponse.Recall, _Mapping]] = ..., taken: _Optional[_Union[SampleResponse.Taken, _Mapping]] = ..., again: _Optional[_Union[SampleResponse.Again, _Mapping]] = ..., starved: _Optional[_Union[SampleResponse.Starved, _Mapping]] = ..., granted: _Optional[_Union[SampleResponse.Granted, _Mapping]] = ..., draw_state: _Optional[_Union[DrawState, _Mapping]] = ..., piece: _Optional[_Union[Piece, _Mapping]] = ...) -> None: ...
+
+class UpdateFieldsRequest(_message.Message):
+    __slots__ = ("table", "envelope", "piece")
+    TABLE_FIELD_NUMBER: _ClassVar[int]
+    ENVELOPE_FIELD_NUMBER: _ClassVar[int]
+    PIECE_FIELD_NUMBER: _ClassVar[int]
+    table: str
+    envelope: Envelope
+    piece: Piece
+    def __init__(self, table: _Optional[str] = ..., envelope: _Optional[_Union[Envelope, _Mapping]] = ..., piece: _Optional[_Union[Piece, _Mapping]] = ...) -> None: ...
+
+class UpdateFieldsResponse(_message.Message):
+    __slots__ = ("stale",)
+    STALE_FIELD_NUMBER: _ClassVar[int]
+    stale: int
+    def __init__(self, stale: _Optional[int] = ...) -> None: ...
+
+class ReadEpisodesRequest(_message.Message):
+    __slots__ = ("table", "fields", "uncompressed")
+    TABLE_FIELD_NUMBER: _ClassVar[int]
+    FIELDS_FIELD_NUMBER: _ClassVar[int]
+    UNCOMPRESSED_FIELD_NUMBER: _ClassVar[int]
+    table: str
+    fields: _containers.RepeatedScalarFieldContainer[str]
+    uncompressed: bool
+    def __init__(self, table: _Optional[str] = ..., fields: _Optional[_Iterable[str]] = ..., uncompressed: bool = ...) -> None: ...
+
+class TableRequest(_message.Message):
+    __slots__ = ("table",)
+    TABLE_FIELD_NUMBER: _ClassVar[int]
+    table: str
+    def __init__(self, table: _Optional[str] = ...) -> None: ...
+
+class ClearTableResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class TableDescription(_message.Message):
+    __slots__ = ("settings", "spec", "dataset")
+    SETTINGS_FIELD_NUMBER: _ClassVar[int]
+    SPEC_FIELD_NUMBER: _ClassVar[int]
+    DATASET_FIELD_NUMBER: _ClassVar[int]
+    settings: str
+    spec: Envelope
+    dataset: str
+    def __init__(self, settings: _Optional[str] = ..., spec: _Optional[_Union[Envelope, _Mapping]] = ..., dataset: _Optional[str] = ...) -> None: ...
 
 class PublishRequest(_message.Message):
-    __slots__ = ("name", "publisher_id", "sequence", "after_version", "piece")
+    __slots__ = ("name", "publisher_id", "sequence", "after_version", "resumes", "version", "piece")
     NAME_FIELD_NUMBER: _ClassVar[int]
     PUBLISHER_ID_FIELD_NUMBER: _ClassVar[int]
     SEQUENCE_FIELD_NUMBER: _ClassVar[int]
     AFTER_VERSION_FIELD_NUMBER: _ClassVar[int]
+    RESUMES_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
     PIECE_FIELD_NUMBER: _ClassVar[int]
     name: str
     publisher_id: str
     sequence: int
     after_version: int
+    resumes: bool
+    version: int
     piece: Piece
-    def __init__(self, name: _Optional[str] = ..., publisher_id: _Optional[str] = ..., sequence: _Optional[int] = ..., after_version: _Optional[int] = ..., piece: _Optional[_Union[Piece, _Mapping]] = ...) -> None: ...
+    def __init__(self, name: _Optional[str] = ..., publisher_id: _Optional[str] = ..., sequence: _Optional[int] = ..., after_version: _Optional[int] = ..., resumes: bool = ..., version: _Optional[int] = ..., piece: _Optional[_Union[Piece, _Mapping]] = ...) -> None: ...
 
 class PublishResponse(_message.Message):
     __slots__ = ("version",)
@@ -400,15 +547,17 @@ class TakeSnapshotResponse(_message.Message):
     def __init__(self, path: _Optional[str] = ...) -> None: ...
 
 class GetStatusRequest(_message.Message):
-    __slots__ = ("brief",)
+    __slots__ = ("brief", "take_ticket")
     BRIEF_FIELD_NUMBER: _ClassVar[int]
+    TAKE_TICKET_FIELD_NUMBER: _ClassVar[int]
     brief: bool
-    def __init__(self, brief: bool = ...) -> None: ...
+    take_ticket: bool
+    def __init__(self, brief: bool = ..., take_ticket: bool = ...) -> None: ...
 
 class Status(_message.Message):
-    __slots__ = ("tables", "policy_versions", "actors", "waiting_actors", "episodes", "mean_return", "finished", "fleet", "busy_seconds", "busy_ratio", "snapshots", "failed_snapshots", "snapshot_age_seconds", "reserved_seeds")
+    __slots__ = ("tables", "policy_versions", "actors", "waiting_actors", "episodes", "mean_return", "finished", "fleet", "busy_seconds", "busy_ratio", "snapshots", "failed_snapshots", "snapshot_age_seconds", "reserved_seeds", "in_flight_bytes", "mean_length", "info", "shard", "ticket")
     class Table(_message.Message):
-        __slots__ = ("kind", "device", "capacity", "spec_fingerprint", "inserted_steps", "open_steps", "ready_steps", "prefetched_steps", "sampled_steps", "dropped_steps", "credited_steps", "expired_leases", "refused_chunks", "fill_ratio", "policy_lag", "samplers", "writer_blocked_seconds", "sampler_blocked_seconds", "insert_rate", "sample_rate", "writer_blocked_ratio", "sampler_blocked_ratio", "bottleneck", "served_windows", "archive_fill_ratio", "priority_updates", "stale_updates", "limiter_waits", "unscored_windows", "waiting_for", "marked_windows")
+        __slots__ = ("kind", "device", "capacity", "spec_fingerprint", "inserted_steps", "open_steps", "ready_steps", "prefetched_steps", "sampled_steps", "dropped_steps", "credited_steps", "expired_leases", "refused_chunks", "fill_ratio", "policy_lag", "samplers", "writer_blocked_seconds", "sampler_blocked_seconds", "insert_rate", "sample_rate", "writer_blocked_ratio", "sampler_blocked_ratio", "bottleneck", "served_windows", "archive_fill_ratio", "priority_updates", "stale_updates", "limiter_waits", "unscored_windows", "waiting_for", "marked_windows", "stored_bytes", "field_updates", "stale_field_updates", "writer_lanes", "round_trip_seconds", "network_seconds")
         class DroppedStepsEntry(_message.Message):
             __slots__ = ("key", "value")
             KEY_FIELD_NUMBER: _ClassVar[int]
@@ -475,6 +624,12 @@ class Status(_message.Message):
         UNSCORED_WINDOWS_FIELD_NUMBER: _ClassVar[int]
         WAITING_FOR_FIELD_NUMBER: _ClassVar[int]
         MARKED_WINDOWS_FIELD_NUMBER: _ClassVar[int]
+        STORED_BYTES_FIELD_NUMBER: _ClassVar[int]
+        FIELD_UPDATES_FIELD_NUMBER: _ClassVar[int]
+        STALE_FIELD_UPDATES_FIELD_NUMBER: _ClassVar[int]
+        WRITER_LANES_FIELD_NUMBER: _ClassVar[int]
+        ROUND_TRIP_SECONDS_FIELD_NUMBER: _ClassVar[int]
+        NETWORK_SECONDS_FIELD_NUMBER: _ClassVar[int]
         kind: str
         device: str
         capacity: int
@@ -506,7 +661,13 @@ class Status(_message.Message):
         unscored_windows: int
         waiting_for: str
         marked_windows: _containers.ScalarMap[str, int]
-        def __init__(self, kind: _Optional[str] = ..., device: _Optional[str] = ..., capacity: _Optional[int] = ..., spec_fingerprint: _Optional[str] = ..., inserted_steps: _Optional[int] = ..., open_steps: _Optional[int] = ..., ready_steps: _Optional[int] = ..., prefetched_steps: _Optional[int] = ..., sampled_steps: _Optional[int] = ..., dropped_steps: _Optional[_Mapping[str, int]] = ..., credited_steps: _Optional[int] = ..., expired_leases: _Optional[int] = ..., refused_chunks: _Optional[int] = ..., fill_ratio: _Optional[float] = ..., policy_lag: _Optional[float] = ..., samplers: _Optional[int] = ..., writer_blocked_seconds: _Optional[float] = ..., sampler_blocked_seconds: _Optional[float] = ..., insert_rate: _Optional[float] = ..., sample_rate: _Optional[float] = ..., writer_blocked_ratio: _Optional[float] = ..., sampler_blocked_ratio: _Optional[float] = ..., bottleneck: _Optional[str] = ..., served_windows: _Optional[_Mapping[str, int]] = ..., archive_fill_ratio: _Optional[_Mapping[str, float]] = ..., priority_updates: _Optional[int] = ..., stale_updates: _Optional[int] = ..., limiter_waits: _Optional[_Mapping[str, int]] = ..., unscored_windows: _Optional[int] = ..., waiting_for: _Optional[str] = ..., marked_windows: _Optional[_Mapping[str, int]] = ...) -> None: ...
+        stored_bytes: int
+        field_updates: int
+        stale_field_updates: int
+        writer_lanes: int
+        round_trip_seconds: float
+        network_seconds: float
+        def __init__(self, kind: _Optional[str] = ..., device: _Optional[str] = ..., capacity: _Optional[int] = ..., spec_fingerprint: _Optional[str] = ..., inserted_steps: _Optional[int] = ..., open_steps: _Optional[int] = ..., ready_steps: _Optional[int] = ..., prefetched_steps: _Optional[int] = ..., sampled_steps: _Optional[int] = ..., dropped_steps: _Optional[_Mapping[str, int]] = ..., credited_steps: _Optional[int] = ..., expired_leases: _Optional[int] = ..., refused_chunks: _Optional[int] = ..., fill_ratio: _Optional[float] = ..., policy_lag: _Optional[float] = ..., samplers: _Optional[int] = ..., writer_blocked_seconds: _Optional[float] = ..., sampler_blocked_seconds: _Optional[float] = ..., insert_rate: _Optional[float] = ..., sample_rate: _Optional[float] = ..., writer_blocked_ratio: _Optional[float] = ..., sampler_blocked_ratio: _Optional[float] = ..., bottleneck: _Optional[str] = ..., served_windows: _Optional[_Mapping[str, int]] = ..., archive_fill_ratio: _Optional[_Mapping[str, float]] = ..., priority_updates: _Optional[int] = ..., stale_updates: _Optional[int] = ..., limiter_waits: _Optional[_Mapping[str, int]] = ..., unscored_windows: _Optional[int] = ..., waiting_for: _Optional[str] = ..., marked_windows: _Optional[_Mapping[str, int]] = ..., stored_bytes: _Optional[int] = ..., field_updates: _Optional[int] = ..., stale_field_updates: _Optional[int] = ..., writer_lanes: _Optional[int] = ..., round_trip_seconds: _Optional[float] = ..., network_seconds: _Optional[float] = ...) -> None: ...
     class Actor(_message.Message):
         __slots__ = ("host", "tables", "lanes", "steps", "policy_version", "waiting_for", "blocked_seconds", "silent_seconds", "step_rate", "blocked_ratio", "env_failures")
         HOST_FIELD_NUMBER: _ClassVar[int]
@@ -553,6 +714,13 @@ class Status(_message.Message):
         key: str
         value: Status.Actor
         def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[Status.Actor, _Mapping]] = ...) -> None: ...
+    class InfoEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: float
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[float] = ...) -> None: ...
     TABLES_FIELD_NUMBER: _ClassVar[int]
     POLICY_VERSIONS_FIELD_NUMBER: _ClassVar[int]
     ACTORS_FIELD_NUMBER: _ClassVar[int]
@@ -567,6 +735,11 @@ class Status(_message.Message):
     FAILED_SNAPSHOTS_FIELD_NUMBER: _ClassVar[int]
     SNAPSHOT_AGE_SECONDS_FIELD_NUMBER: _ClassVar[int]
     RESERVED_SEEDS_FIELD_NUMBER: _ClassVar[int]
+    IN_FLIGHT_BYTES_FIELD_NUMBER: _ClassVar[int]
+    MEAN_LENGTH_FIELD_NUMBER: _ClassVar[int]
+    INFO_FIELD_NUMBER: _ClassVar[int]
+    SHARD_FIELD_NUMBER: _ClassVar[int]
+    TICKET_FIELD_NUMBER: _ClassVar[int]
     tables: _containers.MessageMap[str, Status.Table]
     policy_versions: _containers.ScalarMap[str, int]
     actors: int
@@ -581,4 +754,9 @@ class Status(_message.Message):
     failed_snapshots: int
     snapshot_age_seconds: float
     reserved_seeds: int
-    def __init__(self, tables: _Optional[_Mapping[str, Status.Table]] = ..., policy_versions: _Optional[_Mapping[str, int]] = ..., actors: _Optional[int] = ..., waiting_actors: _Optional[int] = ..., episodes: _Optional[int] = ..., mean_return: _Optional[float] = ..., finished: bool = ..., fleet: _Optional[_Mapping[str, Status.Actor]] = ..., busy_seconds: _Optional[float] = ..., busy_ratio: _Optional[float] = ..., snapshots: _Optional[int] = ..., failed_snapshots: _Optional[int] = ..., snapshot_age_seconds: _Optional[float] = ..., reserved_seeds: _Optional[int] = ...) -> None: ...
+    in_flight_bytes: int
+    mean_length: float
+    info: _containers.ScalarMap[str, float]
+    shard: str
+    ticket: int
+    def __init__(self, tables: _Optional[_Mapping[str, Status.Table]] = ..., policy_versions: _Optional[_Mapping[str, int]] = ..., actors: _Optional[int] = ..., waiting_actors: _Optional[int] = ..., episodes: _Optional[int] = ..., mean_return: _Optional[float] = ..., finished: bool = ..., fleet: _Optional[_Mapping[str, Status.Actor]] = ..., busy_seconds: _Optional[float] = ..., busy_ratio: _Optional[float] = ..., snapshots: _Optional[int] = ..., failed_snapshots: _Optional[int] = ..., snapshot_age_seconds: _Optional[float] = ..., reserved_seeds: _Optional[int] = ..., in_flight_bytes: _Optional[int] = ..., mean_length: _Optional[float] = ..., info: _Optional[_Mapping[str, float]] = ..., shard: _Optional[str] = ..., ticket: _Optional[int] = ...) -> None: ...

@@ -49,6 +49,31 @@ class ReplayStub(object):
                 request_serializer=millpond__core_dot_proto_dot_replay__pb2.TopPrioritiesRequest.SerializeToString,
                 response_deserializer=millpond__core_dot_proto_dot_replay__pb2.SampleResponse.FromString,
                 _registered_method=True)
+        self.Draw = channel.unary_stream(
+                '/millpond.v1.Replay/Draw',
+                request_serializer=millpond__core_dot_proto_dot_replay__pb2.DrawRequest.SerializeToString,
+                response_deserializer=millpond__core_dot_proto_dot_replay__pb2.SampleResponse.FromString,
+                _registered_method=True)
+        self.UpdateFields = channel.stream_unary(
+                '/millpond.v1.Replay/UpdateFields',
+                request_serializer=millpond__core_dot_proto_dot_replay__pb2.UpdateFieldsRequest.SerializeToString,
+                response_deserializer=millpond__core_dot_proto_dot_replay__pb2.UpdateFieldsResponse.FromString,
+                _registered_method=True)
+        self.ReadEpisodes = channel.unary_stream(
+                '/millpond.v1.Replay/ReadEpisodes',
+                request_serializer=millpond__core_dot_proto_dot_replay__pb2.ReadEpisodesRequest.SerializeToString,
+                response_deserializer=millpond__core_dot_proto_dot_replay__pb2.SampleResponse.FromString,
+                _registered_method=True)
+        self.ClearTable = channel.unary_unary(
+                '/millpond.v1.Replay/ClearTable',
+                request_serializer=millpond__core_dot_proto_dot_replay__pb2.TableRequest.SerializeToString,
+                response_deserializer=millpond__core_dot_proto_dot_replay__pb2.ClearTableResponse.FromString,
+                _registered_method=True)
+        self.DescribeTable = channel.unary_unary(
+                '/millpond.v1.Replay/DescribeTable',
+                request_serializer=millpond__core_dot_proto_dot_replay__pb2.TableRequest.SerializeToString,
+                response_deserializer=millpond__core_dot_proto_dot_replay__pb2.TableDescription.FromString,
+                _registered_method=True)
         self.Publish = channel.stream_stream(
                 '/millpond.v1.Replay/Publish',
                 request_serializer=millpond__core_dot_proto_dot_replay__pb2.PublishRequest.SerializeToString,
@@ -109,6 +134,9 @@ class ReplayServicer(object):
         place of the `take`. A `take` of batch 0 then waits for more. Send `update` at any time. Once
         the run is over no more batches are drawn.
 
+        A sampler in a group, or one that runs ahead, is sent `granted` in place of `taken`, perhaps
+        unasked. It sends `used` for each such batch, and a `take` only when it has none.
+
         After a break, open again with the same id. If a `take` had no answer and `last_taken` is its
         batch, that batch is yours. Forget the others.
         """
@@ -119,6 +147,43 @@ class ReplayServicer(object):
     def TopPriorities(self, request, context):
         """One batch: a window table's windows of highest priority, highest first. It changes nothing.
         """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Draw(self, request, context):
+        """For a client of several shards, which decides itself what to draw from each window table and
+        when. The answer is a `draw_state`, and then a batch if any counts were given and could be met.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def UpdateFields(self, request_iterator, context):
+        """Overwrites fields of a window table's steps. Send one payload and half-close.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ReadEpisodes(self, request, context):
+        """The steps that a window table holds, each once, episode after episode, in batches of
+        [steps, ...]. Their info is mask, version, first, key, and `begins`, which is true where a step
+        does not follow the one before it. Steps that are overwritten before their turn are left out.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ClearTable(self, request, context):
+        """Empties a table. Its settings, its spec and its counters stay.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def DescribeTable(self, request, context):
+        """Missing associated documentation comment in .proto file."""
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
@@ -192,6 +257,31 @@ def add_ReplayServicer_to_server(servicer, server):
                     servicer.TopPriorities,
                     request_deserializer=millpond__core_dot_proto_dot_replay__pb2.TopPrioritiesRequest.FromString,
                     response_serializer=millpond__core_dot_proto_dot_replay__pb2.SampleResponse.SerializeToString,
+            ),
+            'Draw': grpc.unary_stream_rpc_method_handler(
+                    servicer.Draw,
+                    request_deserializer=millpond__core_dot_proto_dot_replay__pb2.DrawRequest.FromString,
+                    response_serializer=millpond__core_dot_proto_dot_replay__pb2.SampleResponse.SerializeToString,
+            ),
+            'UpdateFields': grpc.stream_unary_rpc_method_handler(
+                    servicer.UpdateFields,
+                    request_deserializer=millpond__core_dot_proto_dot_replay__pb2.UpdateFieldsRequest.FromString,
+                    response_serializer=millpond__core_dot_proto_dot_replay__pb2.UpdateFieldsResponse.SerializeToString,
+            ),
+            'ReadEpisodes': grpc.unary_stream_rpc_method_handler(
+                    servicer.ReadEpisodes,
+                    request_deserializer=millpond__core_dot_proto_dot_replay__pb2.ReadEpisodesRequest.FromString,
+                    response_serializer=millpond__core_dot_proto_dot_replay__pb2.SampleResponse.SerializeToString,
+            ),
+            'ClearTable': grpc.unary_unary_rpc_method_handler(
+                    servicer.ClearTable,
+                    request_deserializer=millpond__core_dot_proto_dot_replay__pb2.TableRequest.FromString,
+                    response_serializer=millpond__core_dot_proto_dot_replay__pb2.ClearTableResponse.SerializeToString,
+            ),
+            'DescribeTable': grpc.unary_unary_rpc_method_handler(
+                    servicer.DescribeTable,
+                    request_deserializer=millpond__core_dot_proto_dot_replay__pb2.TableRequest.FromString,
+                    response_serializer=millpond__core_dot_proto_dot_replay__pb2.TableDescription.SerializeToString,
             ),
             'Publish': grpc.stream_stream_rpc_method_handler(
                     servicer.Publish,
@@ -310,6 +400,141 @@ class Replay(object):
             '/millpond.v1.Replay/TopPriorities',
             millpond__core_dot_proto_dot_replay__pb2.TopPrioritiesRequest.SerializeToString,
             millpond__core_dot_proto_dot_replay__pb2.SampleResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Draw(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/millpond.v1.Replay/Draw',
+            millpond__core_dot_proto_dot_replay__pb2.DrawRequest.SerializeToString,
+            millpond__core_dot_proto_dot_replay__pb2.SampleResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def UpdateFields(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_unary(
+            request_iterator,
+            target,
+            '/millpond.v1.Replay/UpdateFields',
+            millpond__core_dot_proto_dot_replay__pb2.UpdateFieldsRequest.SerializeToString,
+            millpond__core_dot_proto_dot_replay__pb2.UpdateFieldsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ReadEpisodes(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/millpond.v1.Replay/ReadEpisodes',
+            millpond__core_dot_proto_dot_replay__pb2.ReadEpisodesRequest.SerializeToString,
+            millpond__core_dot_proto_dot_replay__pb2.SampleResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ClearTable(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/millpond.v1.Replay/ClearTable',
+            millpond__core_dot_proto_dot_replay__pb2.TableRequest.SerializeToString,
+            millpond__core_dot_proto_dot_replay__pb2.ClearTableResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def DescribeTable(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/millpond.v1.Replay/DescribeTable',
+            millpond__core_dot_proto_dot_replay__pb2.TableRequest.SerializeToString,
+            millpond__core_dot_proto_dot_replay__pb2.TableDescription.FromString,
             options,
             channel_credentials,
             insecure,

@@ -1,1 +1,1 @@
-"""Snapshots of a whole server: their frames, file, folder, contents and timing."""
+"""Snapshots of a whole server: what they hold, their files, and when they are taken."""

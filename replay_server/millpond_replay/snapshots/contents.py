@@ -1,184 +1,214 @@
-"""A whole server as frames, and back."""
+"""A whole server as frames, and back. The run, the records and each table save themselves.
 
-import time
-from collections.abc import Collection, Generator, Iterator
+The first frame describes the server. Then come the head of each table, the tables' other frames by
+turns, and the policies.
+"""
+
+import itertools
+import logging
+from collections.abc import Collection, Generator, Iterable, Iterator, Mapping
 from contextlib import ExitStack, closing
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple, Self
 
-import numpy as np
 from pydantic import BaseModel
 
+from millpond_core.data.spec import Field, Spec
+from millpond_core.data.tree import KeyPath
 from millpond_core.errors import ConfigError
-from millpond_core.proto import replay_pb2 as pb
-from millpond_core.spec import Field, Spec
-from millpond_core.tree import Path
-from millpond_replay.broker import Broker
-from millpond_replay.paths.saved import PathLoader, save_paths
-from millpond_replay.paths.store import PathStore
-from millpond_replay.records import Published, Refusal, WriterRecord
+from millpond_core.system.run_info import RunInfo
+from millpond_replay.flow.broker import Broker
+from millpond_replay.run.run import saved_info
 from millpond_replay.snapshots.file import read_frames
 from millpond_replay.snapshots.folder import Found
-from millpond_replay.snapshots.frames import Count, Frame, Loader, SavedSpec, require
-from millpond_replay.store import Store
-from millpond_replay.windows.saved import WindowLoader, save_windows
-from millpond_replay.windows.store import WindowStore
+from millpond_replay.tables.frames import Count, Frame, Loader, require
+from millpond_replay.tables.store import Store
 
-# The settings that shaped what a table holds. The others may change between runs.
-_FIXED = {
-    "path": ("kind", "gamma", "lam", "returns", "whole_episodes"),
-    "window": ("kind", "capacity", "window", "scorer", "archive_capacity", "archive_fields"),
-}
-_BYTES, _NUMBERS = Field("uint8"), Field("float64")
+log = logging.getLogger("millpond")
+
+_CURE = "give the config that it had, or another --out"
 
 
-class _Writer(BaseModel):
-    last_stored: Count
-    tables: list[str]
-    refusals: list[Refusal]
+class _SavedSpec(BaseModel):
+    """Has the key path, dtype and shape of each field."""
+
+    fields: list[tuple[KeyPath, str, tuple[Count, ...]]]
+    state: list[tuple[KeyPath, str, tuple[Count, ...]]]
+
+    @classmethod
+    def of(cls, spec: Spec) -> Self:
+        fields, state = (
+            [(path, each.dtype, each.shape) for path, each in group.items()]
+            for group in (spec.fields, spec.state)
+        )
+        return cls(fields=fields, state=state)
+
+    def build(self) -> Spec:
+        fields, state = (
+            {path: Field(dtype, shape) for path, dtype, shape in group}
+            for group in (self.fields, self.state)
+        )
+        return Spec(fields, state)
 
 
-class _Table(BaseModel):
+class _SavedTable(BaseModel):
+    """Has what every `Store` has, whatever its kind."""
+
     settings: dict[str, Any]
-    spec: SavedSpec | None
-    packed: list[tuple[Path, float]] | None  # as in `Store`
+    spec: _SavedSpec | None
+    packed: list[tuple[KeyPath, float]] | None
+
+    @classmethod
+    def of(cls, store: Store) -> Self:
+        return cls(
+            settings=store.settings.to_section(),
+            spec=None if store.spec is None else _SavedSpec.of(store.spec),
+            packed=None if store.packed is None else list(store.packed.items()),
+        )
 
 
-class _Server(BaseModel):
-    lineage: Count
-    seeds: Count
-    episodes: Count
-    policies: dict[str, tuple[Count, str]]  # versions and origins
-    writers: dict[str, _Writer]
-    last_taken: dict[str, Count]
-    tables: dict[str, _Table]
+class _SavedTables(BaseModel):
+    tables: dict[str, _SavedTable]
 
 
-def capture(broker: Broker, run: pb.Run, final: bool) -> Generator[Frame, None, None]:
-    """The server as it is when the first frame is asked for. Tables may be used between frames,
-    unless it is `final`.
+def capture(broker: Broker, final: bool) -> Generator[Frame, None, None]:
+    """Yields the server as it is when the first frame is asked for.
+
+    The tables may be used between frames, unless the snapshot is `final`.
     """
-    records, stores = broker.records, [feed.store for feed in broker.feeds.values()]
-    policies = dict(broker.policies)
-    notes = _Server(
-        lineage=records.lineage,
-        seeds=broker.ledger.seeds,
-        episodes=broker.episodes.count,
-        policies={name: (each.version, each.origin) for name, each in policies.items()},
-        writers={id: _Writer(**vars(each)) for id, each in records.writers.items()},
-        last_taken=records.last_taken,
-        tables={
-            store.name: _Table(
-                settings=store.settings.to_section(),
-                spec=store.spec and SavedSpec.of(store.spec),
-                packed=None if store.packed is None else [*store.packed.items()],
-            )
-            for store in stores
-        },
-    )
-    # Settings come again from the learner, and a finished run may be given more steps.
-    kept = pb.Run(spaces=run.spaces, fingerprint=run.fingerprint)
-    if run.HasField("environment"):
-        kept.environment.CopyFrom(run.environment)
-    arrays: dict[Any, Any] = {
-        ("run",): np.frombuffer(kept.SerializeToString(), np.uint8),
-        ("returns",): np.array(broker.episodes.recent, np.float64),
-    }
-    for id, record in records.writers.items():
-        if record.running_returns is not None:
-            arrays["running", id] = record.running_returns.copy()
+    stores = [feed.store for feed in broker.feeds.values()]
+    run, policies = broker.run.save()
+    records = broker.records.save()
+    tables = _SavedTables(tables={store.name: _SavedTable.of(store) for store in stores})
+    notes = run.notes | records.notes | tables.model_dump(mode="json")
     with ExitStack() as stack:
-        tables = {s.name: stack.enter_context(closing(_frames_of(s, final))) for s in stores}
-        heads = [next(frames)._replace(table=name) for name, frames in tables.items()]
-        yield Frame("server", notes.model_dump(mode="json"), arrays)
+        saving = {store.name: stack.enter_context(closing(store.save(final))) for store in stores}
+        heads = [next(frames)._replace(table=name) for name, frames in saving.items()]
+        yield Frame("server", notes, {**run.arrays, **records.arrays})
         yield from heads
-        while tables:  # by turns, so that no table's writers wait for all of another table
-            for name, frames in list(tables.items()):
-                if (frame := next(frames, None)) is None:
-                    del tables[name]
-                else:
+        # The tables take turns, so that no table's writers wait for all of another table.
+        while saving:
+            for name, frames in list(saving.items()):
+                if frame := next(frames, None):
                     yield frame._replace(table=name)
-    for name, policy in policies.items():
-        yield Frame("policy", {"name": name}, {("bytes",): np.frombuffer(policy.weights, np.uint8)})
+                else:
+                    del saving[name]
+    yield from policies
 
 
-def restore(broker: Broker, run: pb.Run, found: Found, in_memory: Collection[str]) -> None:
-    """The tables named `in_memory` are left as they are, and the others must be empty."""
+def restore(broker: Broker, found: Found, kept: Collection[str]) -> None:
+    """Fills a new server from a snapshot, or raises `ConfigError`.
+
+    The tables named in `kept` are left as they are, and the others must be empty.
+    """
     try:
-        _restore(broker, run, read_frames(found.path), found.final, in_memory)
+        _restore(broker, read_frames(found.path), found.final, kept)
     except ConfigError as error:
         raise ConfigError(f"cannot start from {found.path}: {error}") from None
-    except Exception as error:  # its checksums are right, so an older one would fare no better
+    except Exception as error:  # Its checksums are right, so an older one would fare no better.
         raise ConfigError(f"cannot start from {found.path}: {error!r}") from None
 
 
-def _restore(
-    broker: Broker, run: pb.Run, frames: Iterator[Frame], final: bool, in_memory: Collection[str]
-) -> None:
+def _restore(broker: Broker, frames: Iterator[Frame], final: bool, kept: Collection[str]) -> None:
     first = next(frames)
-    notes, records = _Server.model_validate(first.notes), broker.records
-    specs = {name: _fitting(broker, name, table) for name, table in notes.tables.items()}
+    tables = _SavedTables.model_validate(first.notes).tables
+    dropped = broker.settings.drop_tables
+    for name, saved in tables.items():
+        if name in dropped:
+            log.warning('leaving table "%s" out of what is restored', name)
+        elif name in broker.feeds:
+            _check_fit(broker.feeds[name].store, saved)
+        else:
+            raise ConfigError(
+                f'it has a table "{name}", which this server lacks: {_CURE}. To go on without '
+                f'that table and its steps, set server.drop_tables = ["{name}"]'
+            )
+    stores = {name: broker.feeds[name].store for name in tables if name not in (*kept, *dropped)}
+    loaders, policies = _load_tables(stores, tables, frames, final)
+    broker.run.restore(first, policies)
+    for loader in loaders:
+        loader.finish()
+    broker.records.restore(first, final, tables, dropped)
+    broker.writers.expect_restored()
+    for feed in broker.feeds.values():
+        feed.note_restored()
+
+
+class Outline(NamedTuple):
+    """What a snapshot says of one table before its steps: its section, and its head's notes."""
+
+    settings: dict[str, Any]
+    notes: dict[str, Any]
+
+
+def read_outlines(path: Path) -> dict[str, Outline]:
+    """Returns the outline of each table of a snapshot that has passed `verify`."""
+    with closing(read_frames(path)) as frames:
+        tables = _SavedTables.model_validate(next(frames).notes).tables
+        heads = itertools.islice(frames, len(tables))
+        return {head.table: Outline(tables[head.table].settings, head.notes) for head in heads}
+
+
+def read_run(path: Path) -> RunInfo:
+    """Returns the run of a snapshot that has passed `verify`."""
+    with closing(read_frames(path)) as frames:
+        return saved_info(next(frames))
+
+
+def fill_tables(path: Path, stores: Mapping[str, Store]) -> None:
+    """Fills empty tables from a snapshot, for use with no server. Their lanes are ended."""
+    frames = read_frames(path)
+    tables = _SavedTables.model_validate(next(frames).notes).tables
+    loaders, _ = _load_tables(stores, tables, frames, final=".final" in path.suffixes)
+    for loader in loaders:
+        loader.finish()
+    for store in stores.values():
+        for writer in list(store.open_writers()):
+            store.end_writer(writer)
+
+
+def _load_tables(
+    stores: Mapping[str, Store],
+    tables: Mapping[str, _SavedTable],
+    frames: Iterable[Frame],
+    final: bool,
+) -> tuple[list[Loader], list[Frame]]:
+    """Gives these tables their frames. Returns their loaders, and the frames of the policies."""
     loaders: dict[str, Loader] = {}
+    policies = []
     for frame in frames:
-        if frame.kind == "policy":
-            version, origin = notes.policies[name := frame.notes["name"]]
-            policy = Published(version, frame.column(("bytes",), _BYTES).tobytes(), origin)
-            broker.restore_policy(name, policy)
+        if not frame.table:
+            policies.append(frame)
         elif frame.table in loaders:
             loaders[frame.table].load(frame)
-        elif frame.table not in in_memory:
-            store = broker.feeds[frame.table].store
-            loaders[frame.table] = _loader(
-                store, specs[frame.table], notes.tables[frame.table], frame, final
-            )
-    require(loaders.keys() == specs.keys() - set(in_memory), "a table is missing")
-    for loader in loaders.values():
-        loader.finish()
-
-    run.MergeFromString(first.column(("run",), _BYTES).tobytes())
-    broker.ledger.seeds = max(broker.ledger.seeds, notes.seeds)
-    broker.episodes.extend(notes.episodes, first.column(("returns",), _NUMBERS))
-    records.lineage = notes.lineage if final else records.lineage
-    records.last_taken.update(notes.last_taken)
-    for id, writer in notes.writers.items():
-        require(set(writer.tables) <= specs.keys(), "a writer has an unknown table")
-        records.writers[id] = record = WriterRecord(**vars(writer))
-        if ("running", id) in first.arrays:
-            record.running_returns = first.column(("running", id), _NUMBERS).copy()
-    broker.await_writers(time.monotonic())
+        elif frame.table in stores:
+            store, saved = stores[frame.table], tables[frame.table]
+            _make_storage(store, saved)
+            head = frame._replace(notes=frame.notes | {"settings": saved.settings})
+            loaders[frame.table] = store.restore(head, final)
+        else:
+            require(frame.table in tables, "a frame is of no table")
+    require(loaders.keys() == stores.keys(), "a table is missing")
+    return list(loaders.values()), policies
 
 
-def _fitting(broker: Broker, name: str, table: _Table) -> Spec | None:
-    """The table's spec, if the config still fits it."""
-    cure = "give the config that it had, or another --out"
-    if name not in broker.feeds:
-        raise ConfigError(f'it has a table "{name}", which this server lacks: {cure}')
-    store, spec = broker.feeds[name].store, table.spec.build() if table.spec else None
-    now = store.settings.to_section()
-    for key in _FIXED[store.settings.kind]:
-        before = table.settings[key]
-        if isinstance(before, dict) and isinstance(now[key], dict):
-            before = now[key] | before  # a later version may have given a scorer more keys
-        if before != now[key]:
-            raise ConfigError(f"tables.{name}.{key} was {before} and is now {now[key]}: {cure}")
-    if spec and store.spec and spec != store.spec:
-        raise ConfigError(f'table "{name}" had another spec: {cure}')
-    return spec
+def _check_fit(store: Store, saved: _SavedTable) -> None:
+    """Refuses a table whose settings or spec have changed in a way that its contents cannot."""
+    settings = store.settings.to_section()
+    # A key that is newer than the file had its default then.
+    defaults = {key: each.default for key, each in type(store.settings).model_fields.items()}
+    for key in ("kind", *store.settings.fixed_keys):
+        before, now = (defaults | saved.settings)[key], settings[key]
+        if isinstance(before, dict) and isinstance(now, dict):
+            before = now | before  # A later version may have given a scorer more keys.
+        if before != now:
+            raise ConfigError(f"tables.{store.name}.{key} was {before} and is now {now}: {_CURE}")
+    if saved.spec and store.spec and saved.spec.build() != store.spec:
+        raise ConfigError(f'table "{store.name}" had another spec: {_CURE}')
 
 
-def _frames_of(store: Store, final: bool) -> Generator[Frame, None, None]:
-    if isinstance(store, PathStore):
-        return save_paths(store, final)
-    assert isinstance(store, WindowStore)
-    return save_windows(store)
-
-
-def _loader(store: Store, spec: Spec | None, table: _Table, head: Frame, final: bool) -> Loader:
-    if store.inserted:
-        raise ConfigError(f'table "{store.name}" is not empty: give it another folder')
-    if spec and table.packed is not None:
-        shares = dict(table.packed)
-        store.adopt(spec, lambda path: shares.get(path, 1.0))
-    if isinstance(store, PathStore):
-        return PathLoader(store, head, final)
-    assert isinstance(store, WindowStore)
-    return WindowLoader(store, head)
+def _make_storage(store: Store, saved: _SavedTable) -> None:
+    store.prepare_to_restore()
+    if saved.spec and saved.packed is not None:
+        ratios = dict(saved.packed)
+        store.adopt(saved.spec.build(), lambda path: ratios.get(path, 1.0))

@@ -9,20 +9,23 @@ those sums aside. Numbers are little-endian.
 import json
 import struct
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from itertools import chain
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
-from millpond_core import codec
 from millpond_core.errors import ConfigError, MillpondError
-from millpond_replay.snapshots.frames import Frame
+from millpond_core.wire import codec
+from millpond_replay.tables.frames import Frame
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""In version 1, a window table has no flags, versions or state, nor its oldest step's number."""
+
 _MAGIC = b"Millpond replay\n"
-_WORD, _SIZES = struct.Struct("<I"), struct.Struct("<3Q")
+_WORD = struct.Struct("<I")
+_SIZES = struct.Struct("<3Q")
 _END = Frame("end", {}, {})
 
 
@@ -30,60 +33,78 @@ class DamagedError(MillpondError):
     """A file is not as it was written."""
 
 
+class _Encoded(NamedTuple):
+    text: bytes
+    envelope: bytes
+    payload: bytearray
+
+
 def write_frames(file: BinaryIO, frames: Iterable[Frame]) -> None:
-    header, checksum = (_MAGIC, _WORD.pack(FORMAT_VERSION)), 0
-    for parts in chain([header], map(_encoded, chain(frames, [_END]))):
+    """Writes a whole snapshot, one frame at a time."""
+    checksum = 0
+
+    def write_with_checksum(*parts: bytes | bytearray) -> None:
+        nonlocal checksum
         for part in parts:
             file.write(part)
             checksum = zlib.crc32(part, checksum)
         file.write(_WORD.pack(checksum))
 
+    write_with_checksum(_MAGIC, _WORD.pack(FORMAT_VERSION))
+    for encoded in map(_encode, chain(frames, [_END])):
+        write_with_checksum(_SIZES.pack(*map(len, encoded)), *encoded)
+
 
 def verify(path: Path) -> None:
-    last = b""
-    for last, _, _ in _checked(path):  # noqa: B007
-        pass
-    if last != _encoded(_END)[1]:
+    """Reads a whole file. Raises `DamagedError`, or for a newer format `ConfigError`."""
+    last_text = b""
+    for encoded in _read_checked(path):
+        last_text = encoded.text
+    if last_text != _encode(_END).text:
         raise DamagedError("it is cut short")
 
 
-def read_frames(path: Path) -> Iterator[Frame]:
-    """Of a file that has passed `verify`."""
-    for text, descriptors, payload in _checked(path):
-        arrays = codec.decode_arrays(bytes(descriptors), np.frombuffer(payload, np.uint8))
-        if (frame := Frame(**json.loads(text), arrays=arrays)).kind != _END.kind:
+def read_frames(path: Path) -> Generator[Frame, None, None]:
+    """Yields the frames of a file that has passed `verify`."""
+    for encoded in _read_checked(path):
+        arrays = codec.decode_arrays(encoded.envelope, np.frombuffer(encoded.payload, np.uint8))
+        frame = Frame(**json.loads(encoded.text), arrays=arrays)
+        if frame.kind != _END.kind:
             yield frame
 
 
-def _encoded(frame: Frame) -> tuple[bytes, ...]:
+def _encode(frame: Frame) -> _Encoded:
     text = json.dumps({"kind": frame.kind, "table": frame.table, "notes": frame.notes})
-    parts = text.encode(), *codec.encode_arrays(frame.arrays)
-    return _SIZES.pack(*map(len, parts)), *parts
+    envelope, payload = codec.encode_arrays(frame.arrays)
+    return _Encoded(text.encode(), envelope, payload.copy())
 
 
-def _checked(path: Path) -> Iterator[tuple[bytes, bytearray, bytearray]]:
-    size, checksum = path.stat().st_size, 0
+def _read_checked(path: Path) -> Iterator[_Encoded]:
+    size = path.stat().st_size
+    checksum = 0
     with path.open("rb") as file:
 
-        def take(count: int) -> bytearray:
+        def read(count: int) -> bytearray:
             nonlocal checksum
             if count > size - file.tell():
                 raise DamagedError("it is cut short")
-            file.readinto(part := bytearray(count))
+            part = bytearray(count)
+            file.readinto(part)
             checksum = zlib.crc32(part, checksum)
             return part
 
-        def check() -> None:
+        def check_checksum() -> None:
             if file.read(_WORD.size) != _WORD.pack(checksum):
                 raise DamagedError(f"its checksum is wrong at byte {file.tell():,}")
 
-        magic, (version,) = take(len(_MAGIC)), _WORD.unpack(take(_WORD.size))
+        magic = read(len(_MAGIC))
+        (version,) = _WORD.unpack(read(_WORD.size))
         if magic != _MAGIC:
             raise DamagedError("it does not begin as a snapshot does")
-        check()
-        if version != FORMAT_VERSION:
+        check_checksum()
+        if not 1 <= version <= FORMAT_VERSION:
             raise ConfigError(f"{path} has snapshot format {version}, which needs a newer Millpond")
         while file.tell() < size:
-            text, descriptors, payload = map(take, _SIZES.unpack(take(_SIZES.size)))
-            check()
-            yield bytes(text), descriptors, payload
+            text, envelope, payload = map(read, _SIZES.unpack(read(_SIZES.size)))
+            check_checksum()
+            yield _Encoded(bytes(text), bytes(envelope), payload)

@@ -1,0 +1,156 @@
+"""A Gymnasium vector, in any of its three auto-reset modes, as one of ours.
+
+| Mode | When a lane's episode ends |
+| --- | --- |
+| next-step | The lane spends the next step on its reset. That step is marked `skip`. |
+| same-step | The lane resets at once, and its final observation and info are in `info`. |
+| disabled | This adapter resets the lane, with `reset_mask`. |
+"""
+
+import copy
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
+
+from millpond_actor.adapters.internals.sync_vector import wrap_lanes
+from millpond_actor.adapters.wrappers import insert_meter, running_statistics
+from millpond_actor.vectors.base import Flags, Identity, Transition, Vector, copied
+from millpond_actor.vectors.info import RAW_REWARD, InfoPicker
+from millpond_actor.vectors.seeds import Seeds, one_seed
+from millpond_core.data.arrays import Array
+from millpond_core.data.tree import KeyPath, Tree, flatten, map_tree
+from millpond_core.errors import ConfigError
+from millpond_core.policies.entries import from_env, to_env, without
+from millpond_core.policies.spaces import Spaces
+
+
+class GymnasiumVector(Vector):
+    """Takes ownership of `envs`. `options` are for every reset, and `drop_obs` is left out."""
+
+    def __init__(
+        self,
+        envs: VectorEnv[Any, Any, Any],
+        identity: Identity,
+        picker: InfoPicker,
+        options: dict[str, Any] | None = None,
+        drop_obs: Sequence[str] = (),
+    ) -> None:
+        spaces = Spaces(without(envs.single_observation_space, drop_obs), envs.single_action_space)
+        super().__init__(envs.num_envs, spaces, identity, picker.log)
+        self._envs = envs
+        self._picker = picker
+        self._options = options or None
+        self._all_lanes = np.ones(self.lanes, bool)
+        self._awaiting_reset = np.zeros(self.lanes, bool)  # Only next-step mode uses this.
+        self._obs_after_reset: Tree = None  # Only same-step mode uses this.
+        # Vectors of one environment class may share their metadata, so the attribute comes first.
+        inner = envs.unwrapped
+        mode = getattr(inner, "autoreset_mode", None) or envs.metadata.get("autoreset_mode")
+        self._mode = AutoresetMode(mode or AutoresetMode.NEXT_STEP)
+        self._takes_lane_seeds = isinstance(inner, SyncVectorEnv | AsyncVectorEnv)
+        self.reseeds = self._takes_lane_seeds and self._mode is AutoresetMode.DISABLED
+        if options and self._mode is not AutoresetMode.DISABLED:
+            raise ConfigError(
+                f'"{identity.id}" resets its own lanes, so env.options would reach only their '
+                "first episodes: disable its auto-reset, or register the single environment"
+            )
+        self.running_statistics = running_statistics(envs)
+        self._meter = insert_meter(envs)
+        self.wraps_rewards = self._meter is not None
+        if isinstance(inner, SyncVectorEnv):
+            copies_obs = self._mode is AutoresetMode.SAME_STEP
+            self.wraps_rewards |= wrap_lanes(inner, copies_obs, picker.float_keys)
+
+    def _reset(self, seeds: Seeds) -> Tree:
+        self._awaiting_reset[:] = False
+        seed: Any = seeds.tolist() if self._takes_lane_seeds else one_seed(seeds)
+        return self._converted(self._envs.reset(seed=seed, options=copy.deepcopy(self._options))[0])
+
+    def _step(self, actions: Tree) -> Transition:
+        obs, reward, terminated, truncated, info = self._envs.step(
+            to_env(self.spaces.action, actions, batched=True)
+        )
+        obs = self._converted(obs)
+        terminated = np.array(terminated, bool)
+        truncated = np.array(truncated, bool)
+        ended = terminated | truncated
+        if self._mode is AutoresetMode.NEXT_STEP:
+            skip = self._awaiting_reset
+            real = ~skip
+            self._awaiting_reset = ended & real
+            picked = self._pick((info, real))
+            return Transition(obs, reward, terminated & real, truncated & real, picked, skip)
+        same_step = self._mode is AutoresetMode.SAME_STEP
+        if same_step and "final_info" in info:
+            # In a lane that has been reset, `info` is that of the reset.
+            picked = self._pick((info, ~ended), (info["final_info"], ended))
+        else:
+            picked = self._pick((info, self._all_lanes))
+        if same_step and ended.any():
+            self._obs_after_reset = obs
+            obs = copied(obs)
+            self._insert_final_obs(obs, info, np.flatnonzero(ended))
+        return Transition(obs, reward, terminated, truncated, picked)
+
+    def _restart(self, ended: Flags, seeds: Seeds, next_obs: Tree) -> Tree:
+        if self._mode is AutoresetMode.NEXT_STEP:
+            # The policy acts on these final observations, though its actions will be ignored.
+            return map_tree(lambda leaf: _zeroed_where_not_finite(ended, leaf), next_obs)
+        if self._mode is AutoresetMode.SAME_STEP:
+            return self._obs_after_reset
+        seed: Any = seeds.tolist() if self.reseeds else None
+        options = copy.deepcopy(self._options or {}) | {"reset_mask": ended}
+        return self._converted(self._envs.reset(seed=seed, options=options)[0])
+
+    def _render(self, lane: int) -> Any:
+        try:
+            frames = self._envs.render()
+        except NotImplementedError:
+            return None
+        return None if frames is None else frames[lane]
+
+    def _close(self) -> None:
+        self._envs.close()
+
+    def _converted(self, obs: Any) -> Tree:
+        return from_env(self.spaces.observation, obs, batched=True)
+
+    def _pick(self, *sources: tuple[Any, Flags]) -> dict[KeyPath, Array]:
+        picked = self._picker.pick(*sources)
+        if self._meter:
+            picked.setdefault((RAW_REWARD,), self._meter.take_score())
+        return picked
+
+    def _insert_final_obs(self, obs: Tree, info: Any, lanes: npt.NDArray[np.intp]) -> None:
+        """Writes the final observations of `lanes` into `obs`.
+
+        They come as one for each lane, or in some native vectors batched as `obs` is.
+        """
+        finals = info.get("final_obs")
+        is_batched = isinstance(finals, dict | tuple)
+        if finals is None or not (is_batched or all(finals[lane] is not None for lane in lanes)):
+            raise ConfigError(
+                f'"{self.identity.id}" resets a lane in the step that ends its episode, but that '
+                'step has no info["final_obs"]: put the final observation there, or set '
+                'metadata["autoreset_mode"] to what the vector really does'
+            )
+        columns = flatten(obs)
+        if is_batched:
+            for path, final in flatten(self._converted(finals)).items():
+                columns[path][lanes] = final[lanes]
+            return
+        for lane in lanes:
+            for path, final in flatten(from_env(self.spaces.observation, finals[lane])).items():
+                columns[path][lane] = final
+
+
+def _zeroed_where_not_finite(lanes: Flags, leaf: Array) -> Array:
+    """Returns [lanes, ...] numbers, with 0 for those of the given lanes that are not finite."""
+    if leaf.dtype.kind != "f" or np.isfinite(leaf[lanes]).all():
+        return leaf
+    leaf = leaf.copy()
+    leaf[lanes] = np.nan_to_num(leaf[lanes], posinf=0, neginf=0)
+    return leaf

@@ -1,0 +1,123 @@
+"""Finds observations that a policy cannot make sense of. Actors and check-env both use it."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from millpond_actor.vectors.base import Flags
+from millpond_core.data.arrays import Array
+from millpond_core.data.tree import KeyPath, Tree, at, dotted
+from millpond_core.errors import ChunkError
+from millpond_core.policies.entries import Space, bounds, entries
+from millpond_core.policies.inputs import set_masks, standardized_entries
+from millpond_core.policies.settings import NetworkSettings, PolicySettings
+
+
+class ObservationChecks:
+    """Checks only what a policy uses.
+
+    The padding of a set may hold anything, and so may a terminated episode's final observation.
+
+    Args:
+        space: The observation space.
+        settings: The policy's settings.
+        warn: Is called once for each entry and each fault that training can go on with.
+    """
+
+    def __init__(self, space: Space, settings: PolicySettings, warn: Callable[[str], None]) -> None:
+        self._warn = warn
+        self._warned: set[tuple[KeyPath, str]] = set()
+        self._set_masks = set_masks(space, settings)
+        self._entries = entries(space)
+        self._floats = [path for path, entry in self._entries.items() if entry.dtype.kind == "f"]
+        self._discrete = [
+            path
+            for path, entry in self._entries.items()
+            if isinstance(entry, spaces.Discrete | spaces.MultiDiscrete)
+        ]
+        self._standardized = None  # It is not known what a user's policy does with its input.
+        if isinstance(settings, NetworkSettings) and not settings.has_own_encoder:
+            self._standardized = standardized_entries(space, settings)
+
+    def check_chunk(self, columns: Tree) -> None:
+        """Checks the [T, B, ...] columns of a chunk.
+
+        Raises:
+            ChunkError: The built-in policy would be given a number that is not finite.
+        """
+        real = ~columns.get("skip", np.zeros_like(columns["terminated"]))
+        self.check_acted_on(columns["obs"], real)
+        # `next_obs` is checked where a value bootstraps from it. Elsewhere it is the following
+        # step's `obs`, or is never used.
+        bootstrapped = columns["truncated"].copy()
+        bootstrapped[-1] = True
+        bootstrapped &= real & ~columns["terminated"] & (columns.get("censored", 0) == 0)
+        self._check_finite(columns["next_obs"], bootstrapped)
+
+    def check_acted_on(self, obs: Tree, used: Flags) -> None:
+        """Checks the observations that `used` marks, along their leading axes."""
+        self._check_finite(obs, used)
+        for path in self._discrete:
+            space = self._entries[path]
+            found = self._first(path, self._outside(obs, path), obs, used)
+            if found is not None:
+                self._warn_once(
+                    path,
+                    "outside",
+                    f"{name_of(path)} is {found}, which is outside {space}. A built-in policy "
+                    "cannot tell such values apart: declare a space that holds them all",
+                )
+
+    def are_unusable(self, obs: Tree) -> Flags:
+        """Tells which of [N, ...] observations are not finite, or lie outside a discrete space."""
+        count = len(at(obs, next(iter(self._entries))))
+        wrong = [~np.isfinite(at(obs, path)) for path in self._floats]
+        wrong += [self._outside(obs, path) for path in self._discrete]
+        unusable = np.zeros(count, bool)
+        for flags in wrong:
+            unusable |= flags.any(axis=tuple(range(1, flags.ndim)))
+        return unusable
+
+    def _outside(self, obs: Tree, path: KeyPath) -> Flags:
+        low, high = bounds(self._entries[path])
+        values = at(obs, path)
+        return np.asarray((values < low) | (values > high))
+
+    def _check_finite(self, obs: Tree, used: Flags) -> None:
+        for path in self._floats:
+            found = self._first(path, ~np.isfinite(at(obs, path)), obs, used)
+            if found is None:
+                continue
+            fault = f"{name_of(path)} holds a number that is not finite, {found}"
+            if self._standardized is None:
+                self._warn_once(path, "finite", f"{fault}, which your policy must cope with")
+            elif path in self._standardized:
+                reading = "NaN is read as the mean, and infinity as 10 deviations from it"
+                self._warn_once(path, "finite", f"{fault}: {reading}")
+            else:
+                raise ChunkError(
+                    f"{fault}: give a finite one in its place, or set policy.normalize_obs = true, "
+                    "which takes such numbers in any entry but an image with bounds"
+                )
+
+    def _first(self, path: KeyPath, wrong: Array, obs: Tree, used: Flags) -> Any:
+        """Returns the first number of an entry that is `wrong` and that a policy uses, or None."""
+        if not wrong.any():
+            return None
+        if path in self._set_masks:
+            real_rows = at(obs, self._set_masks[path]) != 0
+            used = used[..., None] & real_rows
+        found = at(obs, path)[used][wrong[used]]
+        return found[0] if len(found) else None
+
+    def _warn_once(self, path: KeyPath, fault: str, message: str) -> None:
+        if (path, fault) not in self._warned:
+            self._warned.add((path, fault))
+            self._warn(message)
+
+
+def name_of(path: KeyPath) -> str:
+    """Returns what messages call an entry of the observation."""
+    return f'observation "{dotted(path)}"' if path else "the observation"

@@ -1,0 +1,77 @@
+"""Steps trained a second on 1,024 lanes of a cheap tensor vector, by Millpond and by rsl_rl."""
+
+import argparse
+import contextlib
+import io
+import statistics
+import tempfile
+import tomllib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import points
+import torch
+import with_rsl_rl
+
+import millpond
+
+LANES = 1024
+CHUNK_LENGTH = 24
+SETTINGS = Path(__file__).parents[2] / "examples/mjlab_cartpole.toml"
+
+
+def make_config(hidden: list[int], updates: int) -> dict[str, Any]:
+    config = tomllib.loads(SETTINGS.read_text())
+    batch_size = LANES * CHUNK_LENGTH
+    config["run"]["steps"] = updates * batch_size
+    config["env"] = {"id": "Points", "lanes": LANES}
+    config["actor"]["chunk_length"] = CHUNK_LENGTH
+    config["policy"] = {"hidden": hidden, "activation": "elu"}
+    config["learners"]["main"] |= {"batch_size": batch_size, "minibatch_size": batch_size // 4}
+    return config
+
+
+def with_millpond(config: dict[str, Any], max_lag: int) -> float:
+    with tempfile.TemporaryDirectory() as out:
+        overrides = {"tables.paths.max_lag": max_lag, "learners.main.device": "cpu"}
+        summary = millpond.train(config, overrides=overrides, out=out, progress=False)
+    return float(summary["steps_per_second"])
+
+
+def with_the_peer(config: dict[str, Any], threads: int) -> float:
+    torch.set_num_threads(threads)
+    groups = {"actor": ["policy"], "critic": ["policy"]}
+    with contextlib.redirect_stdout(io.StringIO()):
+        runner = with_rsl_rl.make_runner(points.Points(LANES), config, groups)
+        return with_rsl_rl.train(runner, config)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--hidden", type=int, nargs="+", default=[64, 64])
+    parser.add_argument("--updates", type=int, default=30)
+    parser.add_argument("--rounds", type=int, default=5)
+    arguments = parser.parse_args()
+    config = make_config(arguments.hidden, arguments.updates)
+    cores = torch.get_num_threads()
+    ways: dict[str, Callable[[], float]] = {
+        "rsl_rl, 1 thread": lambda: with_the_peer(config, 1),
+        "rsl_rl, all threads": lambda: with_the_peer(config, cores),
+        "Millpond, max_lag 0": lambda: with_millpond(config, 0),
+        "Millpond, max_lag 1": lambda: with_millpond(config, 1),
+    }
+    rounds = [{name: way() for name, way in ways.items()} for _ in range(arguments.rounds)]
+    # A shared machine's speed drifts, so each ratio is taken within one round.
+    peers = [max(rate for name, rate in each.items() if "rsl_rl" in name) for each in rounds]
+    for name in ways:
+        rates = [each[name] for each in rounds]
+        ratios = sorted(rate / peer for rate, peer in zip(rates, peers, strict=True))
+        print(
+            f"{name}: {statistics.median(rates):,.0f} steps/s, {statistics.median(ratios):.2f} "
+            f"times rsl_rl's best ({ratios[0]:.2f} to {ratios[-1]:.2f})"
+        )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,169 @@
+"""The client that Millpond's own actors and learners use to set up a run between them.
+
+They start in any order, and meet through the server:
+
+1. The main learner calls `announce` with the settings for the actors.
+2. Each actor gets those from `wait_for_settings`, makes its environment, and calls
+   `report_environment`.
+3. Each learner gets the spaces from `wait_for_environment`, and calls `publish_first`.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from millpond_core.client.client import Client
+from millpond_core.client.connection import Connection, Outage
+from millpond_core.client.frameworks import AS_IT_CAME
+from millpond_core.client.sampler import Sampler
+from millpond_core.client.writer import Writer
+from millpond_core.data.tree import Tree
+from millpond_core.errors import ConfigError, ServerUnavailableError
+from millpond_core.proto import replay_pb2 as pb
+from millpond_core.system.run_info import Environment, RunInfo, Total
+from millpond_core.system.settings import MAIN, SLOW_LINK_SECONDS
+from millpond_core.wire.messages import run_from_message
+
+_MOST_UNANSWERED = 16
+
+
+class RunClient(Client):
+    """A `Client`, with the calls that only a run's own services make."""
+
+    def run(self) -> RunInfo:
+        """Returns the run as the server has it now, without joining it."""
+        return self._live_servers().on_every(fetch_run)[0]
+
+    @property
+    def shards(self) -> int:
+        """How many servers it joins."""
+        return self._shards
+
+    @property
+    def has_a_slow_link(self) -> bool:
+        return self._live_servers().round_trip >= SLOW_LINK_SECONDS
+
+    # For learners
+
+    def check_has_every_shard(self) -> None:
+        """Raises `ConfigError` if this client was given the address of one shard alone."""
+        if self.shards == 1 and self._connection.part_of_a_run:
+            raise ConfigError(self._connection.part_of_a_run)
+
+    def announce(
+        self,
+        settings: bytes,
+        *,
+        fingerprint: str = "",
+        environment: Environment | None = None,
+        seeds_used: int = 0,
+    ) -> None:
+        """Starts or resumes the run.
+
+        Args:
+            settings: What the actors need to know of the run.
+            fingerprint: Names the run across restarts.
+            environment: The environment that a resumed run has been trained on.
+            seeds_used: How many seeds a resumed run has used.
+
+        Raises:
+            ConfigError: The server holds another run.
+        """
+        servers = self._live_servers()
+        servers.reserve_seeds(0, at_least=seeds_used)
+        servers.update_run(RunInfo(settings, fingerprint, environment=environment))
+
+    def wait_for_environment(self) -> RunInfo | None:
+        """Joins the run once an actor has reported its spaces. Returns None if it has finished."""
+        return self._join(lambda run: run.spaces)
+
+    def publish_first(self, weights: Mapping[str, Any], *, name: str, after_version: int) -> int:
+        """Publishes a learner's first policy, under a version no lower than that of its checkpoint.
+
+        If the server still has these very weights, they keep their version.
+
+        Raises:
+            PolicyTakenError: Another client publishes this name.
+        """
+        return self._publish(weights, name, after_version, resumes=True)
+
+    def sample_undelivered(self, table: str, **options: Any) -> Sampler:
+        """Opens a sampler whose batches are each an `Undelivered`, to be cut up and passed on."""
+        return self.sample(table, device=AS_IT_CAME, **options)  # type: ignore[arg-type]
+
+    def publish_ahead(self, weights: Mapping[str, Any], *, name: str) -> int:
+        """Publishes without waiting for the answer, and returns the version that it should have."""
+        return self._publish(weights, name, 0, resumes=False, most_unanswered=_MOST_UNANSWERED)
+
+    def totals(self, retry: bool = True) -> dict[str, Any]:
+        """Returns the status without the fleet and the recent rates, which cost the most.
+
+        Unless `retry` is set, a server that is away raises `ServerUnavailableError` at once.
+        """
+        return self._live_servers().status(brief=True, retry=retry)
+
+    # For actors
+
+    def wait_for_settings(self) -> RunInfo | None:
+        """Joins the run once its learner has announced it. Returns None if it has finished."""
+        return self._join(lambda run: run.settings)
+
+    def report_environment(self, spaces: bytes, environment: Environment | None = None) -> None:
+        """Tells the run this actor's spaces, as JSON, and its environment.
+
+        Raises:
+            ConfigError: They are not those of the run's first actor.
+        """
+        self._live_servers().update_run(RunInfo(spaces=spaces, environment=environment))
+
+    def reserve_seeds(self, count: int) -> int:
+        """Returns the first of `count` episode numbers that no other actor gets."""
+        return self._live_servers().reserve_seeds(count)
+
+    def actor_writer(
+        self, tables: Sequence[str], *, lanes: int, chunk_length: int, env_failures: int
+    ) -> Writer:
+        """Opens a writer, and tells the status how often this actor's environment has failed."""
+        opening = pb.WriteRequest.Open(tables=tables, policy=MAIN, env_failures=env_failures)
+        return self._open_writer(opening, lanes=lanes, chunk_length=chunk_length, timeout=None)
+
+    def write_with_totals(
+        self, writer: Writer, columns: Tree, state: Tree | None, totals: Mapping[str, Total]
+    ) -> None:
+        """Writes a chunk, with what the environment logged during its steps."""
+        writer._logged = {name: total._asdict() for name, total in totals.items()}
+        writer.write(columns, state=state)
+
+    def _join(self, is_ready: Callable[[RunInfo], object]) -> RunInfo | None:
+        """Waits until `is_ready` holds of the run, or it has finished."""
+        run = self._wait_for_run(is_ready)
+        if run.finished:
+            return None
+        # From now on, a server that comes back with another run refuses this client.
+        self._live_servers().update_run(RunInfo(fingerprint=run.fingerprint))
+        return run
+
+    def _wait_for_run(self, is_ready: Callable[[RunInfo], object]) -> RunInfo:
+        connection = self._connection
+        outage = Outage()
+
+        def watch() -> RunInfo:
+            connection.remind()
+            call = connection.stub.WatchRun(pb.WatchRunRequest(), metadata=connection.metadata)
+            try:
+                for run in map(run_from_message, call):
+                    connection.end_outage(outage)
+                    if run.finished or is_ready(run):
+                        return run
+            finally:
+                call.cancel()
+            raise ServerUnavailableError(f"the replay server at {connection.address} ended a call")
+
+        return connection.retrying(watch, outage)
+
+
+def fetch_run(connection: Connection) -> RunInfo:
+    call = connection.stub.WatchRun(pb.WatchRunRequest(), metadata=connection.metadata)
+    try:
+        return run_from_message(next(call))
+    finally:
+        call.cancel()

@@ -1,0 +1,1 @@
+"""A client of several servers, which it joins into one."""

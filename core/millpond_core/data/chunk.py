@@ -1,0 +1,340 @@
+"""A chunk, and the checks that it must pass whichever table it is for."""
+
+import copy
+from collections import Counter
+from collections.abc import Collection, Mapping
+from functools import lru_cache
+from numbers import Integral
+from typing import Any, NamedTuple, Self, TypeAlias
+
+import numpy as np
+
+from millpond_core.data.arrays import (
+    BFLOAT16,
+    DTYPE_NAMES,
+    DTYPES,
+    Array,
+    as_words,
+    constant,
+    frozen,
+    to_numpy,
+    widen_bfloat16,
+)
+from millpond_core.data.compression import Packed, is_packed, pack, probe
+from millpond_core.data.priorities import checked_first_priorities
+from millpond_core.data.spec import MAY_BE_VECTORS, RESERVED, Field, Spec, base_of, refuse
+from millpond_core.data.tree import KeyPath, Tree, dotted, flatten
+from millpond_core.errors import check_name
+from millpond_core.system.limits import Limits
+
+GAME_CONTINUES = "game_continues"
+"""Where this field is true, an episode's end is only a lost life, and its game's return goes on."""
+
+UNSCALED_REWARD = "reward_before_scaling"
+"""With `policy.normalize_reward`, this field lets a learner scale old and new steps alike."""
+
+# The key path, dtype and shape of each array: all that decides whether arrays fit together.
+_Outline: TypeAlias = tuple[tuple[KeyPath, Any, tuple[int, ...]], ...]
+
+
+class Sparse(NamedTuple):
+    """A field next_X, kept only for the steps where it differs from the following step's X.
+
+    Attributes:
+        steps: Those steps, as rising int64 numbers t * B + b. The whole last row is among them.
+        values: The next_X of each of those steps.
+    """
+
+    steps: Array
+    values: Array
+
+    @classmethod
+    def between(cls, base: Array, following: Array) -> Self:
+        """Compares X (`base`) with next_X (`following`) bit for bit. Both are [T, B, ...]."""
+        length, lanes, *shape = base.shape
+        base = base.reshape(length * lanes, *shape)
+        following = following.reshape(base.shape)
+        differs = np.ones(length * lanes, bool)
+        if length > 1:
+            differs[:-lanes] = (as_words(following[:-lanes]) != as_words(base[lanes:])).any(axis=1)
+        steps = np.flatnonzero(differs)
+        return cls(steps, following[steps])
+
+
+class Chunk:
+    """T consecutive steps of B lanes. A chunk that exists has passed every check here.
+
+    Args:
+        columns: Each field as [T, B, ...], or if it is compressed as [T, B] blocks.
+        sparse: The next_X fields that are sparse already. Those in `columns` are made so.
+        state: The recurrent state from before the first step, [B, ...].
+        version: The version of the policy that acted, if it is known.
+        packed: What one block holds, for each field that is compressed.
+        priority: The first priority of the window that starts at each step, [T, B], if any is
+            given. A step may have `NOT_GIVEN`.
+
+    Attributes:
+        real: [T, B], false on the rows that `skip` marks as no transition.
+        ended: [T, B], true on the real steps that end an episode.
+        steps: The number of real steps.
+
+    Raises:
+        ChunkError: The arrays do not fit together, or a reserved field has a wrong value.
+    """
+
+    def __init__(
+        self,
+        columns: Mapping[KeyPath, Array],
+        sparse: Mapping[KeyPath, Sparse],
+        state: Mapping[KeyPath, Array],
+        version: int | None,
+        packed: Mapping[KeyPath, Field] | None = None,
+        priority: Array | None = None,
+    ) -> None:
+        self.columns = dict(columns)
+        self.sparse = dict(sparse)
+        self.state = dict(state)
+        if version is not None and not (isinstance(version, Integral) and 0 <= version < 2**63):
+            refuse(f"version must be a whole number from 0 up, not {version!r}")
+        self.version = None if version is None else int(version)
+        self.length, self.lanes, self.spec = _measure(
+            _outline(self.columns, packed or {}),
+            _outline({path: each.values for path, each in sparse.items()}, packed or {}),
+            _outline(self.state, {}),
+        )
+        self.real = constant((self.length, self.lanes), True, "bool")
+        self.steps = self.real.size
+        if ("skip",) in self.columns:
+            self.real = frozen(~self._convert("skip"))
+            self.steps = int(np.count_nonzero(self.real))
+        for name in RESERVED:
+            if packed and (name,) in packed and packed[name,].dtype != RESERVED[name]:
+                refuse(f'field "{name}" must be {RESERVED[name]} if it is compressed')
+            if (name,) in self.columns:
+                self.columns[name,] = self._convert(name)
+        ended = self["terminated"] | self["truncated"]
+        self.ended = frozen(ended & self.real if self.skips else ended)
+        if "censored" in self:
+            self._refuse_any(self["censored"] & ~self.ended, "censored", "set without truncated")
+        self._keep_pairs_sparse()
+        self.priority = None
+        if priority is not None:
+            self.priority = checked_first_priorities(priority, self.real, may_have_gaps=True)
+
+    @classmethod
+    def of(
+        cls,
+        columns: Tree,
+        state: Tree | None = None,
+        version: int | None = None,
+        priority: Any = None,
+    ) -> Self:
+        """Makes a chunk from a user's nested arrays or tensors, whose memory it may share."""
+        if not isinstance(columns, Mapping):
+            refuse(f"a chunk is a mapping of field names to arrays, not {type(columns).__name__}")
+        fields = leaves(columns, "field")
+        chunk = cls(fields, {}, {} if state is None else leaves(state, "state"), version)
+        if priority is not None:
+            chunk.priority = checked_first_priorities(priority, chunk.real, may_have_gaps=False)
+        return chunk
+
+    def __getitem__(self, name: str) -> Array:
+        return self.columns[name,]
+
+    def __contains__(self, name: str) -> bool:
+        return (name,) in self.columns
+
+    @property
+    def skips(self) -> bool:
+        """Whether any row is skipped."""
+        return self.steps < self.real.size
+
+    def rows(self, path: KeyPath) -> Array:
+        """Returns a column's real steps as [steps, ...], in the order of t * B + b."""
+        column = self.columns[path]
+        if self.skips:
+            return np.asarray(column[self.real])
+        return column.reshape(self.steps, *column.shape[2:])
+
+    def places(self, steps: Array) -> Array:
+        """Returns where real steps, given as t * B + b, stand among those that `rows` returns."""
+        return np.cumsum(self.real.ravel())[steps] - 1 if self.skips else steps
+
+    def check_limits(self, limits: Limits) -> None:
+        """Refuses a chunk that is larger than a server with these limits takes."""
+        spec = self.spec
+        state_bytes = sum(field.nbytes for field in spec.state.values())
+        lane_bytes = self.length * spec.step_bytes + state_bytes
+        limits.check("max_fields", len(spec.fields) + len(spec.state), "chunk", refuse)
+        limits.check("max_lanes", self.lanes, "chunk", refuse)
+        limits.check("max_decoded_bytes", self.lanes * lane_bytes, "chunk", refuse)
+
+    def probe(self, path: KeyPath) -> float:
+        """Estimates a field's compression ratio."""
+        return probe(self.columns[path], self.spec.fields[path])
+
+    def packed_as(self, paths: Collection[KeyPath]) -> Self:
+        """Returns the same steps, with exactly these fields compressed."""
+        changed = [p for p, column in self.columns.items() if is_packed(column) != (p in paths)]
+        if not changed:
+            return self
+
+        def toggled(path: KeyPath, steps: Array) -> Array:
+            field = self.spec.fields[path]
+            return Packed(steps, field).unpacked() if is_packed(steps) else pack(steps, field)
+
+        other = copy.copy(self)
+        other.columns = self.columns | {path: toggled(path, self.columns[path]) for path in changed}
+        other.sparse = self.sparse | {
+            path: Sparse(steps, toggled(path, values))
+            for path, (steps, values) in self.sparse.items()
+            if self.spec.pairs[path] in changed
+        }
+        return other
+
+    def _convert(self, name: str) -> Array:
+        """Returns a reserved field in its own dtype. Rows that are skipped may hold anything."""
+        given, dtype = self[name], RESERVED[name]
+        if is_packed(given):  # Only a long vector is ever compressed.
+            return self._checked_blocks(name)
+        if given.dtype == DTYPES[dtype] and _is_sound(given):
+            return given
+        if given.dtype == BFLOAT16:
+            given = widen_bfloat16(given)
+        if given.dtype.kind == "c":
+            refuse(f'field "{name}" must be {dtype}, not {given.dtype}')
+        if given.dtype.kind == "b":
+            given = given.view(np.uint8)  # A bool off the wire can hold any byte.
+        with np.errstate(over="ignore", invalid="ignore"):
+            converted = given.astype(dtype)
+        if dtype == "float32":
+            converted[~np.isfinite(converted) & _spread(self._never_used(name), converted)] = 0
+            self._refuse_any(~np.isfinite(converted), name, "not a finite float32", given)
+        elif dtype == "bool":
+            self._refuse_any(converted != given, name, "not 0 or 1", given)
+        else:
+            wrong = (converted != given) | (converted < 1)
+            self._refuse_any(wrong, name, "not a whole number from 1 up", given)
+        return converted
+
+    def _checked_blocks(self, name: str) -> Array:
+        """Returns a compressed float field as it is, once its numbers have proved finite."""
+        steps = Packed(self[name], self.spec.fields[name,]).unpacked()
+        self._refuse_any(~np.isfinite(steps), name, "not a finite float32", steps)
+        return self[name]
+
+    def _never_used(self, name: str) -> Array:
+        """Returns the steps on which no return or advantage depends on this float field."""
+        unused = self["censored"] if "censored" in self else np.zeros_like(self.real)
+        return unused | self["terminated"] if name == "next_value" else unused
+
+    def _refuse_any(self, wrong: Array, name: str, fault: str, given: Array | None = None) -> None:
+        if wrong.any() and (wrong := wrong & _spread(self.real, wrong)).any():
+            place = tuple(np.argwhere(wrong)[0])
+            value = "" if given is None else f"{given[place]}, "
+            refuse(f'field "{name}" at step {place[0]} of lane {place[1]} is {value}{fault}')
+
+    def _keep_pairs_sparse(self) -> None:
+        """Checks the next_X fields that came sparse, and makes the others sparse."""
+        pairs = self.spec.pairs
+        total = self.length * self.lanes
+        for path, sparse in self.sparse.items():
+            if path not in pairs:
+                name = dotted(base_of(path) or ("X",))
+                refuse(f'field "{dotted(path)}" cannot be sent sparsely against "{name}"')
+            steps = sparse.steps
+            last_row = np.arange(total - self.lanes, total)
+            in_range = np.array_equal(steps[-self.lanes :], last_row) and steps.min() >= 0
+            if not in_range or (steps[1:] <= steps[:-1]).any():
+                refuse(f'field "{dotted(path)}" must list rising steps that end in the last row')
+        for path, base_path in pairs.items():
+            base = self.columns[base_path]
+            if path not in self.sparse and not (is_packed(base) or is_packed(self.columns[path])):
+                self.sparse[path] = Sparse.between(base, self.columns.pop(path))
+            if path not in self.sparse or is_packed(self.sparse[path].values) != is_packed(base):
+                refuse(f'field "{dotted(path)}" must be sparse, and compressed as its X is')
+
+
+def _spread(flags: Array, like: Array) -> Array:
+    """Gives [T, B] flags the axes that they need to go with a [T, B, ...] array."""
+    return flags.reshape(flags.shape + (1,) * (like.ndim - 2))
+
+
+def _is_sound(given: Array) -> bool:
+    """Says whether a reserved field that has its own dtype surely passes as it is.
+
+    The field is read as bytes, because NumPy would let go of the GIL, and getting that back costs
+    more than the check. A field that fails here gets the plain check, so a false alarm is harmless.
+    """
+    if given.dtype.kind == "f":
+        # The top byte of a float32 is its sign and all but the last bit of its exponent.
+        tops = given.tobytes()[3::4]
+        return 0x7F not in tops and 0xFF not in tops
+    if given.dtype.kind == "b":
+        return not given.tobytes().translate(None, b"\0\1")
+    return bool(given.min() >= 1)
+
+
+def _outline(arrays: Mapping[KeyPath, Array], packed: Mapping[KeyPath, Field]) -> _Outline:
+    return tuple(
+        (path, DTYPES[packed[path].dtype], array.shape + packed[path].shape)
+        if path in packed
+        else (path, array.dtype, array.shape)
+        for path, array in arrays.items()
+    )
+
+
+@lru_cache(256)
+def _measure(columns: _Outline, sparse: _Outline, state: _Outline) -> tuple[int, int, Spec]:
+    """Returns a chunk's length, lanes and spec, or refuses shapes that do not fit together."""
+    for path, _, _ in (*columns, *state):
+        check_name("field", dotted(path), refuse)
+    shapes = {path: shape for path, _, shape in columns}
+    for name in ("terminated", "truncated"):
+        if (name,) not in shapes:
+            refuse(f'field "{name}" is required, and missing from this chunk')
+    for path, shape in shapes.items():
+        if len(shape) < 2 or 0 in shape[:2]:
+            refuse(
+                f'field "{dotted(path)}" has shape {list(shape)}, '
+                "but needs [steps, lanes, ...] with at least one of each"
+            )
+    # The odd one out gets the blame, even when it is a reserved field.
+    length, lanes = Counter(shape[:2] for shape in shapes.values()).most_common(1)[0][0]
+    for path, shape in shapes.items():
+        if shape[:2] != (length, lanes):
+            refuse(
+                f'field "{dotted(path)}" has shape {list(shape)}, '
+                f"but the rest of this chunk has {length} steps of {lanes} lanes"
+            )
+        is_refused_vector = len(shape) > 2 and path[0] not in MAY_BE_VECTORS
+        if path[0] in RESERVED and (len(path) > 1 or is_refused_vector):
+            refuse(f'field "{path[0]}" must be one number a step, of shape [{length}, {lanes}]')
+    for path, _, shape in state:
+        if shape[:1] != (lanes,):
+            refuse(
+                f'"{dotted(("state", *path))}" has shape {list(shape)}, '
+                f"but needs [{lanes}, ...], a row for each lane. Give several arrays as a mapping"
+            )
+    fields = {
+        path: Field(RESERVED.get(path[0], dtype), shape[2:])
+        for path, dtype, shape in columns
+        if path != ("skip",)
+    }
+    fields |= {path: Field(dtype, shape[1:]) for path, dtype, shape in sparse}
+    return length, lanes, Spec(fields, {path: Field(d, shape[1:]) for path, d, shape in state})
+
+
+def leaves(tree: Tree, noun: str) -> dict[KeyPath, Array]:
+    """Flattens a user's tree into NumPy arrays, and refuses what cannot travel."""
+    arrays = {}
+    for path, leaf in flatten(tree, refuse=refuse).items():
+        if not all(isinstance(key, str) for key in path):
+            refuse(f'{noun} "{dotted(path)}" has a name that is not a string')
+        try:
+            arrays[path] = to_numpy(leaf)
+        except (TypeError, ValueError, RuntimeError) as error:
+            refuse(f'{noun} "{dotted(path)}" is not an array ({error})')
+        if arrays[path].dtype not in DTYPE_NAMES:
+            refuse(f'{noun} "{dotted(path)}" has dtype {arrays[path].dtype}, which is no number')
+    return arrays

@@ -1,0 +1,58 @@
+"""Starts a new policy from the weights and the normalisers of a saved one."""
+
+import logging
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from torch import Tensor
+
+from millpond_core.errors import ConfigError
+from millpond_core.policies.base import Policy
+from millpond_core.policies.file import read_policy
+from millpond_core.policies.spaces import Spaces
+
+log = logging.getLogger("millpond")
+
+# With another value of one of these, the same weights would compute something else.
+_KEYS_THAT_GIVE_WEIGHTS_THEIR_MEANING = (
+    *("kind", "compat_version", "activation", "scale_actions", "images", "sets"),
+    *("critic_only", "conditions", "encoder_kwargs"),
+)
+_MOST_TENSORS_LISTED = 12
+
+
+def start_from(policy: Policy, source: str) -> None:
+    """Loads a policy's file, or that of a run's folder, into `policy`.
+
+    Raises:
+        ConfigError: The saved policy has other tensors, or settings that change their meaning.
+    """
+    saved = read_policy(source)
+    faults = list(_differing_tensors(saved.weights, policy.state_dict()))
+    if (hidden := len(faults) - _MOST_TENSORS_LISTED) > 0:
+        faults[_MOST_TENSORS_LISTED:] = [f"and {hidden} more tensors"]
+    settings = policy.settings.to_section()
+    changed = [key for key in settings if saved.section.get(key, settings[key]) != settings[key]]
+    explaining = [key for key in changed if faults or key in _KEYS_THAT_GIVE_WEIGHTS_THEIR_MEANING]
+    faults += [
+        f"policy.{k} is {saved.section[k]!r} there, {settings[k]!r} here" for k in explaining
+    ]
+    if faults:
+        heading = f"cannot start from {source}, whose policy does not fit this run's:"
+        cure = "Give this run the same [policy] section, and an environment with the same spaces."
+        raise ConfigError("\n  ".join([heading, *faults]) + f"\n{cure}")
+    policy.load_state_dict(saved.weights)
+    ours = Spaces(policy.observation_space, policy.action_space)
+    if not ours.match(saved.spaces):
+        log.warning("%s was trained on %s, but this run has %s", source, saved.spaces, ours)
+    log.info("starting from the weights and normalisers of %s", source)
+
+
+def _differing_tensors(saved: Mapping[str, Tensor], ours: Mapping[str, Any]) -> Iterator[str]:
+    for name in sorted(saved.keys() | ours.keys()):
+        there, here = (
+            list(each[name].shape) if name in each else "absent" for each in (saved, ours)
+        )
+        # A policy file of format 1 has one count for all the entries of a normaliser.
+        if there != here and not (there == [] and name.endswith(".count") and name in ours):
+            yield f"{name} is {there} there, {here} here"

@@ -1,0 +1,1 @@
+"""Addresses, access, files, metrics, plugins and settings. Nothing here imports NumPy."""

@@ -1,0 +1,125 @@
+"""Builds and parses the messages that carry payloads, without copying the payloads.
+
+This module exists only for speed. The protobuf library copies a payload three times on its way into
+a serialised message, and twice on its way out. So the few fields that surround a payload are
+written and read here, and all else is left to the library. tests/core/test_transport.py holds both
+directions to what the library does, for damaged messages too.
+"""
+
+from typing import Any, NamedTuple, TypeAlias
+
+from google.protobuf.message import Message
+
+from millpond_core.proto import replay_pb2 as pb
+from millpond_core.wire.messages import MAX_BUNDLED
+
+Parts: TypeAlias = list[bytes | memoryview]
+"""A serialised message, in parts that are not yet joined."""
+
+Received: TypeAlias = tuple[Any, memoryview | None]
+"""A message, and the data of its piece if that was left where it arrived."""
+
+_DATA = pb.Piece.DATA_FIELD_NUMBER
+_PIECE = pb.WriteRequest.PIECE_FIELD_NUMBER  # It has this number in every message that has it.
+_BUNDLE = pb.WriteRequest.BUNDLE_FIELD_NUMBER  # So does this one.
+BUNDLING_KINDS = (pb.WriteRequest, pb.SampleRequest)
+
+# Protobuf's wire types: a field is an integer, or it is bytes that have their length before them.
+_VARINT = 0
+_LENGTH_DELIMITED = 2
+
+_SMALLEST_WALKED = 1 << 15  # Below this many bytes, the library's copies cost less than the walk.
+
+
+def with_piece(head: Message | None, payload_size: int, data: memoryview) -> Parts:
+    """Serialises `head` with `piece = Piece(payload_size, data)`, or with no head that alone."""
+    before = b"" if head is None else head.SerializeToString()
+    size = pb.Piece(payload_size=payload_size).SerializeToString()
+    return [before, *_field(_PIECE, [size, *_field(_DATA, [data])])]
+
+
+def bundle(messages: list[Parts]) -> Parts:
+    """Serialises a request whose field `bundle` holds these messages."""
+    return [part for message in messages for part in _field(_BUNDLE, message)]
+
+
+def serialize(message: Message | Parts) -> bytes:
+    """Returns the bytes that gRPC sends."""
+    return b"".join(message) if isinstance(message, list) else message.SerializeToString()
+
+
+def parse(kind: Any, serialized: bytes) -> list[Received]:
+    """Parses a message of the class `kind`, or if it is a bundle, the messages in it.
+
+    Only the usual forms of a large message are taken apart here. The library gets all others, and
+    so it is the library that refuses a malformed one.
+    """
+    view = memoryview(serialized)
+    fields = _walk(view, 0, len(view))
+    if fields:
+        numbers = {field.number for field in fields}
+        if fields[-1].number == _PIECE and _BUNDLE not in numbers:
+            return [_parse_around_data(kind, view, 0, len(view))]
+        if kind in BUNDLING_KINDS and numbers == {_BUNDLE}:
+            return [_parse_around_data(kind, view, field.body, field.end) for field in fields]
+    message = kind.FromString(serialized)
+    return [(each, None) for each in getattr(message, "bundle", None) or [message]]
+
+
+def _field(number: int, parts: Parts) -> Parts:
+    """Puts a tag and a length before `parts`. A field number below 16 has a tag of one byte."""
+    prefix = [number << 3 | _LENGTH_DELIMITED]
+    size = sum(map(len, parts))
+    while size > 127:
+        prefix.append(size & 127 | 128)
+        size >>= 7
+    return [bytes([*prefix, size]), *parts]
+
+
+class _Span(NamedTuple):
+    """Where a field lies in a serialised message. An integer field is given the number 0."""
+
+    number: int
+    start: int
+    body: int
+    end: int
+
+
+def _parse_around_data(kind: Any, view: memoryview, start: int, end: int) -> Received:
+    """Parses one message. If it ends with the data of its piece, that stays where it is."""
+    outer = _walk(view, start, end)
+    if outer and outer[-1].number == _PIECE:
+        piece = outer[-1]
+        inner = _walk(view, piece.body, end)
+        if inner and inner[-1].number == _DATA:
+            data = inner[-1]
+            message = kind.FromString(view[start : piece.start])
+            message.piece.SetInParent()
+            message.piece.MergeFromString(view[piece.body : data.start])
+            return message, view[data.body : end]
+    return kind.FromString(view[start:end]), None
+
+
+def _walk(view: memoryview, start: int, end: int) -> list[_Span]:
+    """Lists a message's fields, or nothing unless it is large and has a few simple fields."""
+    if end - start < _SMALLEST_WALKED:
+        return []
+    spans: list[_Span] = []
+    while start < end and len(spans) < MAX_BUNDLED:
+        number, wire_type = divmod(view[start], 8)
+        if not 1 <= number <= 15 or wire_type not in (_VARINT, _LENGTH_DELIMITED):
+            return []
+        value = 0
+        for place, byte in enumerate(view[start + 1 : min(start + 6, end)]):
+            value |= (byte & 127) << 7 * place
+            if byte < 128:
+                break
+        else:
+            return []
+        body = start + 2 + place
+        if wire_type == _VARINT:
+            spans.append(_Span(0, start, body, body))
+        else:
+            spans.append(_Span(number, start, body, body + value))
+        start = spans[-1].end
+    return spans if start == end else []

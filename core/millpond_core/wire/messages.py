@@ -1,0 +1,63 @@
+"""What both ends of a connection must agree on, and the small messages as plain data."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from google.protobuf.message import Message
+
+from millpond_core.proto import replay_pb2 as pb
+from millpond_core.system.run_info import Environment, RunInfo
+
+SERVICE = pb.DESCRIPTOR.services_by_name["Replay"]
+
+KEEPALIVE = {
+    "grpc.keepalive_time_ms": 4_000,
+    "grpc.keepalive_timeout_ms": 8_000,
+    "grpc.http2.ping_timeout_ms": 8_000,
+    "grpc.http2.max_pings_without_data": 0,
+}
+"""A silent peer is noticed within 12 s, but only with all of these options together."""
+
+MAX_BUNDLED = 64
+"""The most messages that one bundle may hold."""
+
+
+def run_to_message(run: RunInfo) -> pb.Run:
+    return pb.Run(
+        settings=run.settings,
+        fingerprint=run.fingerprint,
+        spaces=run.spaces,
+        environment=None if run.environment is None else run.environment.model_dump(),
+        finished=run.finished,
+    )
+
+
+def run_from_message(message: pb.Run) -> RunInfo:
+    environment = None
+    if message.HasField("environment"):
+        environment = Environment(**message_to_dict(message.environment))
+    return RunInfo(
+        settings=message.settings,
+        fingerprint=message.fingerprint,
+        spaces=message.spaces,
+        environment=environment,
+        finished=message.finished,
+    )
+
+
+def message_to_dict(message: Message) -> dict[str, Any]:
+    """Returns a message as plain data. Unlike protobuf's JSON, 64-bit counts stay numbers."""
+    return {
+        field.name: None
+        if field.has_presence and not message.HasField(field.name)
+        else _plain(getattr(message, field.name))
+        for field in message.DESCRIPTOR.fields
+    }
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _plain(value[key]) for key in sorted(value)}
+    if isinstance(value, Sequence) and not isinstance(value, str):
+        return list(value)
+    return message_to_dict(value) if isinstance(value, Message) else value

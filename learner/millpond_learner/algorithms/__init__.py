@@ -1,0 +1,1 @@
+"""The interface of an algorithm, and the built-in ones."""

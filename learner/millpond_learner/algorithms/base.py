@@ -1,0 +1,108 @@
+"""What the learning loop asks of an algorithm."""
+
+from collections.abc import Iterable
+from typing import Any, ClassVar, Protocol, Self
+
+import torch
+from torch import Tensor
+
+from millpond_core.data.batch import Batch
+from millpond_core.policies.base import Policy
+from millpond_learner import in_step, ranks
+from millpond_learner.settings import LearnerSettings
+
+
+class Batches(Protocol):
+    """The endless iterator that `Algorithm.update` takes its batches from."""
+
+    def __iter__(self) -> Self: ...
+    def __next__(self) -> Batch: ...
+    def update_priorities(self, keys: Any, priorities: Any) -> None: ...
+    def update_fields(self, keys: Any, columns: Any) -> int: ...
+
+
+class Algorithm:
+    """Improves a policy from batches. Subclass it, and name it with `register_algorithm`.
+
+    The learner uses it like this:
+
+    ```
+    with client.sample(table, **algorithm.sample_options()) as batches:
+        while ...:
+            metrics = algorithm.update(batches, progress)
+            client.publish(policy.state_dict())
+    ```
+
+    Args:
+        policy: The policy to train, already on the learner's device.
+        settings: The learner's section of the config, as an instance of `Settings`.
+
+    Attributes:
+        Settings: A subclass of `LearnerSettings`, whose fields become keys of that section.
+    """
+
+    Settings: ClassVar[type[LearnerSettings]] = LearnerSettings
+
+    def __init__(self, policy: Policy, settings: Any) -> None:
+        self.policy = policy
+        self.settings = settings
+
+    def sample_options(self) -> dict[str, Any]:
+        """Returns keywords for `Client.sample`: `size`, `length`, `fields`, `shares` or `beta`."""
+        return {"size": self.settings.batch_size}
+
+    def update(self, batches: Batches, progress: float) -> dict[str, float]:
+        """Trains on one batch or more. The learner publishes the policy after each call.
+
+        Args:
+            batches: `next(batches)` waits for a batch. On a window table,
+                `batches.update_priorities(keys, priorities)` sends priorities back, and
+                `batches.update_fields(keys, columns)` overwrites stored fields.
+            progress: The fraction of `run.steps` that is done, from 0 to 1.
+
+        Returns:
+            Numbers to log, by name.
+        """
+        raise NotImplementedError(f"{type(self).__name__} must define update()")
+
+    def average_gradients(self, parameters: Iterable[Tensor] | None = None) -> None:
+        """Gives every rank the mean of the ranks' gradients. With one rank it does nothing.
+
+        Call it after `backward()`, and before any clipping and the optimiser's `step()`. Every rank
+        must call it equally often, so no decision to call it may depend on the rank's own batch.
+
+        Args:
+            parameters: Those whose `grad` is averaged; by default the policy's.
+        """
+        if ranks.count() == 1:
+            return
+        given = self.policy.parameters() if parameters is None else parameters
+        trained = [each for each in given if each.requires_grad]
+        gradients = [torch.empty_like(p) if p.grad is None else p.grad for p in trained]
+        used = [index for index, each in enumerate(trained) if each.grad is not None]
+        for index in in_step.average(gradients, used, loss=0.0, weight=1.0)[1]:
+            trained[index].grad = gradients[index]
+
+    def state_dict(self) -> dict[str, Any]:
+        """Returns what a checkpoint keeps besides the policy: tensors and plain values.
+
+        By default that is the state of each attribute that is an optimiser, a schedule or a module.
+        The attributes' names are the keys, so renaming one makes older checkpoints unreadable.
+        """
+        return {name: part.state_dict() for name, part in self._stateful().items()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Restores what `state_dict` returned.
+
+        Raises:
+            KeyError: The state lacks one of this algorithm's attributes.
+        """
+        for name, part in self._stateful().items():
+            part.load_state_dict(state[name])
+
+    def _stateful(self) -> dict[str, Any]:
+        return {
+            name: part
+            for name, part in vars(self).items()
+            if part is not self.policy and hasattr(part, "load_state_dict")
+        }

@@ -1,0 +1,127 @@
+"""Proximal policy optimisation (Schulman et al. 2017)."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from millpond_core.data.batch import Batch
+from millpond_core.errors import MillpondError
+from millpond_core.policies.base import Policy
+from millpond_core.policies.modes import own_copy
+from millpond_learner import ranks
+from millpond_learner.algorithms.on_policy import OnPolicyAlgorithm, divergences, standardized
+from millpond_learner.fast_cpu import ppo as fast_ppo
+from millpond_learner.maths import losses
+from millpond_learner.maths.batches import minibatches, with_advantage
+from millpond_learner.settings import PathParameters, PPOSettings
+
+# With `desired_kl`, moves are measured from the policy as the update found it, not from the one
+# that acted. Otherwise lag alone would lower the learning rate, and use up the room of
+# `value_clip`.
+_LOG_PROB_BEFORE = "log_prob_before_the_update"
+
+
+class PPO(OnPolicyAlgorithm):
+    Settings = PPOSettings
+    settings: PPOSettings
+
+    def __init__(self, policy: Policy, settings: PPOSettings, paths: PathParameters) -> None:
+        super().__init__(policy, settings, paths)
+        self._skips_autograd = fast_ppo.fits(policy)
+
+    def sample_options(self) -> dict[str, Any]:
+        return {
+            "size": self.settings.batch_size,
+            "fields": [*self.policy.reads, "log_prob", "value"],
+            "length": self._paths.length if self._recurrent else None,
+        }
+
+    def update(self, batches: Iterator[Batch], progress: float) -> dict[str, float]:
+        settings = self.settings
+        batch = next(batches)
+        if settings.normalize_advantage:
+            batch = with_advantage(batch, standardized(batch.info.advantage, batch.info.mask))
+        self._optimizer.schedule(progress)
+
+        with self._training_on(batch):
+            history = self._take_steps(batch)
+        means = {
+            name: float(sum(metrics[name] for metrics in history)) / len(history)
+            for name in history[0]
+        }
+        return means | {
+            "learning_rate": self._optimizer.learning_rate,
+            "gradient_steps": len(history),
+        }
+
+    def _take_steps(self, batch: Batch) -> list[dict[str, Any]]:
+        """Takes a step on each minibatch, up to the KL limit. Returns each step's metrics."""
+        target_kl = self.settings.target_kl
+        history: list[dict[str, Any]] = []
+        for loss, metrics, steps in self._minibatch_losses(batch):
+            # Lag alone can put a batch past the limit, so the first step is always taken.
+            if history and target_kl and ranks.weighted_mean(metrics["kl"], steps) > target_kl:
+                break
+            if self.settings.desired_kl is not None:
+                moved = ranks.weighted_mean(metrics["update_kl"], steps)
+                self._optimizer.adapt(moved, self.settings.desired_kl)
+            if isinstance(loss, Tensor):
+                self._optimizer.step(loss, steps)
+            else:
+                self._optimizer.step_from_buffers(loss, steps)
+            history.append(metrics)
+        return history
+
+    def _minibatch_losses(
+        self, batch: Batch
+    ) -> Iterator[tuple[Tensor | float, dict[str, Any], Any]]:
+        """Yields the loss, the metrics and the unmasked steps of each minibatch of each epoch.
+
+        A loss is a plain number where its gradients are in the optimiser's buffers already.
+        """
+        if self._skips_autograd:
+            buffers = self._optimizer.gradient_buffers()
+            yield from fast_ppo.minibatch_losses(self.policy, batch, self.settings, buffers)
+            return
+        if self.settings.desired_kl is not None:
+            with torch.no_grad():
+                log_prob, _, value = self.policy.evaluate(own_copy(self.policy, batch))
+            value = batch["value"] if value is None else value  # `ppo_loss` refuses that policy.
+            batch = Batch({**batch, _LOG_PROB_BEFORE: log_prob, "value": value}, batch.info)
+        for _ in range(self.settings.epochs):
+            for minibatch, steps in minibatches(batch, self.settings.minibatch_size):
+                loss, metrics = ppo_loss(self.policy, minibatch, self.settings)
+                metrics = {name: value.detach() for name, value in metrics.items()}
+                yield loss, metrics, steps
+
+
+def ppo_loss(
+    policy: Policy, batch: Batch, settings: PPOSettings
+) -> tuple[Tensor, dict[str, Tensor]]:
+    """Returns the loss of one minibatch, and its metrics."""
+    info = batch.info
+    loss_weight = losses.loss_weights(info.mask)
+    evaluation = policy.evaluate(own_copy(policy, batch))
+    log_prob, entropies, value = evaluation
+    if value is None:
+        raise MillpondError("PPO needs a critic, but the policy's evaluate() gave no value")
+
+    log_ratio = losses.log_ratio(log_prob, batch["log_prob"], info.mask)
+    policy_loss = losses.clipped_surrogate(log_ratio, info.advantage, loss_weight, settings.clip)
+    if settings.value_clip is None:
+        value_loss = losses.value_loss(value, info.returns, loss_weight)
+    else:
+        value_loss = losses.clipped_value_loss(
+            value, batch["value"], info.returns, loss_weight, settings.value_clip
+        )
+    loss = policy_loss + settings.value_coef * value_loss
+    entropy = losses.mean(entropies, loss_weight)
+    if settings.entropy_coef:
+        loss = loss - settings.entropy_coef * entropy
+    metrics = {"policy_loss": policy_loss, "value_loss": value_loss, "entropy": entropy}
+    if _LOG_PROB_BEFORE in batch:
+        moved = losses.log_ratio(log_prob.detach(), batch[_LOG_PROB_BEFORE], info.mask)
+        metrics["update_kl"] = losses.approximate_kl(moved, loss_weight)
+    return loss, metrics | divergences(evaluation, batch, loss_weight)

@@ -1,0 +1,96 @@
+"""Keeps the ranks' copies of a policy the same: their gradients, statistics and weights."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from statistics import fmean
+
+import torch
+from torch import Tensor, nn
+
+from millpond_core.errors import ConfigError
+from millpond_core.policies.base import Policy
+from millpond_core.policies.modes import is_built_in
+from millpond_core.policies.normalize import RunningMoments
+from millpond_learner import ranks
+
+
+@torch.no_grad()
+def average(
+    gradients: Sequence[Tensor], used: Sequence[int], loss: Tensor | float, weight: Tensor | float
+) -> tuple[Tensor, list[int]]:
+    """Replaces gradients by their mean over the ranks, in one exchange.
+
+    Args:
+        gradients: A buffer for each parameter. Only those in `used` hold a gradient.
+        used: The parameters that this rank's loss depends on.
+        loss: This rank's loss.
+        weight: The steps that its loss is a mean over.
+
+    Returns:
+        The mean loss, and the parameters that any rank has used.
+    """
+    is_used = torch.zeros(len(gradients))
+    is_used[list(used)] = 1
+    for index in set(range(len(gradients))).difference(used):
+        gradients[index].zero_()
+    device = gradients[0].device
+    numbers = [torch.as_tensor(each).float().to(device).reshape(1) for each in (loss, 1.0)]
+    flat = torch.cat([is_used.to(device), *(each.reshape(-1) for each in gradients), *numbers])
+    flat[len(gradients) :] *= weight
+    ranks.summed(flat)
+    flat /= flat[-1].clamp(min=1)  # That is the sum of the weights.
+    sizes = [len(gradients), *(each.numel() for each in gradients), 1, 1]
+    used_anywhere, *means, mean_loss, _ = flat.split(sizes)
+    for gradient, mean in zip(gradients, means, strict=True):
+        gradient.copy_(mean.view(gradient.shape))
+    if len(used) < len(gradients):  # Reading these makes a GPU's rank wait, so it is the exception.
+        used = used_anywhere.nonzero()[:, 0].tolist()
+    return mean_loss[0], list(used)
+
+
+@contextmanager
+def common_statistics(module: nn.Module) -> Iterator[None]:
+    """Has the module's running moments take in what any rank shows them inside this block."""
+    everything = module.modules() if ranks.count() > 1 else ()
+    moments = [each for each in everything if isinstance(each, RunningMoments)]
+    before = [(each.count.clone(), each.mean.double(), each.variance.double()) for each in moments]
+    yield
+    if not moments:
+        return
+    # Each rank's news is a count, a sum and a sum of squares, about the mean from before.
+    news = []
+    for each, (count, mean, variance) in zip(moments, before, strict=True):
+        shift = each.mean - mean
+        squares = each.count * (each.variance + shift.square()) - count * variance
+        news.append(torch.stack([each.count - count, each.count * shift, squares]))
+    totals = ranks.summed(torch.cat([each.flatten() for each in news]))
+    parts = totals.split([each.numel() for each in news])
+    for each, (count, mean, variance), part in zip(moments, before, parts, strict=True):
+        added, shifts, squares = part.view(3, *count.shape)
+        each.count.copy_(count + added)
+        shift = shifts / each.count.clamp(min=1)
+        spread = (count * variance + squares) / each.count.clamp(min=1) - shift.square()
+        each.mean.copy_(mean + shift)
+        each.variance.copy_(spread.clamp(min=0).where(added > 0, variance))
+
+
+@torch.no_grad()
+def agree_on_update(
+    policy: Policy, metrics: Mapping[str, float], algorithm: str
+) -> dict[str, float]:
+    """Returns the ranks' mean metrics, after checking that they still have the same weights."""
+    if ranks.count() == 1:
+        return dict(metrics)
+    if not is_built_in(policy):  # Its own buffers, such as batch norm's, follow rank 0.
+        for buffer in policy.buffers():
+            ranks.copy_from_first(buffer)
+    checksum = float(sum(each.sum(dtype=torch.float64) for each in policy.parameters()))
+    reports = ranks.gathered([checksum, {name: float(each) for name, each in metrics.items()}])
+    checksums = [each for each, _ in reports]
+    if not all(math.isclose(each, checksum, rel_tol=1e-9, abs_tol=1e-7) for each in checksums):
+        raise ConfigError(
+            f'the ranks have different weights after an update of "{algorithm}": it must call '
+            "self.average_gradients() between each backward() and its optimiser's step()"
+        )
+    return {name: fmean(each[name] for _, each in reports if name in each) for name in metrics}

@@ -1,0 +1,1 @@
+"""Losses, returns and operations on batches, as pure functions."""

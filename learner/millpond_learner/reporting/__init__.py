@@ -1,0 +1,1 @@
+"""What a learner tells of its progress."""

@@ -1,0 +1,195 @@
+"""What a learner tells of its progress: metrics.jsonl, summary.json, Prometheus and the log."""
+
+import json
+import logging
+import math
+import os
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from prometheus_client import CollectorRegistry, Counter, Gauge
+
+from millpond_core.data.tree import dotted, flatten
+from millpond_core.errors import MillpondError
+from millpond_core.system.files import append_line, why_unwritable, write_atomically
+from millpond_core.system.run_folder import (
+    CURVE,
+    FORMAT_VERSION,
+    METRICS,
+    SUMMARY,
+    TENSORBOARD,
+    describe,
+)
+from millpond_learner.reporting.curve import draw_curve
+from millpond_learner.reporting.tensorboard import TensorBoard
+from millpond_learner.reporting.waste import WasteWatch
+
+log = logging.getLogger("millpond")
+
+LOG_SECONDS = 5.0
+_NOT_IN_THE_SUMMARY = ("figures", "fill_ratio", "policy_lag", "reserved_seeds", "bottleneck")
+
+
+@dataclass(frozen=True)
+class Update:
+    """What there is to report after one update.
+
+    Attributes:
+        metrics: What the algorithm returned. The run's files call these "figures".
+        skipped: Whether any of the update was skipped for not being finite.
+        env_steps: The run's steps so far.
+        blocked_seconds: The time spent waiting for batches so far.
+        status: The replay server's status.
+        bottleneck: What the server last named as the bottleneck of this learner's table.
+    """
+
+    metrics: dict[str, float]
+    skipped: bool
+    policy_version: int
+    env_steps: int
+    steps_per_second: float | None
+    blocked_seconds: float
+    status: dict[str, Any]
+    bottleneck: str | None = None
+
+
+class Report:
+    """Writes a learner's progress to the run's folder, and to a Prometheus registry.
+
+    Attributes:
+        latest: The newest line of metrics.jsonl, which is empty before the first update.
+    """
+
+    def __init__(self, folder: Path, table: str, registry: CollectorRegistry) -> None:
+        self.latest: dict[str, Any] = {}
+        self._folder = folder
+        self._table = table
+        self._metrics_bytes = 0  # The size of metrics.jsonl after its newest line.
+        self._unwritable: set[str] = set()
+        self._tensorboard = TensorBoard(folder / TENSORBOARD)
+        self._waste_watch = WasteWatch(table)
+        self._started = time.monotonic()
+        self._logged_at = self._started
+
+        def counter(name: str, meaning: str) -> Counter:
+            return Counter(f"millpond_learner_{name}", meaning, registry=registry)
+
+        def gauge(name: str, meaning: str, *labels: str) -> Gauge:
+            return Gauge(f"millpond_learner_{name}", meaning, labels, registry=registry)
+
+        self._counters = {
+            "updates": counter("updates", "Updates that this learner has made."),
+            "skipped_updates": counter(
+                "skipped_updates", "Updates skipped, wholly or in part, for not being finite."
+            ),
+            "env_steps": counter("steps", "Environment steps that this learner has trained on."),
+            "blocked_seconds": counter(
+                "blocked_seconds", "Time that this learner has spent waiting for batches."
+            ),
+        }
+        self._version = gauge("policy_version", "Version of the policy that was last published.")
+        self._metrics = gauge("figure", "The algorithm's metrics for its last update.", "name")
+        self._evaluation = gauge("evaluation", "The results of the latest evaluation.", "name")
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"latest": self.latest, "bytes": self._metrics_bytes}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Resumes, and cuts from metrics.jsonl the updates that came after the checkpoint."""
+        self.latest = state["latest"]
+        self._started -= self.latest.get("wall_seconds", 0.0)
+        metrics = self._folder / METRICS
+        size = metrics.stat().st_size if metrics.exists() else 0
+        self._metrics_bytes = min(size, state["bytes"])
+        if size > self._metrics_bytes:
+            os.truncate(metrics, self._metrics_bytes)
+
+    def add(self, update: Update) -> None:
+        """Reports one update, and makes its line the `latest`."""
+        status = update.status
+        table = status["tables"][self._table]
+        metrics = {name: float(value) for name, value in update.metrics.items()}
+        line = {
+            "format": FORMAT_VERSION,
+            "env_steps": update.env_steps,
+            "wall_seconds": time.monotonic() - self._started,
+            "steps_per_second": update.steps_per_second,
+            "mean_return": status["mean_return"],
+            "mean_length": status["mean_length"],
+            "info": status["info"],
+            "evaluation": self.latest.get("evaluation"),
+            "episodes": status["episodes"],
+            "updates": self.latest.get("updates", 0) + 1,
+            "skipped_updates": self.latest.get("skipped_updates", 0) + update.skipped,
+            "policy_version": update.policy_version,
+            "reserved_seeds": status["reserved_seeds"],
+            "actors": status["actors"],
+            "fill_ratio": table["fill_ratio"],
+            "policy_lag": table["policy_lag"],
+            "inserted_steps": table["inserted_steps"],
+            "dropped_steps": table["dropped_steps"],
+            "blocked_seconds": update.blocked_seconds,
+            "bottleneck": update.bottleneck,
+            "figures": {name: v if math.isfinite(v) else None for name, v in metrics.items()},
+        }
+        for key, counter in self._counters.items():
+            counter.inc(line[key] - self.latest.get(key, 0))
+        self._version.set(update.policy_version)
+        for name, value in metrics.items():
+            self._metrics.labels(name).set(value)
+        self.latest = line
+        self._waste_watch.add(line)
+        with self.trying_to_write(METRICS):
+            self._metrics_bytes = append_line(self._folder / METRICS, json.dumps(line))
+        with self.trying_to_write(TENSORBOARD):
+            self._tensorboard.add(line)
+        if time.monotonic() - self._logged_at >= LOG_SECONDS:
+            self._logged_at = time.monotonic()
+            log.info("%s", describe(line))
+
+    def add_evaluation(self, evaluation: dict[str, Any]) -> None:
+        """Reports a line of evaluations.jsonl. Later lines of metrics repeat its main results."""
+        results = {key: evaluation[key] for key in ("mean_return", "mean_length", "info")}
+        self.latest = self.latest | {
+            "evaluation": {"env_steps": evaluation["env_steps"], **results}
+        }
+        for path, value in flatten(results).items():
+            self._evaluation.labels(dotted(path)).set(value)
+        with self.trying_to_write(TENSORBOARD):
+            self._tensorboard.add_scalars({"evaluation": results}, evaluation["env_steps"])
+
+    def draw(self, last: bool) -> None:
+        """Redraws the learning curve. The `last` call also closes the TensorBoard log."""
+        with self.trying_to_write(CURVE):
+            if picture := draw_curve(self._folder / METRICS):
+                write_atomically(self._folder / CURVE, picture)
+        with self.trying_to_write(TENSORBOARD):
+            self._tensorboard.add(self.latest, last)
+
+    @contextmanager
+    def trying_to_write(self, name: str) -> Iterator[None]:
+        """Turns a failure to write the named file into one warning, so that the run goes on."""
+        try:
+            yield
+        except OSError as error:
+            if name not in self._unwritable:
+                cause = why_unwritable(self._folder, error)
+                log.warning("cannot write %s: %s", self._folder / name, cause)
+            self._unwritable.add(name)
+        else:
+            self._unwritable.discard(name)
+
+    def summarize(self, stopped_by: str) -> None:
+        """Writes summary.json."""
+        summary = {k: v for k, v in self.latest.items() if k not in _NOT_IN_THE_SUMMARY}
+        text = json.dumps(summary | {"stopped_by": stopped_by}, indent=2) + "\n"
+        try:
+            write_atomically(self._folder / SUMMARY, text.encode())
+        except OSError as error:
+            cause = why_unwritable(self._folder, error)
+            raise MillpondError(f"cannot write {self._folder / SUMMARY}: {cause}") from None
+        log.info("stopped by %s: %s", stopped_by, describe(self.latest))

@@ -1,0 +1,81 @@
+"""What a learner saves of a run as it goes, and how it resumes from that."""
+
+import logging
+from typing import Any
+
+import torch
+
+from millpond_core.errors import ConfigError, MillpondError
+from millpond_core.policies.file import save_policy
+from millpond_core.system.files import remake_folder, why_unwritable
+from millpond_core.system.run_folder import CHECKPOINT, POLICY, PREVIOUS_CHECKPOINT
+from millpond_core.system.stopping import saving
+from millpond_core.tensors.convert import resolve_device
+from millpond_learner.algorithms.base import Algorithm
+from millpond_learner.checkpoint import save_checkpoint
+from millpond_learner.reporting.report import Report
+from millpond_learner.settings import Job
+
+log = logging.getLogger("millpond")
+
+LOSS = "the updates since the last checkpoint are lost"
+
+
+def save_run(job: Job, algorithm: Algorithm, report: Report) -> None:
+    """Writes the policy, the checkpoint and the curve. A failure is only a warning."""
+    try:
+        with saving(LOSS):
+            _write(job, algorithm, report)
+    except OSError as error:
+        log.warning("%s", _fault(job, error))
+    if report.latest:
+        report.draw(last=False)
+
+
+def save_last(job: Job, algorithm: Algorithm, report: Report, stopped_by: str) -> None:
+    """Writes all that `save_run` does, and the summary. A failure is an error."""
+    try:
+        remake_folder(job.folder)
+        _write(job, algorithm, report)
+    except OSError as error:
+        raise MillpondError(_fault(job, error)) from None
+    report.summarize(stopped_by)
+    report.draw(last=True)
+
+
+def restore_run(job: Job, algorithm: Algorithm, checkpoint: Any) -> None:
+    """Loads a checkpoint's weights, optimisers and random state."""
+    try:
+        algorithm.policy.load_state_dict(checkpoint["policy"])
+        algorithm.load_state_dict(checkpoint["algorithm"])
+    except torch.OutOfMemoryError:
+        raise
+    except (KeyError, ValueError, RuntimeError) as error:
+        raise ConfigError(
+            f"{job.folder / CHECKPOINT} does not fit this policy and algorithm: {error}"
+        ) from None
+    torch.set_rng_state(checkpoint["random"])
+    device = resolve_device(job.learner.device)
+    if device.type == "cuda" and "cuda_random" in checkpoint:
+        torch.cuda.set_rng_state(checkpoint["cuda_random"], device)
+
+
+def _write(job: Job, algorithm: Algorithm, report: Report) -> None:
+    state = {
+        "policy": algorithm.policy.state_dict(),
+        "algorithm": algorithm.state_dict(),
+        "report": report.state_dict(),
+        "random": torch.get_rng_state(),
+    }
+    if (device := resolve_device(job.learner.device)).type == "cuda":
+        state["cuda_random"] = torch.cuda.get_rng_state(device)
+    # The policy comes first. A learner that finds a finished run's checkpoint exits at once, so a
+    # crash between the two writes would otherwise leave an old policy for good.
+    if report.latest:
+        save_policy(algorithm.policy, job.folder / POLICY)
+    save_checkpoint(state, job.folder / CHECKPOINT, previous=job.folder / PREVIOUS_CHECKPOINT)
+
+
+def _fault(job: Job, error: OSError) -> str:
+    cause = why_unwritable(job.folder, error)
+    return f"cannot save to {job.folder}, so the last checkpoint stands: {cause}"

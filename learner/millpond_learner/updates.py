@@ -1,0 +1,198 @@
+"""One update, with what the learner does around the algorithm: statistics, counting and checks."""
+
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from typing import Any
+
+from millpond_core.client.run import RunClient
+from millpond_core.client.sampler import Sampler
+from millpond_core.data.batch import Batch
+from millpond_core.data.chunk import UNSCALED_REWARD
+from millpond_core.policies.base import Policy
+from millpond_core.policies.modes import own_copy
+from millpond_core.system.settings import DEFAULT_PREFETCH
+from millpond_learner import ranks
+from millpond_learner.algorithms.base import Algorithm
+from millpond_learner.batch_stream import BatchStream
+from millpond_learner.guard import Guard
+from millpond_learner.in_step import agree_on_update, common_statistics
+from millpond_learner.maths.batches import single_steps
+from millpond_learner.reporting.report import Update
+from millpond_learner.reward_scale import RewardScale
+from millpond_learner.settings import Job
+
+_FULL_STATUS_SECONDS = 1.0  # The status that names the bottleneck costs the server more.
+_STOP = -1.0  # Rank 0 gives the other ranks this in place of the run's progress.
+
+
+class Updater:
+    """Makes updates one after another, and publishes the policy after each.
+
+    The run's steps are those of the environment. For a table that serves each step once, they are
+    the steps taken from it. For any other, they are the steps that it has stored.
+
+    Args:
+        so_far: The checkpoint's last line of metrics, which is empty in a new run.
+    """
+
+    def __init__(
+        self,
+        client: RunClient,
+        job: Job,
+        algorithm: Algorithm,
+        guard: Guard,
+        sampler: Sampler,
+        so_far: dict[str, Any],
+    ) -> None:
+        self._client = client
+        self._job = job
+        self._algorithm = algorithm
+        self._guard = guard
+        self._batches = BatchStream(sampler, self._prepare, so_far.get("blocked_seconds", 0.0))
+        self._counter = StepCounter(so_far.get("env_steps", 0))
+        self._inserted_steps: int | None = None if so_far else 0
+        self._shards_up = [True] * client.shards if client.shards > 1 else []
+        moments = algorithm.policy.return_moments
+        self._reward_scale = RewardScale(moments) if moments and not job.serves_once else None
+        # The server's status is fetched on a thread, while the algorithm works.
+        self._status_thread = ThreadPoolExecutor(1, "millpond-status")
+        self._next_status: Future[dict[str, Any]] | None = None
+        self._status: dict[str, Any] = {}
+        self._is_first_batch = True
+        self._has_a_batch_size = bool(algorithm.sample_options().get("size"))
+        # Over a slow link, no answer is waited for. A table that counts lag must allow for that.
+        may_run_ahead = job.learner.prefetch > DEFAULT_PREFETCH or not job.serves_once
+        self._runs_ahead = may_run_ahead and client.has_a_slow_link
+        self._full_status_at = time.monotonic()
+        self._bottleneck: str | None = None
+
+    def update(self) -> Update:
+        """Trains, publishes, and returns what there is to report.
+
+        Raises:
+            StopIteration: The run has finished, so there are no more batches.
+        """
+        progress = min(self._counter.steps / self._job.run.steps, 1.0)
+        metrics, skipped = self._train(ranks.total(progress))
+        status = self._newest_status()
+        table = status["tables"][self._job.learner.table]
+        self._bottleneck = table["bottleneck"] or self._bottleneck
+        if not self._job.serves_once:
+            self._count_stored(table["inserted_steps"], list(status.get("shards", {}).values()))
+        publish = self._client.publish_ahead if self._runs_ahead else self._client.publish
+        version = publish(self._algorithm.policy.state_dict(), name=self._job.name)
+        return Update(
+            metrics=metrics,
+            skipped=skipped,
+            policy_version=version,
+            env_steps=self._counter.steps,
+            steps_per_second=self._counter.steps_per_second,
+            blocked_seconds=self._batches.blocked_seconds,
+            status=status,
+            bottleneck=self._bottleneck,
+        )
+
+    def follow(self) -> None:
+        """Trains on a rank after the first, whenever that calls `update`, until it says to stop."""
+        while (progress := ranks.total(0.0)) != _STOP:
+            with suppress(StopIteration):
+                self._train(progress)
+
+    def stop_followers(self) -> None:
+        ranks.total(_STOP)
+
+    def close(self) -> None:
+        self._status_thread.shutdown(wait=False)  # It may be waiting for a server that has gone.
+
+    def _train(self, progress: float) -> tuple[dict[str, float], bool]:
+        """Returns the update's metrics, and whether any of it was skipped."""
+        self._is_first_batch = True
+        metrics = self._algorithm.update(self._batches, progress)
+        skipped = self._guard.check(metrics)
+        policy = self._algorithm.policy
+        return agree_on_update(policy, metrics, self._job.learner.algorithm), skipped
+
+    def _ask_for_status(self) -> None:
+        if self._next_status and not self._next_status.done() and self._runs_ahead:
+            return
+        fetch: Callable[[], dict[str, Any]] = self._client.totals
+        if time.monotonic() - self._full_status_at >= _FULL_STATUS_SECONDS:
+            self._full_status_at = time.monotonic()
+            fetch = self._client.status
+        if self._next_status and self._runs_ahead:
+            self._status = self._next_status.result()
+        self._next_status = self._status_thread.submit(fetch)
+
+    def _newest_status(self) -> dict[str, Any]:
+        if not (self._runs_ahead and self._status):
+            asked, self._next_status = self._next_status, None
+            self._status = asked.result() if asked else self._client.totals()
+        return self._status
+
+    def _prepare(self, batch: Batch) -> Batch:
+        # An update on replayed steps draws many batches, and its first says enough about the data.
+        if self._job.serves_once or self._is_first_batch:
+            self._take_note_of(batch)
+        self._is_first_batch = False
+        return self._reward_scale.apply(batch) if self._reward_scale else batch
+
+    def _take_note_of(self, batch: Batch) -> None:
+        if ranks.own() == 0:
+            self._ask_for_status()
+        steps = single_steps(batch)
+        if self._job.serves_once:
+            own = len(steps.info.mask)
+            # The ranks' parts of a batch are equal, unless its size or its padding varies.
+            is_even = batch.info.mask.ndim == 1 and self._has_a_batch_size
+            total = own * ranks.count() if is_even else int(ranks.total(own))
+            self._counter.add(total, self._batches.last_arrival)
+        update_normalizers(self._algorithm.policy, steps)
+
+    def _count_stored(self, inserted_steps: int, shards_up: list[bool]) -> None:
+        before = inserted_steps if self._inserted_steps is None else self._inserted_steps
+        if shards_up != self._shards_up:  # A shard's steps leave the total, or come back into it.
+            before = inserted_steps
+        self._inserted_steps = inserted_steps
+        self._shards_up = shards_up
+        # The total can fall, because a server that was killed counts on from its last snapshot.
+        self._counter.add(max(inserted_steps - before, 0), self._batches.last_arrival)
+
+
+def sample_options(algorithm: Algorithm, job: Job) -> dict[str, Any]:
+    """Returns the algorithm's keywords for `Client.sample`, with the fields that scale rewards."""
+    options = algorithm.sample_options()
+    if algorithm.policy.return_moments is None or not options.get("fields"):
+        return options
+    fields = [*options["fields"], "discounted_return"]
+    if "reward" in fields and not job.serves_once and job.policy.compat_version > 1:
+        fields.append(UNSCALED_REWARD)
+    return options | {"fields": fields}
+
+
+def update_normalizers(policy: Policy, steps: Batch) -> None:
+    """Shows a batch of single steps to the policy's running statistics.
+
+    They move before the gradient steps, so that what is published is what was optimised.
+    """
+    with common_statistics(policy):
+        policy.observe(own_copy(policy, steps))
+        if policy.return_moments is not None and steps.info.mask.any():
+            policy.return_moments.update(steps["discounted_return"][steps.info.mask])
+
+
+class StepCounter:
+    """Counts a run's steps, and measures their rate from this process's first batch to its last."""
+
+    def __init__(self, steps: int) -> None:
+        self.steps = steps
+        self.steps_per_second: float | None = None
+        self._first: tuple[int, float] | None = None
+
+    def add(self, steps: int, now: float) -> None:
+        self.steps += steps
+        self._first = self._first or (self.steps, now)
+        first_steps, first_time = self._first
+        if self.steps > first_steps and now > first_time:
+            self.steps_per_second = (self.steps - first_steps) / (now - first_time)

@@ -1,0 +1,297 @@
+"""A whole config: each part's settings, and the checks that span parts."""
+
+import math
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NoReturn, Self, TypeVar
+
+import tomli_w
+
+from millpond.config.off_policy import check_off_policy
+from millpond.config.sources import Sections
+from millpond_actor.settings import ActorSettings, Assignment, EnvSettings, EvaluationSettings
+from millpond_core.errors import ConfigError, suggest
+from millpond_core.policies.settings import POLICIES, PolicySettings
+from millpond_core.system.run_folder import CONFIG_FORMAT_VERSION
+from millpond_core.system.settings import MAIN
+from millpond_learner.reporting.waste import MAX_STALE_SHARE
+from millpond_learner.settings import (
+    ALGORITHMS,
+    ImpalaSettings,
+    Job,
+    LearnerSettings,
+    OffPolicySettings,
+    PathParameters,
+    RunSettings,
+    WorldModelSettings,
+)
+from millpond_replay.settings import ServerSettings
+from millpond_replay.tables.kinds import parse_table
+from millpond_replay.tables.paths.settings import PathSettings
+from millpond_replay.tables.settings import TableSettings
+
+T = TypeVar("T")
+_SECTIONS = ("run", "env", "actor", "policy", "evaluation", "server", "tables", "learners")
+_BUILT_IN_POLICIES = ("actor-critic", "dynamics", "q-network", "squashed-gaussian")
+
+
+@dataclass(frozen=True)
+class Config:
+    """Every section of a config, checked alone and against the others."""
+
+    run: RunSettings
+    env: EnvSettings
+    actor: ActorSettings
+    policy: PolicySettings
+    evaluation: EvaluationSettings
+    server: ServerSettings
+    tables: dict[str, TableSettings]
+    learners: dict[str, LearnerSettings]
+
+    @classmethod
+    def parse(cls, sections: Sections) -> Self:
+        """Checks the sections that `sources.read` gave, and raises `ConfigError` for a fault."""
+        tables = parse_tables(sections)
+        if (
+            sections.get("env")
+            and isinstance(sections["env"], Mapping)
+            and "id" not in sections["env"]
+        ):
+            raise ConfigError('config key "env.id" is required: name the environment with --env ID')
+        learners = _named(sections, "learners", ALGORITHMS.parse)
+        _check_pairing(tables, learners)
+        main = learners[MAIN]
+        config = cls(
+            policy=_parse_policy(sections.get("policy", {}), main, tables[main.table]),
+            run=RunSettings.parse(sections.get("run", {}), "run"),
+            env=EnvSettings.parse(sections.get("env", {}), "env"),
+            actor=ActorSettings.parse(sections.get("actor", {}), "actor"),
+            evaluation=EvaluationSettings.parse(sections.get("evaluation", {}), "evaluation"),
+            server=parse_server(sections),
+            tables=tables,
+            learners=learners,
+        )
+        for name in learners:
+            config._check_learner(name)
+        return config
+
+    @property
+    def assignment(self) -> Assignment:
+        """What an actor needs to know of the config."""
+        return Assignment(
+            env=self.env,
+            actor=self.actor,
+            policy=self.policy,
+            tables=[name for name, table in self.tables.items() if table.is_written_by_actors],
+            seed=self.run.seed,
+            replays=not all(table.serves_once for table in self.tables.values()),
+        )
+
+    def registered_names(self) -> list[tuple[str, str]]:
+        """Returns the kind and the name of each thing in the config that a user may register."""
+        scorers = filter(None, (getattr(table, "scorer", None) for table in self.tables.values()))
+        return [
+            ("environment", self.env.id),
+            *(("wrapper", each["name"]) for each in self.env.wrappers),
+            ("encoder", str(getattr(self.policy, "encoder", ""))),
+            ("policy", self.policy.kind),
+            *(("algorithm", learner.algorithm) for learner in self.learners.values()),
+            *(("scorer", scorer["kind"]) for scorer in scorers),
+        ]
+
+    def foreseen_waste(self, name: str) -> str | None:
+        """Returns a warning if the named learner is bound to let many steps go stale."""
+        learner = self.learners[name]
+        table = self.tables[learner.table]
+        if not isinstance(table, PathSettings) or table.max_lag is None or table.whole_episodes:
+            return None
+        # An actor makes `least` steps at once, and goes on until a batch is full.
+        least = self.env.lanes * (self.actor.chunk_length if self._takes_sequences(name) else 1)
+        usable = (table.max_lag + 1) * learner.batch_size
+        made = least * math.ceil(learner.batch_size / least)
+        if usable >= (1 - MAX_STALE_SHARE) * made:
+            return None
+        cure = f"learners.{name}.batch_size to a multiple of {least:,}"
+        return (
+            f"with env.lanes = {self.env.lanes:,}, an actor makes {made:,} steps under one policy, "
+            f"of which only {usable:,} can be trained on, so about {1 - usable / made:.0%} will be "
+            f"dropped as stale: lower env.lanes, raise tables.{learner.table}.max_lag, "
+            f"or set {cure}"
+        )
+
+    def job(self, name: str, folder: Path) -> Job:
+        """Returns what the named learner needs to know of the config."""
+        table = self.tables[self.learners[name].table]
+        paths = None
+        if isinstance(table, PathSettings):
+            paths = PathParameters(gamma=table.gamma, lam=table.lam, length=self.actor.chunk_length)
+        return Job(
+            name=name,
+            learner=self.learners[name],
+            policy=self.policy,
+            run=self.run,
+            serves_once=table.serves_once,
+            paths=paths,
+            actor_settings=self.assignment.to_json(),
+            fingerprint=self.assignment.fingerprint,
+            folder=folder,
+        )
+
+    def to_sections(self) -> Sections:
+        """Writes every default out, so that the result means the same to later versions."""
+        sections: dict[str, Any] = {"format": CONFIG_FORMAT_VERSION}
+        for name in _SECTIONS:
+            part = getattr(self, name)
+            sections[name] = (
+                {key: each.to_section() for key, each in part.items()}
+                if isinstance(part, dict)
+                else part.to_section()
+            )
+        return sections
+
+    def to_toml(self) -> str:
+        try:
+            return tomli_w.dumps(self.to_sections())
+        except TypeError as error:
+            raise ConfigError(f"a config may hold only what TOML can: {error}") from None
+
+    def _takes_sequences(self, name: str) -> bool:
+        is_recurrent = getattr(self.policy, "core", None) is not None
+        return is_recurrent or isinstance(self.learners[name], ImpalaSettings)
+
+    def _check_learner(self, name: str) -> None:
+        """Refuses a learner that does not fit its table, the policy or the actors."""
+        learner = self.learners[name]
+        table = self.tables[learner.table]
+        learner_key = f"learners.{name}"
+        table_key = f"tables.{learner.table}"
+        if learner.table_kind not in (None, table.kind):
+            raise ConfigError(
+                f'{learner.algorithm} needs {table_key}.kind = "{learner.table_kind}"'
+            )
+        is_built_in = self.policy.kind in _BUILT_IN_POLICIES
+        if is_built_in and learner.policy_kind not in (None, self.policy.kind):
+            raise ConfigError(f'{learner.algorithm} needs policy.kind = "{learner.policy_kind}"')
+        if own_class := POLICIES.registered(self.policy.kind):
+            _check_methods(own_class, self.policy.kind, learner)
+        if name == MAIN and isinstance(learner, WorldModelSettings):
+            raise ConfigError(f"actors follow {learner_key}, so a world model needs another name")
+
+        self.server.check("max_lanes", self.env.lanes, "config's actor", _refuse)
+        self.server.check("max_batch_size", learner.batch_size, f"config's {learner_key}", _refuse)
+        capacity = f"{table_key}.capacity = {table.capacity}"
+        if self.env.lanes > table.capacity:
+            raise ConfigError(f"env.lanes = {self.env.lanes} is above {capacity}")
+        if table.serves_once and learner.batch_size > table.capacity:
+            raise ConfigError(
+                f"{learner_key}.batch_size = {learner.batch_size} is above {capacity}"
+            )
+        table.check_batch(learner.batch_size, learner.table)
+        if isinstance(table, PathSettings):
+            self._check_on_policy(name, table)
+        if isinstance(learner, OffPolicySettings):
+            check_off_policy(name, learner, self.tables, self.policy, self.actor.chunk_length)
+        if name == MAIN and not table.is_written_by_actors:
+            raise ConfigError(
+                f"{learner_key}.table is the one that the actors fill, but {table_key} loads a "
+                f"dataset: give the learner another, and set mix = {{ {learner.table} = 0.5 }}"
+            )
+
+    def _check_on_policy(self, name: str, table: PathSettings) -> None:
+        """Refuses a learner whose paths would lack what its algorithm needs."""
+        learner = self.learners[name]
+        table_key = f"tables.{learner.table}"
+        is_recurrent = getattr(self.policy, "core", None) is not None
+        if is_recurrent and learner.policy_kind and not learner.takes_memory:
+            raise ConfigError(f"{learner.algorithm} cannot train a policy with a core; ppo can")
+        if self._takes_sequences(name) and learner.batch_size % self.actor.chunk_length:
+            raise ConfigError(
+                f"learners.{name}.batch_size = {learner.batch_size} is not a whole number of "
+                f"sequences of actor.chunk_length = {self.actor.chunk_length}"
+            )
+        if learner.needs_whole_episodes and not table.whole_episodes:
+            raise ConfigError(f"{learner.algorithm} needs {table_key}.whole_episodes = true")
+        if learner.needs_critic and not getattr(self.policy, "critic", True):
+            raise ConfigError(f"{learner.algorithm} needs policy.critic = true")
+        if table.max_lag is not None and table.policy != MAIN:
+            raise ConfigError(f'{table_key}.policy must be "{MAIN}", the policy that actors follow')
+
+
+def parse_server(sections: Sections) -> ServerSettings:
+    return ServerSettings.parse(sections.get("server", {}), "server")
+
+
+def parse_tables(sections: Sections) -> dict[str, TableSettings]:
+    """Checks the format and the sections' names, and returns each table's settings."""
+    version = sections.get("format", CONFIG_FORMAT_VERSION)
+    if version not in range(1, CONFIG_FORMAT_VERSION + 1):
+        raise ConfigError(f"this config has format {version!r}, which needs a newer Millpond")
+    for name in sections:
+        if name not in (*_SECTIONS, "format"):
+            raise ConfigError(f'unknown config section "{name}"{suggest(name, _SECTIONS)}')
+    return _named(sections, "tables", parse_table)
+
+
+def _check_methods(policy_class: type, kind: str, learner: LearnerSettings) -> None:
+    """Refuses a user's policy that lacks a method which its algorithm calls."""
+    from millpond_core.policies.base import Policy  # The user's plugin has imported torch.
+
+    for method in learner.policy_methods:
+        if getattr(policy_class, method, None) is getattr(Policy, method, None):
+            needed = " and ".join(f"{each}()" for each in learner.policy_methods)
+            raise ConfigError(
+                f'{learner.algorithm} needs a policy with {needed}, but "{kind}" does not define '
+                f"{method}(): define it, or choose another algorithm"
+            )
+
+
+def _refuse(reason: str) -> NoReturn:
+    raise ConfigError(reason)
+
+
+def _parse_policy(values: Any, learner: LearnerSettings, table: TableSettings) -> PolicySettings:
+    """Reads [policy], whose kind and discount default to those that go with the main learner."""
+    if isinstance(values, Mapping) and learner.policy_kind:
+        values = {"kind": learner.policy_kind, **values}
+    policy = POLICIES.parse(values, "policy")
+    if "reward_gamma" in policy.model_fields_set:
+        return policy
+    gamma = getattr(table, "gamma", getattr(learner, "gamma", policy.reward_gamma))
+    return policy.model_copy(update={"reward_gamma": gamma})
+
+
+def _named(sections: Sections, group: str, parse: Callable[[Any, str], T]) -> dict[str, T]:
+    """Parses each [GROUP.NAME] section, and returns the results by name."""
+    members = sections[group]
+    if not isinstance(members, Mapping) or not all(
+        isinstance(m, Mapping) for m in members.values()
+    ):
+        raise ConfigError(f"each of the {group} needs a named section, as in [{group}.NAME]")
+    for name in members:
+        if not re.fullmatch(r"[\w-]+", name):
+            raise ConfigError(
+                f'the name in "{group}.{name}" may hold only letters, digits, - and _'
+            )
+    return {name: parse(values, f"{group}.{name}") for name, values in members.items()}
+
+
+def _read_by(learner: LearnerSettings) -> list[str]:
+    tables = learner.sampled_tables
+    return [tables] if isinstance(tables, str) else list(tables)
+
+
+def _check_pairing(
+    tables: Mapping[str, TableSettings], learners: Mapping[str, LearnerSettings]
+) -> None:
+    """Refuses a learner with no table, and a table that its learners would leave stuck."""
+    if MAIN not in learners:
+        raise ConfigError(f"a config needs [learners.{MAIN}], whose policy the actors follow")
+    for name, learner in learners.items():
+        if learner.table not in tables:
+            known = suggest(learner.table, tables)
+            raise ConfigError(f'learners.{name}.table: there is no table "{learner.table}"{known}')
+    for table, settings in tables.items():
+        readers = [name for name, learner in learners.items() if table in _read_by(learner)]
+        settings.check_readers(readers, table)

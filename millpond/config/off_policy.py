@@ -1,0 +1,90 @@
+"""The checks between a built-in off-policy learner and its window tables."""
+
+from collections.abc import Mapping
+
+from millpond_core.errors import ConfigError, suggest
+from millpond_core.policies.settings import PolicySettings
+from millpond_learner.settings import DQNSettings, OffPolicySettings, TDSettings
+from millpond_replay.tables.settings import TableSettings
+from millpond_replay.tables.windows.settings import WindowSettings
+
+
+def check_off_policy(
+    name: str,
+    learner: OffPolicySettings,
+    tables: Mapping[str, TableSettings],
+    policy: PolicySettings,
+    chunk_length: int,
+) -> None:
+    """Refuses windows that the learner of this name would misread."""
+    key = f"learners.{name}"
+    table = tables[learner.table]
+    assert isinstance(table, WindowSettings)
+    is_recurrent = isinstance(learner, DQNSettings) and getattr(policy, "core", None) is not None
+    if table.history or table.episode_ends == "cross":
+        raise ConfigError(
+            f"{learner.algorithm} takes a window to be steps of one episode with nothing before "
+            f'them: set tables.{learner.table}.history = 0 and episode_ends = "pad"'
+        )
+    if not isinstance(learner, TDSettings):
+        return
+    if isinstance(learner, DQNSettings) and is_recurrent:
+        _check_recurrent(key, learner, table, chunk_length)
+    elif isinstance(learner, DQNSettings) and (learner.burn_in or learner.n_steps):
+        raise ConfigError(
+            f"{key}.burn_in and n_steps are for a policy with a core: without one, leave them out, "
+            f"and set the n of the returns as tables.{learner.table}.window"
+        )
+    else:
+        _check_transitions(learner.algorithm, learner.table, table)
+    if learner.mix:
+        _check_mix(key, learner, tables, policy)
+
+
+def _check_transitions(algorithm: str, name: str, table: WindowSettings) -> None:
+    if (table.stride, table.episode_ends, table.history) != (1, "pad", 0):
+        raise ConfigError(
+            f"{algorithm} without a core trains on the first step of each window, so every step "
+            f'must start one: set tables.{name}.stride = 1, episode_ends = "pad" and history = 0'
+        )
+
+
+def _check_recurrent(
+    key: str, learner: DQNSettings, table: WindowSettings, chunk_length: int
+) -> None:
+    table_key = f"tables.{learner.table}"
+    if (table.stride, table.episode_ends) != ("chunk", "pad"):
+        raise ConfigError(
+            "dqn with a core needs the actor's state and the ends of episodes: "
+            f'set {table_key}.stride = "chunk" and episode_ends = "pad"'
+        )
+    if table.window < learner.burn_in + chunk_length:
+        raise ConfigError(
+            f"a window starts every actor.chunk_length = {chunk_length} steps, and its first "
+            f"{key}.burn_in = {learner.burn_in} are not trained on, so some steps never would be: "
+            f"raise {table_key}.window to {learner.burn_in + chunk_length} or more"
+        )
+    if learner.mix:
+        raise ConfigError(f"{key}.mix cannot go with a core, since a dataset has no state for it")
+
+
+def _check_mix(
+    key: str, learner: TDSettings, tables: Mapping[str, TableSettings], policy: PolicySettings
+) -> None:
+    if policy.normalize_reward:
+        raise ConfigError(
+            f"policy.normalize_reward would scale the actors' rewards and not those of {key}.mix: "
+            "set it to false"
+        )
+    own = tables[learner.table]
+    assert isinstance(own, WindowSettings)
+    for name in learner.mix:
+        if name not in tables:
+            raise ConfigError(f'{key}.mix: there is no table "{name}"{suggest(name, tables)}')
+        other = tables[name]
+        if not isinstance(other, WindowSettings) or other.window != own.window:
+            raise ConfigError(
+                f'{key}.mix needs tables.{name}.kind = "window" and window = {own.window}, '
+                f"as tables.{learner.table} has"
+            )
+        _check_transitions(learner.algorithm, name, other)

@@ -1,0 +1,62 @@
+"""Playing episodes with a saved policy."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from millpond.config import sources
+from millpond_actor.settings import MAX_EVALUATED_STEPS, ActorSettings, EnvSettings
+from millpond_core.errors import ConfigError
+from millpond_core.system import run_folder
+from millpond_core.system.run_info import read_environment
+
+
+def evaluate(
+    source: Path,
+    episodes: int,
+    seed: int,
+    deterministic: bool,
+    video: Path | None = None,
+    max_steps: int = MAX_EVALUATED_STEPS,
+    overrides: Mapping[str, Any] | None = None,
+) -> dict[str, Any]:
+    """Does what `millpond evaluate` does, and returns what its --json prints.
+
+    `source` is a run's folder or a policy's file. The config.toml beside the policy, with the keys
+    of `overrides`, says where it plays.
+    """
+    file = run_folder.policy_file(source)
+    overrides = overrides or {}
+    for key in overrides:
+        if not key.startswith(("env.", "actor.")):
+            raise ConfigError(f'evaluate uses only [env] and [actor], so it cannot set "{key}"')
+    config = file.with_name(run_folder.CONFIG)
+    if not (config.is_file() or "env.id" in overrides):
+        raise ConfigError(
+            f"{file.parent} has no {run_folder.CONFIG} to say where {file.name} plays: "
+            "give --env ID, and --set for any other key of [env]"
+        )
+    sections = sources.read(config if config.is_file() else {}, overrides)
+    env = EnvSettings.parse(sections.get("env", {}), "env")
+    actor = ActorSettings.parse(sections.get("actor", {}), "actor")
+
+    # These import torch, which takes seconds.
+    from millpond_actor.evaluate import Player
+    from millpond_core.policies.file import load_policy
+
+    player = Player(load_policy(file), env, actor, seed, deterministic, max_steps)
+    if video:
+        player.film(video)
+    is_changed = any(key.startswith("env.") and key != "env.lanes" for key in overrides)
+    return player.evaluate(episodes, None if is_changed else read_environment(file.parent))
+
+
+def describe(result: dict[str, Any]) -> str:
+    """Puts the result of `evaluate` into a sentence, and a line for each entry that was logged."""
+    keys = ("mean_return", "std_return", "min_return", "max_return")
+    mean, deviation, low, high = (run_folder.show_return(result[key]) for key in keys)
+    cut = f", of which {result['cut_episodes']} were cut short" if result["cut_episodes"] else ""
+    return (
+        f"mean return {mean} (deviation {deviation}, from {low} to {high}) over "
+        f"{result['episodes']} episodes of {result['mean_length']:.0f} steps on average{cut}"
+    ) + "".join(f"\n{name}: {value:.4g}" for name, value in result["info"].items())

@@ -1,0 +1,258 @@
+"""Running one service in this process, for its own command or as a child of `train`.
+
+Imports are made late here. NumPy must come after `process.prepare`, and torch takes seconds, so it
+waits until the input is known to be good.
+"""
+
+import json
+import logging
+import os
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from millpond.config import sources
+from millpond.launch import process, watchdog
+from millpond.launch.plugin_record import record_plugins
+from millpond.launch.user_code import UserCode
+from millpond_core.errors import ConfigError, ServerUnavailableError, suggest
+from millpond_core.system import run_folder
+from millpond_core.system.access import ClientAccess, ServerAccess
+from millpond_core.system.address import Address, split_addresses
+from millpond_core.system.files import write_atomically
+from millpond_core.system.settings import MAIN
+from millpond_core.system.shard import Shard
+
+if TYPE_CHECKING:
+    from prometheus_client import CollectorRegistry
+
+    from millpond.config.config import Config
+    from millpond_core.client.run import RunClient
+    from millpond_learner.settings import LocalRank
+
+log = logging.getLogger("millpond")
+
+ANY_LOCAL_PORT = "127.0.0.1:0"
+RECONNECT_SECONDS = 600.0
+
+
+@dataclass(frozen=True)
+class ConfigSource:
+    """A config that is not read yet, because reading it may need the user's plugins."""
+
+    source: str
+    overrides: Mapping[str, Any] = field(default_factory=dict)
+
+    def read(self) -> sources.Sections:
+        return sources.read(self.source, self.overrides)
+
+
+@dataclass(frozen=True)
+class ServerLink:
+    """How a learner or an actor reaches its server, and how long it waits for it."""
+
+    address: str
+    access: ClientAccess
+    timeout: float = RECONNECT_SECONDS
+
+
+def replay_server(
+    config: ConfigSource,
+    code: UserCode,
+    *,
+    listen: str,
+    access: ServerAccess,
+    metrics: str | None,
+    out: Path | None,
+    health: str | None = None,
+    shard: str | None = None,
+) -> None:
+    """Serves the config's tables until the process is interrupted."""
+    process.prepare(threads=1)
+    code.load()
+    from millpond.config.config import parse_server, parse_tables
+
+    sections = config.read()
+    table_settings = parse_tables(sections)
+    server_keys = parse_server(sections).model_dump()
+    access.check_listening(Address.parse(listen))
+    place = Shard.parse(shard)
+    if not out:
+        log.warning("with no --out, this server keeps no snapshots")
+
+    from millpond.launch.placement import make_tables
+    from millpond_replay.server import Server
+
+    tables = make_tables(sections, table_settings)
+    server = Server(
+        tables,
+        listen,
+        **vars(access),
+        metrics=metrics,
+        health=health,
+        out=out,
+        shard=shard,
+        **server_keys,
+    )
+    try:
+        held = ", ".join(f"{table.name} on {table.device}" for table in tables)
+        log.info("listening on %s with %s", server.address, held)
+        while True:
+            time.sleep(0.1)  # A signal that lands on another thread does not cut a wait short.
+    except KeyboardInterrupt:
+        server.close()
+    if out:
+        status = {"format": run_folder.FORMAT_VERSION, **server.status()}
+        path = run_folder.folder_of_shard(out, place) / run_folder.SERVER_STATUS
+        try:
+            write_atomically(path, json.dumps(status, indent=2).encode())
+        except OSError as error:
+            log.warning("cannot write %s: %s", path, error.strerror)
+
+
+def learner(
+    config: ConfigSource,
+    code: UserCode,
+    *,
+    name: str,
+    server: ServerLink,
+    metrics: str | None,
+    out: Path | None,
+    local_rank: "LocalRank | None" = None,
+) -> None:
+    """Runs the config's learner of that name, or one rank of it, until the run is done.
+
+    The library of `code` is loaded only by the process that evaluates the policy.
+    """
+    process.prepare(threads=None)
+    replace(code, library=None).load()
+    from millpond.config.config import Config
+    from millpond.launch.evaluator import EvaluatorProcess, Task
+    from millpond.launch.folders import as_resumed, open_run_folder
+
+    settings = Config.parse(config.read())
+    if name not in settings.learners:
+        raise ConfigError(f'the config has no learner "{name}"{suggest(name, settings.learners)}')
+    split_addresses(server.address)
+    if _rank_of_this_process(local_rank) > 0:
+        _follow(settings, name, server, metrics, local_rank)
+        return
+    if out and name != MAIN:
+        out = out / name
+    settings = as_resumed(settings, out)
+    with open_run_folder("learner", out, config.source, settings) as folder:
+        log.info("writing to %s", folder)
+        record_plugins(folder, code)
+        if waste := settings.foreseen_waste(name):
+            log.warning("%s", waste)
+
+        import torch
+
+        from millpond_learner import ranks
+        from millpond_learner.loop import run_learner
+
+        job = settings.job(name, folder)
+        if job.learner.threads:
+            torch.set_num_threads(job.learner.threads)
+        with _connected(server, metrics) as (client, registry), ExitStack() as stack:
+            stack.enter_context(ranks.joined(job.learner.device, local_rank))
+            evaluator = None
+            if job.is_main and settings.evaluation.every_steps:
+                task = Task(settings.env, settings.actor, settings.evaluation, settings.run.seed)
+                evaluator = stack.enter_context(closing(EvaluatorProcess(task, code)))
+            run_learner(client, job, registry, evaluator)
+
+
+def _rank_of_this_process(local_rank: "LocalRank | None") -> int:
+    """Says which rank this is before torch is imported, from `train` or torchrun's variables."""
+    if local_rank:
+        return local_rank.rank
+    return int(os.environ.get("RANK", 0)) if int(os.environ.get("WORLD_SIZE", 1)) > 1 else 0
+
+
+def _follow(
+    settings: "Config",
+    name: str,
+    server: ServerLink,
+    metrics: str | None,
+    local_rank: "LocalRank | None",
+) -> None:
+    """Runs a rank after the first, which leaves the run's folder alone."""
+    import torch
+
+    from millpond_learner import ranks
+    from millpond_learner.follower import follow
+
+    job = settings.job(name, folder=Path())
+    if job.learner.threads:
+        torch.set_num_threads(job.learner.threads)
+    # Health checks use this port. Only one of a machine's ranks can have it.
+    has_the_port = not local_rank and os.environ.get("LOCAL_RANK", "0") == "0"
+    with (
+        _connected(server, metrics if has_the_port else None) as (client, _),
+        ranks.joined(job.learner.device, local_rank),
+    ):
+        follow(client, job)
+
+
+def actor(
+    code: UserCode,
+    *,
+    server: ServerLink,
+    metrics: str | None,
+    lanes: int | None = None,
+    changes: Mapping[str, Any] | None = None,
+    linger: bool = False,
+) -> None:
+    """Steps the run's environment until the run finishes, under a watchdog.
+
+    Args:
+        lanes: Replaces the run's `env.lanes` on this machine.
+        changes: Replaces keys of the run's [actor] section on this machine.
+        linger: Whether to stay, after the run, until the server stops.
+    """
+    process.prepare(threads=1)
+    heartbeat = watchdog.fork_watched_child()
+    code.load()
+    from millpond_actor.settings import ActorSettings
+
+    changes = dict(changes or {})
+    split_addresses(server.address)
+    ActorSettings.parse(changes, "actor")
+
+    from millpond_actor.loop import run_actor
+
+    with _connected(server, metrics) as (client, registry):
+        run_actor(client, lanes, changes, registry, heartbeat)
+        if linger:
+            log.info("staying until the server stops")
+            with suppress(ServerUnavailableError):
+                while client.totals(retry=False)["finished"]:
+                    time.sleep(1)
+
+
+@contextmanager
+def _connected(
+    server: ServerLink, metrics: str | None
+) -> Iterator[tuple["RunClient", "CollectorRegistry"]]:
+    """Yields a client of the server, and a registry that is served at `metrics`."""
+    from prometheus_client import CollectorRegistry, disable_created_metrics
+
+    from millpond_core.client.run import RunClient
+    from millpond_core.system.metrics import serve_metrics
+
+    disable_created_metrics()  # type: ignore[no-untyped-call]
+    registry = CollectorRegistry()
+    with (
+        serve_metrics(registry, metrics),
+        RunClient(
+            server.address,
+            **vars(server.access),
+            connect_timeout=server.timeout,
+            reconnect_timeout=server.timeout,
+        ) as client,
+    ):
+        yield client, registry

@@ -1,0 +1,311 @@
+"""A whole run on this machine: the three services as processes, over loopback gRPC."""
+
+import json
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from dataclasses import replace
+from functools import partial
+from itertools import count, repeat
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from millpond.config import sources
+from millpond.config.config import Config
+from millpond.launch import process, services
+from millpond.launch.folders import as_resumed, make_folder, open_run_folder
+from millpond.launch.plugin_record import reminding_of_plugins
+from millpond.launch.progress import NewLines, ProgressView, newest_line
+from millpond.launch.supervisor import ACTOR, FOLLOWER, LEARNER, SERVER, Child, Supervisor
+from millpond.launch.user_code import UserCode, pickle_for_services
+from millpond_actor.environments import check_exists
+from millpond_core.errors import MillpondError
+from millpond_core.system import run_folder
+from millpond_core.system.access import ClientAccess, ServerAccess
+from millpond_core.system.address import Address
+from millpond_core.system.files import why_unwritable, write_atomically
+from millpond_core.system.settings import MAIN
+from millpond_learner.settings import LocalRank
+
+_POLL_SECONDS = 0.1
+_MOST_LEARNER_THREADS = 8
+
+
+class RunInterrupted(KeyboardInterrupt):
+    """`train` was stopped, and its services have ended. `folder` is the run's folder."""
+
+    def __init__(self, folder: Path) -> None:
+        super().__init__(f"the run resumes if it is given out={str(folder)!r}")
+        self.folder = folder
+
+
+def train(
+    config: sources.Source,
+    *,
+    env: str | None = None,
+    actors: int | None = None,
+    ranks: int | None = None,
+    steps: int | None = None,
+    until_return: float | None = None,
+    seed: int | None = None,
+    start_from: str | Path | None = None,
+    out: str | Path | None = None,
+    overrides: Mapping[str, Any] | None = None,
+    plugins: Sequence[str | Path] = (),
+    library: str | Path | None = None,
+    listen: str = services.ANY_LOCAL_PORT,
+    token: str | None = None,
+    insecure: bool = False,
+    tls_cert: str | Path | None = None,
+    tls_key: str | Path | None = None,
+    tls_ca: str | Path | None = None,
+    tls_name: str | None = None,
+    metrics: str | None = None,
+    progress: bool = True,
+    callback: Callable[[dict[str, Any]], object] | None = None,
+) -> dict[str, Any]:
+    """Trains on this machine, as `millpond train` does.
+
+    A service that is killed is started again. Environments, policies and the like may be registered
+    in the calling script: those that the config names are pickled for the services.
+
+    Args:
+        config: A preset's name, the path of a TOML file, or a mapping of sections.
+        env: Sets `env.id`.
+        actors: Sets `run.actors`, the number of actor processes.
+        ranks: Sets `run.ranks`, the number of processes that share the main learner's work.
+        steps: Sets `run.steps`, the environment steps to train on.
+        until_return: Sets `run.until_return`, the mean return at which to stop early.
+        seed: Sets `run.seed`.
+        start_from: Sets `run.start_from`, a run's folder or a policy's file to take weights from.
+        out: The run's folder, by default a new one under runs/. A run that it holds is resumed.
+        overrides: Sets any other keys, as in `{"learners.main.batch_size": 512}`.
+        plugins: Modules or .py files that register your own code.
+        library: A simulator that was built against millpond.h.
+        listen: The HOST:PORT of the replay server, for actors on other machines to join.
+        token: The secret that they must give.
+        insecure: Lets other machines join with no token.
+        tls_cert: Turns TLS on, with this certificate (PEM).
+        tls_key: That certificate's key (PEM).
+        tls_ca: What the run's own clients trust, by default `tls_cert` itself.
+        tls_name: The name in the certificate, if it is not the host of `listen`.
+        metrics: Serves Prometheus metrics from this HOST:PORT on, one port for each service.
+        progress: Whether to print the run's progress.
+        callback: Is called in this process with each new line of metrics.jsonl, while training goes
+            on. If it returns False, the run saves and stops, and `stopped_by` is "callback". If it
+            raises an exception, the run saves and stops, and `train` raises that.
+
+    Returns:
+        The contents of summary.json, and the run's folder as "out".
+
+    Raises:
+        ConfigError: An argument or the config is wrong, or does not suit the environment.
+        MillpondError: A service failed. The message has the end of its log.
+        KeyboardInterrupt: Ctrl-C stopped the run. It is raised once the services have saved.
+    """
+    started = time.monotonic()
+    plugins = [plugins] if isinstance(plugins, str | Path) else list(plugins)
+    code = UserCode(plugins, library or None)
+    code.load()
+    given = {
+        "env": env,
+        "actors": actors,
+        "ranks": ranks,
+        "steps": steps,
+        "until_return": until_return,
+        "seed": seed,
+        "start_from": start_from and str(start_from),
+    }
+    shortcuts = {sources.SHORTCUTS[key]: value for key, value in given.items() if value is not None}
+    with reminding_of_plugins(Path(out), code) if out else nullcontext():
+        settings = Config.parse(sources.read(config, {**(overrides or {}), **shortcuts}))
+        settings = as_resumed(settings, out)
+        check_exists(settings.env)
+    settings.to_toml()  # This refuses what cannot be saved, before a folder is made.
+    code = replace(code, carried=[*pickle_for_services(settings, has_plugins=bool(plugins))])
+
+    server_access = ServerAccess(token, insecure, tls_cert, tls_key)
+    client_access = ClientAccess(token)
+    if tls_cert:
+        client_access = ClientAccess(token, tls_ca or tls_cert, tls_name)
+    server_access.check_listening(Address.parse(listen))
+    # The port is chosen here, so that all the services can start at once.
+    server = services.ServerLink(str(Address.parse(listen).check_free()), client_access)
+    metrics_addresses = _metrics_addresses(metrics)
+
+    with ExitStack() as stack:
+        folder = stack.enter_context(open_run_folder("run", out, config, settings))
+        stack.enter_context(_telling_what_was_saved(folder, progress))
+        earlier = newest_line(folder / run_folder.METRICS)
+        earlier_seconds = _seconds_so_far(folder, earlier)
+        new_lines = NewLines(folder / run_folder.METRICS) if callback else None
+        view = None
+        if progress:
+            verb = "Resuming" if earlier else "Training"
+            print(f"{verb} on {settings.env.id}, with a replay server at {server.address}")
+            if settings.run.start_from and not earlier:
+                print(f"It starts from the policy of {settings.run.start_from}.")
+            if earlier and earlier["env_steps"] >= settings.run.steps:
+                print("It has used up its steps: raise --steps to train further.")
+            print(f"The policy and logs go to {folder}; Ctrl-C stops and saves.", flush=True)
+            view = ProgressView(folder / run_folder.METRICS, settings.run.steps)
+            stack.enter_context(view)
+        supervisor = stack.enter_context(Supervisor(make_folder(folder / "logs")))
+        learners = _start_services(
+            supervisor, settings, folder, code, server, server_access, metrics_addresses
+        )
+        was_stopped = False
+        for _ in _waiting_for_learners(supervisor, learners):
+            if view:
+                view.refresh()
+            if callback and new_lines:
+                was_stopped = any(_says_stop(callback(line)) for line in new_lines.take())
+            if was_stopped:
+                break
+
+    path = folder / run_folder.SUMMARY
+    try:
+        summary = json.loads(path.read_bytes())
+        if was_stopped and summary["stopped_by"] == "interrupt":
+            summary["stopped_by"] = "callback"
+        summary["wall_seconds"] = time.monotonic() - started + earlier_seconds
+        write_atomically(path, json.dumps(summary, indent=2).encode() + b"\n")
+    except OSError as error:
+        cause = why_unwritable(folder, error)
+        raise MillpondError(f"the run has ended, but {path} cannot be updated: {cause}") from None
+    return {**summary, "out": str(folder)}
+
+
+def _says_stop(answer: object) -> bool:
+    """Tells whether a callback returned False, Python's or NumPy's. None does not count."""
+    return isinstance(answer, bool | np.bool_) and not answer
+
+
+def _waiting_for_learners(supervisor: Supervisor, learners: Mapping[str, Child]) -> Iterator[None]:
+    """Keeps the services running. It yields ten times a second, and after the learners' end."""
+    while not all(learner.exit_code == 0 for learner in learners.values()):
+        restarted = supervisor.check(_POLL_SECONDS)
+        # A new server lets nobody join until the main learner has said how the run stands.
+        if any(child.role is SERVER for child in restarted) and learners[MAIN].exit_code == 0:
+            for rank in learners[MAIN].gang or [learners[MAIN]]:
+                if rank.exit_code is not None:
+                    supervisor.launch(rank)
+        yield
+
+
+@contextmanager
+def _telling_what_was_saved(folder: Path, progress: bool) -> Iterator[None]:
+    """Turns an interrupt into `RunInterrupted`, and with `progress` lists the files saved."""
+    before = _saved_files(folder)
+    try:
+        yield
+    except KeyboardInterrupt:
+        saved = [name for name, at in _saved_files(folder).items() if before.get(name) != at]
+        if progress:
+            with suppress(OSError):  # The stop may be that of a terminal which has closed.
+                line = newest_line(folder / run_folder.METRICS)
+                when = f"after {line['env_steps']:,} steps" if line else "before the first update"
+                print(f"Stopped {when}. Saved in {folder}: {', '.join(saved) or 'nothing new'}.")
+        raise RunInterrupted(folder) from None
+
+
+def _saved_files(folder: Path) -> dict[str, int]:
+    """Returns when each file that a stop saves was last written, by its name in the folder."""
+    names = (run_folder.POLICY, run_folder.CHECKPOINT, run_folder.SUMMARY)
+    paths = [folder / name for name in names]
+    paths += sorted(folder.glob(f"*/{run_folder.CHECKPOINT}"))
+    paths += sorted(folder.glob(f"{run_folder.SNAPSHOTS}/*.final.snapshot"))
+    return {str(p.relative_to(folder)): p.stat().st_mtime_ns for p in paths if p.exists()}
+
+
+def _seconds_so_far(folder: Path, newest: dict[str, Any] | None) -> float:
+    """Returns the time that earlier commands spent on a run, given its newest line of metrics."""
+    seconds: float = newest["wall_seconds"] if newest else 0.0
+    with suppress(OSError, ValueError, LookupError, TypeError):  # A killed run has no summary.
+        summary = json.loads((folder / run_folder.SUMMARY).read_bytes())
+        seconds = max(seconds, summary["wall_seconds"])
+    return seconds
+
+
+def _start_services(
+    supervisor: Supervisor,
+    settings: Config,
+    folder: Path,
+    code: UserCode,
+    server: services.ServerLink,
+    server_access: ServerAccess,
+    metrics: Iterator[str | None],
+) -> dict[str, Child]:
+    """Starts the server, the learners and the actors. Returns the learners by name."""
+    config = services.ConfigSource(str((folder / run_folder.CONFIG).resolve()))
+    # Plugins can be slow to import, and a server needs them only for a scorer or a kind of table.
+    server_needs_plugins = any(
+        getattr(table, "scorer", None) or not type(table).__module__.startswith("millpond_replay.")
+        for table in settings.tables.values()
+    )
+    serve = partial(
+        services.replay_server,
+        config,
+        replace(code, library=None) if server_needs_plugins else UserCode(),
+        listen=server.address,
+        access=server_access,
+        metrics=next(metrics),
+        out=folder,
+    )
+    supervisor.start("replay-server", serve, SERVER)
+
+    learners = {}
+    for name in settings.learners:
+        learn = partial(
+            services.learner,
+            config,
+            code,
+            name=name,
+            server=server,
+            metrics=next(metrics),
+            out=folder,
+        )
+        threads = _learner_threads(settings)
+        if name == MAIN and settings.run.ranks > 1:
+            learners[name] = _start_ranks(supervisor, learn, settings.run.ranks, threads)
+        else:
+            process_name = "learner" if name == MAIN else f"learner-{name}"
+            learners[name] = supervisor.start(process_name, learn, LEARNER, threads)
+
+    for number in range(settings.run.actors):
+        act = partial(services.actor, code, server=server, metrics=next(metrics))
+        supervisor.start(f"actor-{number}", act, ACTOR)
+    return learners
+
+
+def _start_ranks(
+    supervisor: Supervisor, learn: Callable[..., None], count: int, threads: int
+) -> Child:
+    """Starts the ranks of the main learner, and returns the first."""
+    port = Address.parse(services.ANY_LOCAL_PORT).check_free().port
+    gang = []
+    for rank in range(count):
+        work = partial(learn, local_rank=LocalRank(rank, count, port))
+        name, role = (f"learner-rank-{rank}", FOLLOWER) if rank else ("learner", LEARNER)
+        gang.append(supervisor.start(name, work, role, threads))
+    for child in gang:
+        child.gang = gang
+    return gang[0]
+
+
+def _learner_threads(settings: Config) -> int:
+    """Divides among the learners the cores that the actors and the server leave."""
+    taken = settings.run.actors * settings.actor.workers + 1
+    spare = (process.cores() - taken) // (len(settings.learners) + settings.run.ranks - 1)
+    return min(max(spare, 1), _MOST_LEARNER_THREADS)
+
+
+def _metrics_addresses(metrics: str | None) -> Iterator[str | None]:
+    """Gives each service the next port, or port 0 for all."""
+    if metrics is None:
+        return repeat(None)
+    host, port = Address.parse(metrics, default_port=None)
+    ports = count(port) if port else repeat(0)
+    return (str(Address(host, each)) for each in ports)

@@ -1,0 +1,1 @@
+"""The table thread: sessions, credit, and the routing of chunks and batches."""

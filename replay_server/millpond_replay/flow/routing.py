@@ -1,0 +1,84 @@
+"""Stores a writer's chunk in all of its tables or in none, and never twice."""
+
+import numpy as np
+
+from millpond_core.data.chunk import Chunk
+from millpond_core.errors import ChunkError, RunFinishedError
+from millpond_replay.flow.feed import Feed, Feeds
+from millpond_replay.flow.records import Records, WriterRecord
+from millpond_replay.flow.sessions import Offer, WriterSession
+from millpond_replay.run.run import Run
+from millpond_replay.tables.store import check_priorities_are_wanted
+
+
+class Router:
+    def __init__(self, feeds: Feeds, run: Run, records: Records) -> None:
+        self._feeds = feeds
+        self._run = run
+        self._records = records
+
+    def deliver(self, writer: WriterSession, offer: Offer, now: float) -> bool:
+        """Says whether every table now has the chunk. If one lacks room, none has it.
+
+        Raises:
+            ChunkError: A table will never take the chunk.
+        """
+        chunk = offer.chunk
+        if isinstance(chunk, ChunkError):
+            raise chunk
+        if offer.sequence <= writer.record.last_stored:
+            return True
+        if offer.sequence > writer.record.last_stored + 1:
+            self.end_lanes(writer.id, writer.record)
+        feeds = [self._feeds[name] for name in writer.tables]
+        check_priorities_are_wanted(chunk, [feed.store for feed in feeds])
+        for feed in feeds:
+            feed.store.check(writer.id, chunk)
+            # A chunk in doubt may have the version of a policy that only an earlier server knew.
+            if not offer.in_doubt:
+                feed.store.check_version(chunk.version, self._run.policies.highest_version)
+        # A chunk in doubt may have been served by an earlier server, and must not be served again.
+        passing_over = [f for f in feeds if offer.in_doubt and f.store.settings.serves_once]
+        taking = [feed for feed in feeds if feed not in passing_over]
+        if not self._have_room(taking, writer, chunk, now):
+            return False
+        for feed in taking:
+            feed.store.insert(writer.id, chunk)
+        for feed in passing_over:
+            feed.store.pass_over(writer.id, chunk)
+        self._record(writer, offer.sequence, chunk)
+        self._run.logged.add(offer.logged)
+        return True
+
+    def end_lanes(self, id: str, record: WriterRecord) -> None:
+        """Keeps what a writer sends next from being joined to what it has sent."""
+        record.running_returns = None
+        for name in record.tables:
+            self._feeds[name].store.end_writer(id)
+
+    def _have_room(
+        self, feeds: list[Feed], writer: WriterSession, chunk: Chunk, now: float
+    ) -> bool:
+        pacers = [feed for feed in feeds if feed.store.name in writer.pacers]
+        full = [feed.store for feed in pacers if not feed.store.has_room(chunk, feed.stalled)]
+        if full and self._run.info.finished:
+            raise RunFinishedError(
+                f'table "{full[0].name}" is full and the run has finished; nothing was stored'
+            )
+        return not (full or any(feed.store.would_spoil_snapshot(chunk, now) for feed in feeds))
+
+    def _record(self, writer: WriterSession, sequence: int, chunk: Chunk) -> None:
+        record = writer.record
+        writer.lanes = chunk.lanes
+        writer.steps += chunk.steps
+        if record.running_returns is None or len(record.running_returns) != chunk.lanes:
+            # After a gap, the rewards that the open episodes have had so far are unknown.
+            is_first_stored = sequence == 1 + len(record.refusals)
+            record.running_returns = np.full(chunk.lanes, 0.0 if is_first_stored else np.nan)
+            record.running_lengths = record.running_returns.copy()
+        if record.running_lengths is None:  # A snapshot does not have them.
+            record.running_lengths = np.full(chunk.lanes, np.nan)
+        self._run.episodes.add(chunk, record.running_returns, record.running_lengths)
+        record.last_stored = sequence
+        record.refusals = [each for each in record.refusals if each.sequence != sequence]
+        self._records.remember_writer(writer.id, record)

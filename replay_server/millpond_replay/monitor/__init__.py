@@ -1,0 +1,1 @@
+"""The status and the Prometheus metrics. Neither ever waits for the table thread."""

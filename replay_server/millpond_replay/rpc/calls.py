@@ -1,0 +1,192 @@
+"""A call's two directions: requests go to the table thread, and its answers come back."""
+
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
+from contextlib import suppress
+from typing import Any, NoReturn, TypeAlias, TypeVar
+
+import grpc
+from google.protobuf.message import Message
+
+from millpond_core.data.arrays import Array
+from millpond_core.errors import MillpondError, ServerUnavailableError
+from millpond_core.wire import transport
+from millpond_core.wire.errors import encode_error
+from millpond_core.wire.fast_protobuf import Received
+from millpond_core.wire.messages import MAX_BUNDLED
+from millpond_replay.flow.sessions import on_failure
+from millpond_replay.rpc.budget import Account
+
+T = TypeVar("T")
+Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
+Requests: TypeAlias = AsyncIterator[list[Received]]
+
+STALL_SECONDS = 60.0
+"""A call is ended, and its bytes are given back, once a piece of a payload takes this long."""
+
+_BUNDLES_AHEAD = 4
+_MOST_UNWRITTEN = 4 * MAX_BUNDLED
+
+
+class LoopOutbox:
+    """Carries a call's messages from the table thread to the event loop, which writes them.
+
+    The table thread calls the methods of `Outbox`, which only put things on the loop. The `account`
+    is for a sampler's batches or for a writer's chunks.
+    """
+
+    def __init__(self, account: Account) -> None:
+        self._account = account
+        self._loop = asyncio.get_running_loop()
+        self._queue: asyncio.Queue[Iterable[Any] | Exception | None] = asyncio.Queue()
+        self._unanswered_chunks = 0
+        self._progress = asyncio.Event()
+
+    def send(self, message: Message, payload: transport.Staged | None = None) -> None:
+        self._put([message] if payload is None else transport.frame(message, payload))
+
+    def has_room(self, most_batches: int) -> bool:
+        return self._account.has_room(most_batches)
+
+    def send_batch(self, message: Message, payload: transport.Staged) -> None:
+        def write_and_refund() -> Iterator[Any]:
+            yield from transport.frame(message, payload)
+            self._account.refund()  # This runs once `write_to` has written the last piece.
+
+        self._account.charge(len(payload))
+        self._put(write_and_refund())
+
+    def answer_chunks(self, message: Message, chunks: int) -> None:
+        def write_and_count() -> Iterator[Message]:
+            yield message
+            self._unanswered_chunks -= chunks
+            self._account.refund(chunks)
+
+        self._put(write_and_count())
+
+    def end(self, error: Exception | None) -> None:
+        self._put(error)
+
+    async def admit(self, chunks: int = 0) -> None:
+        """Waits before a bundle that has this many chunks is handled, if its client is far ahead.
+
+        A client is far ahead while a few such bundles have had no answer, or while it leaves its
+        answers unread. The server then stops reading, and that is what holds the client back.
+        """
+        while self._queue.qsize() > _MOST_UNWRITTEN or (
+            chunks and self._unanswered_chunks >= _BUNDLES_AHEAD * chunks
+        ):
+            self._progress.clear()
+            await self._progress.wait()
+        self._unanswered_chunks += chunks
+
+    async def write_to(self, context: Context) -> None:
+        """Writes the messages to the call, until it is ended.
+
+        Raises:
+            TimeoutError: The client has stalled.
+        """
+        while (item := await self._queue.get()) is not None:
+            if isinstance(item, Exception):
+                await abort(context, item)
+            for message in item:
+                async with asyncio.timeout(STALL_SECONDS):
+                    await context.write(message)
+            self._progress.set()
+
+    def discard(self) -> None:
+        """Lets go of all that was not written."""
+        self._account.close()
+        self._queue = asyncio.Queue()
+
+    def _put(self, item: Iterable[Any] | Exception | None) -> None:
+        self._loop.call_soon_threadsafe(self._queue.put_nowait, item)
+
+
+async def opening_of(requests: Requests) -> Any:
+    """Returns a call's first message, which must be an `open` on its own."""
+    first: list[Received] = await anext(requests, [])
+    if len(first) != 1 or not first[0][0].HasField("open"):
+        raise MillpondError('the first message of a stream must be "open"')
+    return first[0][0]
+
+
+async def unless_stalled(
+    requests: AsyncIterator[T], assembler: transport.Assembler
+) -> AsyncIterator[T]:
+    """Yields the requests, and ends the call if they stop in the middle of a payload."""
+    while True:
+        try:
+            async with asyncio.timeout(STALL_SECONDS if assembler.is_midway else None):
+                request = await anext(requests)
+        except StopAsyncIteration:
+            return
+        except TimeoutError:
+            raise _stalled() from None
+        yield request
+
+
+async def whole_messages(
+    requests: Requests, assembler: transport.Assembler, account: Account | None = None
+) -> AsyncIterator[list[tuple[Any, Array]]]:
+    """Yields the messages of each bundle with their payloads. Chunks are charged to `account`."""
+    async for bundle in unless_stalled(requests, assembler):
+        if len(bundle) > MAX_BUNDLED:
+            raise MillpondError(f"a bundle has up to {MAX_BUNDLED} messages")
+        messages: list[tuple[Any, Array]] = []
+        for message, data in bundle:
+            if account and _begins_a_chunk(message):
+                if messages and not account.has_room():
+                    yield messages  # Storing these may be what makes the room.
+                    messages = []
+                await account.wait_for_room()
+                account.charge(message.piece.payload_size)
+            if whole := assembler.feed(message, data):
+                messages.append(whole)
+        if messages:
+            yield messages
+
+
+async def converse(
+    context: Context,
+    outbox: LoopOutbox,
+    read: Callable[[], Awaitable[None]],
+    close: Callable[[Exception | None], None],
+) -> None:
+    """Runs a call to its end, and then calls `close`. So does a failure of `read`.
+
+    It reads in a task of its own, and makes every write from this one: concurrent writes fail.
+    """
+
+    async def read_to_the_end() -> None:
+        with on_failure(close), suppress(grpc.aio.AbortError):
+            await read()
+
+    reader = asyncio.create_task(read_to_the_end())
+    try:
+        await outbox.write_to(context)
+    except (asyncio.InvalidStateError, grpc.aio.InternalError):
+        pass  # The client has gone.
+    except TimeoutError:
+        raise _stalled() from None
+    finally:
+        reader.cancel()
+        outbox.discard()
+        close(None)
+
+
+async def abort(context: Context, error: Exception) -> NoReturn:
+    """Ends a call with an error that the client raises again."""
+    await context.abort(*encode_error(error))
+
+
+def _begins_a_chunk(message: Any) -> bool:
+    if message.HasField("chunk"):
+        return True
+    if message.piece.payload_size:
+        raise MillpondError('of a writer\'s messages, only "chunk" has a payload')
+    return False
+
+
+def _stalled() -> ServerUnavailableError:
+    return ServerUnavailableError(f"this call moved no data for {STALL_SECONDS:g} s")

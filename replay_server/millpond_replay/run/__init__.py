@@ -1,0 +1,1 @@
+"""The run that a server holds: its settings, policies, seeds and episodes."""

@@ -1,0 +1,217 @@
+"""The compiled loops that chain steps by lane, compute their advantages, and cut sequences."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from millpond_core.data.arrays import Array, constant, frozen
+from millpond_core.data.chunk import Chunk
+from millpond_core.data.spec import RESERVED
+from millpond_replay.kernel import kernel
+
+STEP = np.dtype(
+    [
+        ("version", "i8"),
+        ("serial", "u4"),  # It rises in the order of closing, by exactly 1 only within a lane.
+        ("advantage", "f4"),
+        ("returns", "f4"),
+        ("mask", "?"),
+        ("first", "?"),
+    ]
+)
+"""What is kept of a step, by its slot, besides its fields."""
+
+OPEN = np.dtype(
+    [
+        ("previous", "i4"),  # The cell of the lane's step before this one, or the next free cell.
+        ("slot", "i4"),
+        ("reward", "f4"),
+        ("value", "f4"),
+        ("next_value", "f4"),
+        ("ticks", "i4"),
+        ("terminated", "?"),
+        ("ended", "?"),
+    ],
+    align=True,
+)
+"""A cell: what is needed of a step only until its path closes. Cells are few, and are used again.
+
+Cell 0 holds no step. Its `previous` is the first free cell, and its `slot` the highest cell so far.
+"""
+
+LANE = np.dtype(
+    [
+        ("newest", "i8"),  # The cell of its newest step.
+        ("open", "i8"),  # How many of its steps are open.
+        ("last_ended", "i8"),  # The cell of the newest open step that ended an episode.
+        ("whole", "i8"),  # How many open steps there are up to and including that one.
+        ("in_episode", "?"),
+    ],
+    align=True,
+)
+"""Where one lane stands."""
+
+_DEFAULTS = {"reward": 0, "value": 0, "next_value": 0, "ticks": 1, "terminated": 0, "censored": 0}
+
+
+@dataclass
+class OpenLanes:
+    """One writer's lanes, each a `LANE`, and the policy version of its newest chunk."""
+
+    records: Array
+    version: int | None = None
+
+    @property
+    def count(self) -> int:
+        return len(self.records)
+
+
+def inputs(chunk: Chunk) -> tuple[Array, ...]:
+    """Returns the columns that `link` takes, with defaults for those that the chunk lacks."""
+    given = (
+        frozen(chunk[name]) if name in chunk else constant(chunk.real.shape, value, RESERVED[name])
+        for name, value in _DEFAULTS.items()
+    )
+    return *given, chunk.ended
+
+
+@kernel
+def link(
+    steps: Array, cells: Array, lanes: Array, slots: Array, columns: tuple[Array, ...], version: int
+) -> None:
+    """Chains a chunk's real steps, those with a slot in [T, B], onto their lanes."""
+    reward, value, next_value, ticks, terminated, censored, ended = columns
+    free = cells[0].previous
+    used = cells[0].slot
+    for b in range(slots.shape[1]):
+        lane = lanes[b]
+        for t in range(slots.shape[0]):
+            slot = slots[t, b]
+            if slot == 0:
+                continue
+            if free:
+                place = free
+                free = cells[place].previous
+            else:
+                used += 1
+                place = used
+            step = steps[slot]
+            step.version = version
+            step.mask = not censored[t, b]
+            step.first = not lane.in_episode
+            cell = cells[place]
+            cell.previous = lane.newest
+            cell.slot = slot
+            cell.ticks = ticks[t, b]
+            cell.reward = reward[t, b]
+            cell.value = value[t, b]
+            cell.next_value = next_value[t, b]
+            cell.terminated = terminated[t, b]
+            cell.ended = ended[t, b]
+            lane.newest = place
+            lane.in_episode = not cell.ended
+            lane.open += 1
+            if cell.ended:
+                lane.last_ended = place
+                lane.whole = lane.open
+    cells[0].previous = free
+    cells[0].slot = used
+
+
+@kernel
+def close(
+    steps: Array,
+    cells: Array,
+    lanes: Array,
+    cut: bool,
+    gamma: float,
+    lam: float,
+    monte_carlo: bool,
+    serial: int,
+) -> Array:
+    """Closes whole episodes, and with `cut` all other open steps. Returns slots lane by lane.
+
+    Advantages are GAE (Schulman et al. 2016), with a step of d ticks discounted d times.
+    """
+    end = 0
+    for b in range(len(lanes)):
+        end += lanes[b].open if cut else lanes[b].whole
+    order = np.empty(end, np.int32)
+    free = cells[0].previous
+    for b in range(len(lanes) - 1, -1, -1):
+        lane = lanes[b]
+        place, count = (lane.newest, lane.open) if cut else (lane.last_ended, lane.whole)
+        advantage = 0.0
+        to_go = 0.0
+        goes_on = False
+        for position in range(end - 1, end - count - 1, -1):
+            cell = cells[place]
+            step = steps[cell.slot]
+            order[position] = cell.slot
+            step.serial = serial + position + b  # Adding `b` leaves a gap between lanes.
+            discount = gamma
+            decay = gamma * lam
+            if cell.ticks != 1:
+                discount = discount**cell.ticks
+                decay = decay**cell.ticks
+            bootstrap = 0.0 if cell.terminated else cell.next_value
+            delta = cell.reward + discount * bootstrap - cell.value
+            if goes_on and not cell.ended:
+                advantage = delta + decay * advantage
+                to_go = cell.reward + discount * to_go
+            else:
+                advantage = delta
+                to_go = cell.reward + discount * bootstrap
+            if step.mask:
+                step.advantage = advantage
+                step.returns = to_go if monte_carlo else advantage + cell.value
+            else:
+                step.advantage = 0.0
+                step.returns = 0.0
+            # The step before a censored one is where its path really ends.
+            goes_on = step.mask
+            # The cell joins the free list, and the scan moves to the step before.
+            before = cell.previous
+            cell.previous = free
+            free = place
+            place = before
+        end -= count
+        lane.open -= count
+        lane.whole = 0
+    cells[0].previous = free
+    return order
+
+
+@kernel
+def cut_sequences(serials: Array, may_start: Array, length: int) -> Array:
+    """Finds where to cut steps in serving order into the longest sequences of up to `length`.
+
+    Returns the bounds, from 0. They stop short of the end at a sequence that has no place to
+    start, or to finish within `length`.
+    """
+    total = len(serials)
+    bounds = np.zeros(total + 1, np.int64)
+    count = 0
+    start = 0
+    while start < total and may_start[start]:
+        end = start
+        for position in range(start + 1, min(start + length, total) + 1):
+            if position == total or serials[position] != np.uint32(serials[position - 1] + 1):
+                end = position
+                break
+            if may_start[position]:
+                end = position
+        if end == start:
+            break
+        count += 1
+        bounds[count] = end
+        start = end
+    return bounds[: count + 1]
+
+
+def compile_now() -> None:
+    """Compiles the loops, so that the first chunk does not wait for that."""
+    steps, cells, lanes = (np.zeros(1, each) for each in (STEP, OPEN, LANE))
+    slots = np.zeros((1, 1), np.int64)
+    link(steps, cells, lanes, slots, inputs(Chunk.of({"terminated": slots, "truncated": slots})), 0)
+    close(steps, cells, lanes, True, 1.0, 1.0, False, 0)

@@ -1,0 +1,112 @@
+"""A field next_X, stored only for the steps where it is not the following step's X.
+
+Nearly every next_obs is the obs of the step after it, so this halves what observations take.
+"""
+
+import numpy as np
+
+from millpond_core.data.arrays import Array
+from millpond_core.data.batch import Column
+from millpond_core.data.chunk import Chunk, Sparse
+from millpond_core.data.spec import Field, Spec
+from millpond_core.data.tree import KeyPath
+from millpond_replay.tables.rows.base import PADDING, Backing, Rows, grown
+from millpond_replay.tables.rows.pool import Pool
+
+
+def dense_fields(spec: Spec) -> dict[KeyPath, Field]:
+    """Returns the fields that are stored for every step, which are all but the next_X."""
+    return {path: field for path, field in spec.fields.items() if path not in spec.pairs}
+
+
+def is_followed(chunk: Chunk) -> Array:
+    """Returns [T, B], true on each real step whose episode goes on in the chunk's next row."""
+    followed = np.zeros(chunk.real.shape, bool)
+    followed[:-1] = chunk.real[:-1] & chunk.real[1:] & ~chunk.ended[:-1]
+    return followed
+
+
+class NextField:
+    """Holds the values of one next_X that no following step holds, by their steps' slots.
+
+    The table stores X, and knows which slot follows which. It must keep a step's X for as long as
+    it holds the step before.
+
+    Args:
+        path: The key path of next_X.
+        spec: The table's spec.
+        backing: Where the values go.
+        capacity: The table's capacity in steps.
+        slot_count: How many slots the table has so far.
+    """
+
+    def __init__(
+        self, path: KeyPath, spec: Spec, backing: Backing, capacity: int, slot_count: int
+    ) -> None:
+        self.path = path
+        self.base = spec.pairs[path]
+        self.field = spec.fields[path]
+        self._pool = Pool({path: self.field}, backing, capacity)
+        self._own_rows = np.zeros(slot_count, np.int32)  # By slot: a row of the pool, or PADDING.
+
+    @property
+    def peak_rows(self) -> int:
+        """The most values that it has held at once."""
+        return self._pool.peak
+
+    def grow(self, slot_count: int) -> None:
+        self._own_rows = grown(self._own_rows, slot_count)
+
+    def put(self, slots: Array, chunk: Chunk) -> Sparse:
+        """Stores a chunk's next_X, given the slots of its real steps.
+
+        Returns the steps that needed a value of their own, with those values.
+        """
+        own = self._own_values(chunk)
+        self.put_own(slots[chunk.places(own.steps)], own.values)
+        return own
+
+    def put_own(self, slots: Array, values: Column) -> None:
+        """Gives steps that have no value of their own one each."""
+        rows = self._pool.take(len(slots))
+        self._pool.rows.put(rows, {self.path: values})
+        self._own_rows[slots] = rows
+
+    def has_own(self, slots: Array) -> Array:
+        return np.asarray(self._own_rows[slots] != PADDING)
+
+    def get(self, slots: Array, following: Array, steps: Rows) -> Column:
+        """Returns next_X as [*slots.shape, ...].
+
+        Args:
+            slots: The steps' slots.
+            following: The slot of the step after each, or PADDING where there is none.
+            steps: The table's rows, which hold X.
+        """
+        column = steps.get(following, [self.base])[self.base]
+        rows = self._own_rows[slots].ravel()
+        places = np.flatnonzero(rows)
+        self._pool.rows.patch(column, places, rows[places], self.path)
+        return column
+
+    def free(self, slots: Array) -> None:
+        """Forgets the values that these steps have of their own."""
+        rows = self._own_rows[slots]
+        places = np.flatnonzero(rows)
+        self._pool.give_back(rows[places])
+        self._own_rows[slots[places]] = PADDING
+
+    def _own_values(self, chunk: Chunk) -> Sparse:
+        """Picks the real steps whose next_X differs from the following X, or that none follows."""
+        sent = chunk.sparse[self.path]
+        place_in_sent = np.full(chunk.real.size, -1)
+        place_in_sent[sent.steps] = np.arange(len(sent.steps))
+        needs_own = (place_in_sent >= 0) | ~is_followed(chunk).ravel()
+        steps = np.flatnonzero(needs_own & chunk.real.ravel())
+        values = sent.values[place_in_sent[steps]]
+        # The others were not sent, since they equal the X in the next row. But that row is skipped,
+        # or starts another episode.
+        unsent = place_in_sent[steps] < 0
+        time, lane = np.divmod(steps[unsent], chunk.lanes)
+        values[unsent] = chunk.columns[self.base][time + 1, lane]
+        return Sparse(steps, values)

@@ -1,0 +1,406 @@
+"""The interface of a table: how it takes chunks, serves batches, and saves and restores itself."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Generator, Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from numbers import Integral
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from millpond_core.data.arrays import Array
+from millpond_core.data.batch import FlatBatch
+from millpond_core.data.chunk import Chunk
+from millpond_core.data.compression import choose
+from millpond_core.data.description import Description
+from millpond_core.data.field_update import FieldUpdate
+from millpond_core.data.priorities import refuse_priorities
+from millpond_core.data.spec import Spec, refuse
+from millpond_core.data.tree import KeyPath
+from millpond_core.errors import ConfigError
+from millpond_core.system.shard import Shard
+from millpond_replay.tables import memory
+from millpond_replay.tables.frames import Frame, Loader
+from millpond_replay.tables.growth import Growth
+from millpond_replay.tables.rows.backing import backing_for
+from millpond_replay.tables.rows.base import Backing
+from millpond_replay.tables.rows.host import HostBacking
+from millpond_replay.tables.rows.next_field import dense_fields
+from millpond_replay.tables.settings import TableSettings
+
+EPOCHS = 1 << 11
+"""The epoch that `Store.begin_epoch` gets is below this."""
+
+
+@dataclass(frozen=True)
+class Request:
+    """The batches that a sampler wants. The fields are the arguments of `Client.sample`."""
+
+    size: int | None
+    length: int | None = None
+    fields: Sequence[str] | None = None
+    shares: Mapping[str, float] | None = None
+    beta: float | None = None
+
+    def __post_init__(self) -> None:
+        for name, count in (("size", self.size), ("length", self.length)):
+            if count is not None and not (isinstance(count, Integral) and count > 0):
+                raise ConfigError(f"{name} must be a whole number from 1 up, not {count!r}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reservation:
+    """What a table has set aside for one batch. Each kind of table adds what it needs to know.
+
+    Attributes:
+        size: The batch's size, with any padding.
+        rank: Where its last steps stand in the order of serving. A lower rank goes first.
+        version: The oldest policy version that its steps age from, if they have any.
+    """
+
+    size: int
+    rank: int = 0
+    version: int | None = None
+
+
+class Shortage(NamedTuple):
+    """Why a table has no batch. It is `alarming` if more time is unlikely to be the cure."""
+
+    reason: str
+    alarming: bool = False
+
+
+@dataclass(frozen=True)
+class Demand:
+    """What is wanted of a table and what is on its way there, from which it works out credit.
+
+    Attributes:
+        leases: How many credits writers hold, by their lanes and their length.
+        writers: How many writers are connected.
+        request: The request of the sampler with the largest batches.
+        due: Whether one more batch will be taken before the next policy version.
+        prefetched: The size of all the batches that samplers hold and have not taken.
+    """
+
+    leases: Mapping[tuple[int, int], int]
+    writers: int
+    request: Request = Request(None)
+    due: bool = True
+    prefetched: int = 0
+
+    @property
+    def promised(self) -> int:
+        """The steps that writers hold credit for."""
+        return sum(lanes * length * count for (lanes, length), count in self.leases.items())
+
+
+def check_priorities_are_wanted(chunk: Chunk, stores: Sequence["Store"]) -> None:
+    """Refuses a chunk that has priorities, if none of its tables would use them."""
+    if chunk.priority is not None and all(store.settings.serves_once for store in stores):
+        refuse(f'table "{stores[0].name}" serves paths, which have no priorities')
+
+
+class Store(ABC):
+    """The inside of a table. Nothing here waits or locks: a `Table` or a server does both.
+
+    ```
+    store.check(writer, chunk)
+    if store.has_room(chunk, stalled):
+        store.insert(writer, chunk)  # It must call `adopt` with the chunk's spec.
+
+    store.check_request(request)
+    if reservation := store.reserve(request):
+        batch = store.gather(reservation, request)
+        store.consume(reservation)  # or `release`, if nobody used the batch
+
+    head, *frames = store.save(final)
+    loader = empty_store.restore(head, final)
+    ```
+
+    A new kind of table defines the abstract methods. The others have defaults that suit a table
+    with no lanes to keep, no priorities and no limit on policy lag.
+
+    Attributes:
+        spec: The fields of a step. It is None until it is declared or a first chunk is stored.
+        packed: The compression ratio of each compressed field, or None before there is storage.
+        inserted: The steps stored so far.
+        version: The newest version of the policy that the table measures lag against.
+        folder: The folder of the last server that had this table.
+        dataset_spaces: The spaces and the environment of a dataset that it has loaded.
+    """
+
+    def __init__(self, name: str, settings: TableSettings, spec: Spec | None = None) -> None:
+        self.name = name
+        self.settings = settings
+        self.device = memory.device_for(name, settings.device)
+        self.spec = spec
+        self.packed: dict[KeyPath, float] | None = None
+        self.inserted = 0
+        self.version = 0
+        self.folder: Path | None = None
+        self.dataset_spaces: dict[str, str] = {}
+        self._growth: Growth | None = None
+        if spec:
+            self._check_compress(spec)
+
+    @property
+    @abstractmethod
+    def held(self) -> int:
+        """The steps that it holds, whether or not they can be served yet."""
+
+    @property
+    def stored_bytes(self) -> int:
+        """About what the fields of those steps take, as they are stored."""
+        return self.held * self.spec.step_bytes if self.spec else 0
+
+    def status(self) -> dict[str, Any]:
+        """Returns its fields of the message `Status.Table`. Any thread may call this."""
+        return {
+            "kind": self.settings.kind,
+            "device": str(self.device),
+            "capacity": self.settings.capacity,
+            "spec_fingerprint": self.spec.fingerprint if self.spec else "",
+            "inserted_steps": self.inserted,
+            "stored_bytes": self.stored_bytes,
+            "fill_ratio": min(self.held / self.settings.capacity, 1.0),
+        }
+
+    def describe(self) -> Description:
+        return Description(self.settings.model_dump(mode="json"), self.spec, self.dataset_spaces)
+
+    # Writing
+
+    def ensure_loaded(self) -> None:
+        """Loads the table's dataset, if it has one and has had no steps.
+
+        This comes just before the first use, and not in the constructor, since a server may restore
+        the table from a snapshot instead.
+        """
+        return
+
+    def clear(self) -> None:
+        """Drops every step that is not in a reservation."""
+        raise ConfigError(f'table "{self.name}" is of a kind that cannot be cleared')
+
+    def check(self, writer: Hashable, chunk: Chunk) -> None:
+        """Raises `ChunkError` for a chunk that could never be stored."""
+        if self.spec:
+            self.spec.check(chunk.spec, self.name)
+        else:
+            try:
+                self._check_compress(chunk.spec)
+            except ConfigError as error:
+                refuse(f"tables.{self.name}.compress: {str(error).removesuffix('.')}")
+        lanes = self.open_writers().get(writer)
+        if lanes is not None and lanes.count != chunk.lanes:
+            refuse(f"this writer has {lanes.count} lanes, but this chunk has {chunk.lanes}")
+        if chunk.steps > self.settings.capacity:
+            refuse(
+                f'this chunk has {chunk.steps} steps, but table "{self.name}" '
+                f"has a capacity of {self.settings.capacity}"
+            )
+        if self._growth:
+            self._growth.check(self.stored_bytes)
+
+    @abstractmethod
+    def has_room(self, chunk: Chunk, stalled: bool) -> bool:
+        """Says whether the chunk may come in now.
+
+        `stalled` says that no batch can leave before more steps come.
+        """
+
+    def lack_of_room(self) -> str:
+        """Says why `has_room` has said no."""
+        return (
+            f'table "{self.name}" holds {self.held} of {self.settings.capacity} steps, '
+            "and is waiting for a sampler to take some"
+        )
+
+    @abstractmethod
+    def insert(self, writer: Hashable, chunk: Chunk) -> None:
+        """Stores a chunk that has passed `check`, and adds its steps to `inserted`."""
+
+    def adopt(self, spec: Spec, ratio_of: Callable[[KeyPath], float]) -> None:
+        """Makes storage for a spec, whose fields compress by the ratios that `ratio_of` gives."""
+        self.spec = spec
+        self.packed = {}
+
+    def open_writers(self) -> Mapping[Hashable, Any]:
+        """Returns the lanes of each writer that has not been ended. Each has their `count`."""
+        return {}
+
+    def end_writer(self, writer: Hashable) -> None:
+        """Ends a writer's lanes, so that whatever it sends next does not continue them."""
+        return
+
+    def pass_over(self, writer: Hashable, chunk: Chunk) -> None:
+        """Takes the place of `insert` for a chunk that an earlier server may have served once."""
+        self.end_writer(writer)
+
+    def objection_to(self, writer: str, lanes: int, expected: Mapping[str, int]) -> str | None:
+        """Says why a writer should get no credit until others have left, if that is so.
+
+        `expected` has the lanes of the writers that have had credit, even if not yet a chunk.
+        """
+        return None
+
+    def allowance(self, lanes: int, wanted: int, demand: Demand, ahead: bool) -> int:
+        """Returns the credit for a writer, from 0 to `wanted` steps of each of its lanes.
+
+        `ahead` says that the writer's last chunk has not arrived yet.
+        """
+        return min(wanted, max(self.settings.capacity // lanes, 1))
+
+    # Serving
+
+    def check_request(self, request: Request) -> None:
+        """Raises `ConfigError` for batches that could never be served."""
+        if self.spec:
+            self.spec.select(request.fields, self.name)
+
+    def batch_steps(self, request: Request) -> int:
+        """Returns the steps of such a batch with its padding, or 0 if that is not known yet."""
+        return request.size or 0
+
+    def batch_bytes(self, request: Request) -> int:
+        """Returns the bytes of such a batch's fields, or 0 if that is not known yet."""
+        if not (self.spec and request.size):
+            return 0
+        paths = self.spec.select(request.fields, self.name)
+        return self.batch_steps(request) * sum(self.spec.fields[path].nbytes for path in paths)
+
+    @abstractmethod
+    def reserve(self, request: Request) -> Reservation | None:
+        """Sets a batch aside, or returns None if it cannot fill one now."""
+
+    @abstractmethod
+    def gather(self, reservation: Any, request: Request) -> FlatBatch:
+        """Returns the batch of a reservation that has just been made. Its info needs a `mask`."""
+
+    @abstractmethod
+    def consume(self, reservation: Any) -> None:
+        """Counts a batch as served."""
+
+    @abstractmethod
+    def release(self, reservation: Any) -> None:
+        """Takes back a batch that nobody used."""
+
+    @abstractmethod
+    def shortage(self, request: Request) -> Shortage | None:
+        """Says what the table is waiting for before it can fill such a batch."""
+
+    # As one of several shards
+
+    def become(self, shard: Shard) -> None:
+        """Learns which shard its server is."""
+        return
+
+    def note_priority_elsewhere(self, highest: float) -> None:
+        """Learns the highest priority that any other shard has had."""
+        return
+
+    def draw_part(
+        self, request: Request, counts: Mapping[str, int], owed_elsewhere: float
+    ) -> FlatBatch | None:
+        """Draws and serves what a `DrawRequest` asks for, or returns None if a source is empty."""
+        raise ConfigError(f'table "{self.name}" is of a kind that cannot be sharded')
+
+    def draw_state(self, request: Request) -> dict[str, Any]:
+        """Returns its fields of the message `DrawState`."""
+        return {}
+
+    # Editing and listing
+
+    def update_fields(self, update: FieldUpdate) -> int:
+        """Overwrites fields of stored windows. Returns how many keys were stale."""
+        raise ConfigError(f'table "{self.name}" serves each step once, so none can be changed')
+
+    def episodes(self, fields: Sequence[str] | None) -> Iterator[FlatBatch]:
+        """Lists its steps in pieces for `episodes_in`. The table may be used between pieces."""
+        raise ConfigError(
+            f'table "{self.name}" serves each step once, and keeps no episodes: sample it, or '
+            "write to a window table too"
+        )
+
+    def update_priorities(self, keys: Array, priorities: Array) -> int:
+        """Applies an update that has passed `checked_update`. Returns how many keys were stale."""
+        refuse_priorities(self.name)
+
+    def top_priorities(self, request: Request) -> FlatBatch:
+        """Returns the windows of highest priority, and changes nothing."""
+        refuse_priorities(self.name)
+
+    # Policy lag
+
+    def check_policy(self, policy: str) -> None:
+        """Raises `ConfigError` if the table cannot take steps from a writer of this policy."""
+        return
+
+    def check_version(self, version: int | None, highest_of: Callable[[str], int]) -> None:
+        """Raises `ChunkError` if the table cannot count the lag of a chunk of this version.
+
+        `highest_of` gives the highest version that a policy of some name has had.
+        """
+        return
+
+    def note_version(self, policy: str, version: int) -> None:
+        """Learns a policy's newest version, and drops the steps that this makes stale."""
+        return
+
+    def is_stale(self, version: int | None, after_publishes: int = 0) -> bool:
+        """Says whether steps of this version would be dropped, now or after more publishes."""
+        return False
+
+    def lowest_rank(self) -> int | None:
+        """Returns the rank of the steps that would be reserved next, if they have one."""
+        return None
+
+    # Snapshots
+
+    @abstractmethod
+    def save(self, final: bool) -> Generator[Frame, None, None]:
+        """Yields a head frame, and then any others, of the table as it is at the head.
+
+        The table may be used between frames, unless this is the `final` snapshot of a server.
+        """
+
+    def prepare_to_restore(self) -> None:
+        """Raises `ConfigError` if restoring a snapshot into the table would lose steps."""
+        if self.inserted:
+            raise ConfigError(f'table "{self.name}" is not empty: give it another folder')
+
+    @abstractmethod
+    def restore(self, head: Frame, final: bool) -> Loader:
+        """Starts to fill this empty table, and returns what takes its other frames.
+
+        The head's notes also have "settings", which are those that the table was saved with.
+        """
+
+    def would_spoil_snapshot(self, chunk: Chunk, now: float) -> bool:
+        """Says whether the chunk must wait, lest it overwrite steps that `save` has yet to copy."""
+        return False
+
+    def begin_epoch(self, epoch: int) -> None:
+        """Learns a number that differs each time a server starts, to keep keys from repeating."""
+        return
+
+    # For subclasses
+
+    def _backing(self, spec: Spec, ratio_of: Callable[[KeyPath], float]) -> Backing:
+        """Makes the memory for a spec. A table whose device is "auto" may move to the host."""
+        self._check_compress(spec)
+        settings = self.settings
+        if settings.device == "auto":
+            self.device = memory.device_that_fits(self.name, self.device, self._full_bytes(spec))
+        backing = backing_for(self.device, lambda: choose(spec, settings.compress, ratio_of))
+        self._growth = None
+        if isinstance(backing, HostBacking) and backing.packed:
+            self._growth = Growth(self.name, settings.capacity, dense_fields(spec), backing)
+        return backing
+
+    def _full_bytes(self, spec: Spec) -> int:
+        """Returns what the full table would take with no compression."""
+        return self.settings.capacity * sum(each.nbytes for each in dense_fields(spec).values())
+
+    def _check_compress(self, spec: Spec) -> None:
+        if self.settings.compress != "auto":
+            spec.select(self.settings.compress, self.name)

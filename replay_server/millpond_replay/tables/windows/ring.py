@@ -1,0 +1,256 @@
+"""Steps in order of arrival, each linked to the next step of its lane.
+
+A step's number counts all the steps that the table stored before it.
+"""
+
+from collections.abc import Hashable, Mapping, Sequence
+
+import numpy as np
+
+from millpond_core.data.arrays import Array
+from millpond_core.data.batch import Column
+from millpond_core.data.chunk import Chunk
+from millpond_core.data.spec import Field, Spec
+from millpond_core.data.tree import KeyPath
+from millpond_replay.tables.frames import Frame, grouped, require
+from millpond_replay.tables.rows.base import PADDING, Backing
+from millpond_replay.tables.rows.next_field import NextField, dense_fields
+from millpond_replay.tables.windows.lanes import Added, Lanes
+from millpond_replay.tables.windows.links import FIRST, STARTS_A_WINDOW, Links
+from millpond_replay.tables.windows.settings import WindowSettings
+from millpond_replay.tables.windows.states import States
+from millpond_replay.tables.windows.tails import Tails
+
+_INTEGER = Field("int64")
+
+
+class Ring:
+    """Step number n is in slot n % capacity + 1.
+
+    A window's first step is its oldest, so a window is whole for as long as that step is here.
+
+    Attributes:
+        head: The number of the next step to come.
+        oldest: The number of the oldest step that is still here.
+        writers: The lanes of each writer that has not been ended.
+        states: The recurrent state, if the table keeps any.
+    """
+
+    def __init__(self, spec: Spec, settings: WindowSettings, backing: Backing) -> None:
+        capacity = settings.capacity
+        self.head = 0
+        self.oldest = 0
+        self.writers: dict[Hashable, Lanes] = {}
+        self.links = Links(capacity, keeps_preceding=settings.history > 0)
+        keeps_state = settings.stride == "chunk" and spec.state
+        self.states = States(spec.state, backing, capacity + 1) if keeps_state else None
+        self._settings = settings
+        self._capacity = capacity
+        self._rows = backing.rows(dense_fields(spec), capacity + 1)
+        self._next_fields = {
+            path: NextField(path, spec, backing, capacity, capacity + 1) for path in spec.pairs
+        }
+        self._tails: dict[Hashable, dict[KeyPath, Tails]] = {}
+        self._censored = np.zeros(capacity + 1, bool) if "censored" in spec else None
+        # Each is a version plus one, so that none is zero, and unwritten zeros take no memory.
+        self._versions = np.zeros(capacity + 1, np.uint64)
+        self._has_versions = False
+
+    @staticmethod
+    def index_bytes(spec: Spec, settings: WindowSettings) -> int:
+        """Returns what a step takes besides its row."""
+        always = 4 + 1 + 8  # These are its link, its flags and its version.
+        with_4_bytes = len(spec.pairs) + (settings.history > 0) + (settings.stride == "chunk")
+        return always + 4 * with_4_bytes + ("censored" in spec)
+
+    @property
+    def peak_next_rows(self) -> int:
+        """The most values that any next_X has had to store at once."""
+        return max((field.peak_rows for field in self._next_fields.values()), default=0)
+
+    def slots(self, numbers: Array) -> Array:
+        return np.asarray(numbers % self._capacity + 1)
+
+    def numbers(self, slots: Array) -> Array:
+        return np.asarray(self.oldest + (slots - 1 - self.oldest) % self._capacity)
+
+    def held_slots(self) -> Array:
+        """Returns the slot of every step, oldest first."""
+        return self.slots(np.arange(self.oldest, self.head))
+
+    # Writing
+
+    def append(self, writer: Hashable, chunk: Chunk) -> Added:
+        if writer not in self.writers:
+            self.writers[writer] = Lanes(chunk.lanes, self._settings)
+        oldest_after = max(self.oldest, self.head + chunk.steps - self._capacity)
+        added = self.writers[writer].add(chunk, self.head, oldest_after, self.links)
+        slots = added.slots
+        self._put(slots, {path: chunk.rows(path) for path in self._rows.fields})
+        self._put_versions(slots, -1 if chunk.version is None else chunk.version)
+        if self._next_fields:
+            self._put_next_fields(writer, chunk, slots)
+        if self.states:
+            self.states.put_chunk(slots, chunk, self.links.has(FIRST, slots))
+        self.head += chunk.steps
+        self.oldest = oldest_after
+        return added
+
+    def end_writer(self, writer: Hashable) -> Array:
+        """Returns the slots where windows start that are now ready, though they are short."""
+        self._tails.pop(writer, None)
+        numbers = self.writers.pop(writer).waiting()
+        slots = self.slots(numbers[numbers >= self.oldest])
+        is_padded = self._settings.episode_ends == "pad"
+        return np.asarray(slots[self.links.has(STARTS_A_WINDOW, slots) & is_padded])
+
+    def overwrite(self, starts: Array, columns: Mapping[KeyPath, Array]) -> None:
+        """Gives new [N, window, ...] values to the windows at these slots. The last one counts."""
+        slots = self.links.forwards(starts, self._settings.window).ravel()
+        slots, from_the_end = np.unique(slots[::-1], return_index=True)
+        places = (len(starts) * self._settings.window - 1 - from_the_end)[slots != PADDING]
+        slots = slots[slots != PADDING]
+        steps = {path: each[divmod(places, each.shape[1])] for path, each in columns.items()}
+        for path, field in self._next_fields.items():
+            if path in steps:
+                # A tail remembers the old value, and would free the new one as a mere copy.
+                self._tails.clear()
+                field.free(slots)
+                field.put_own(slots, steps.pop(path))
+            if field.base in steps:
+                self._detach_next_values(field, slots)
+        self._rows.put(slots, steps)
+
+    def clear(self) -> None:
+        """Forgets every step. The lanes stay open, and their episodes go on."""
+        slots = self.held_slots()
+        for field in self._next_fields.values():
+            field.free(slots)
+        if self.states:
+            self.states.free(slots)
+        self.oldest = self.head
+
+    # Reading
+
+    def window_slots(self, starts: Array, history: int) -> Array:
+        """Returns the slots of the windows that start at these, as [N, history + window]."""
+        slots = self.links.forwards(starts, self._settings.window)
+        return np.hstack([self._before(starts, history), slots]) if history else slots
+
+    def fields(self, slots: Array, paths: Sequence[KeyPath]) -> dict[KeyPath, Column]:
+        """Returns fields as [*slots.shape, ...]."""
+        columns = self._rows.get(slots, [path for path in paths if path in self._rows.fields])
+        for path in self._next_fields.keys() & paths:
+            columns[path] = self._next_values(path, slots)
+        return {path: columns[path] for path in paths}
+
+    def step_info(self, slots: Array) -> dict[str, Array]:
+        """Returns the entries of `part.STEP_INFO`, each in the shape of `slots`."""
+        mask = slots != PADDING
+        if self._censored is not None:
+            mask &= ~self._censored[slots]
+        return {
+            "mask": mask,
+            "version": self._versions_at(slots),
+            "first": self.links.has(FIRST, slots),
+        }
+
+    # Snapshots
+
+    def export(self, numbers: Array, head: int) -> dict[KeyPath, Column]:
+        """Returns steps as they were when the ring had this `head`, for `load`.
+
+        The column "next" is how many steps later each one's lane goes on, or 0 if it does not.
+        """
+        slots = self.slots(numbers)
+        following = self.links.following[slots].astype(np.int64)
+        following_numbers = self.numbers(following)
+        linked = (following != PADDING) & (following_numbers < head)
+        columns = grouped("fields", self._rows.get(slots, self._rows.fields))
+        columns["next",] = np.where(linked, following_numbers - numbers, 0)
+        columns["flags",] = self.links.flags[slots]
+        columns["version",] = self._versions_at(slots)
+        for path, field in self._next_fields.items():
+            own = np.flatnonzero(field.has_own(slots) | ~linked)
+            columns["own", *path] = own
+            columns["values", *path] = self._next_values(path, slots[own])
+        if self.states:
+            columns["has_state",] = places = np.flatnonzero(self.states.has(slots))
+            columns |= grouped("state", self.states.get(slots[places]))
+        return columns
+
+    def load(self, numbers: Array, frame: Frame) -> None:
+        """Puts back steps that `export` gave, except for those before `oldest`."""
+        count = len(numbers)
+        kept = numbers >= self.oldest
+        all_slots = self.slots(numbers)
+        slots = all_slots[kept]
+        fields = frame.columns("fields", self._rows.fields, count)
+        self._put(slots, {path: each[kept] for path, each in fields.items()})
+        ahead = frame.column(("next",), _INTEGER, count)
+        require(((ahead >= 0) & (ahead < self.head - numbers)).all(), "a step leads nowhere")
+        following = np.where(ahead > 0, self.slots(numbers + ahead), PADDING)
+        self.links.following[slots] = following[kept]
+        if ("flags",) in frame.arrays:
+            self.links.flags[slots] = frame.column(("flags",), Field("uint8"), count)[kept]
+            self._put_versions(slots, frame.column(("version",), _INTEGER, count)[kept])
+        for path, field in self._next_fields.items():
+            own = frame.column(("own", *path), _INTEGER)
+            values = frame.column(("values", *path), field.field, len(own))
+            field.put_own(all_slots[own[kept[own]]], values[kept[own]])
+        if self.states:
+            places = frame.column(("has_state",), _INTEGER)
+            state = frame.columns("state", self.states.fields, len(places))
+            state = {path: each[kept[places]] for path, each in state.items()}
+            self.states.put(all_slots[places[kept[places]]], state)
+
+    def finish_loading(self, had_flags: bool) -> None:
+        """Works out what the frames did not have. Those of format 1 had no flags."""
+        held = self.held_slots()
+        if not had_flags:
+            self.links.flags[held] = STARTS_A_WINDOW + FIRST
+            self.links.flags[self.links.following[held]] &= STARTS_A_WINDOW
+        if self._settings.history:
+            self.links.link_backwards(held)
+
+    # Helpers
+
+    def _put(self, slots: Array, columns: dict[KeyPath, Array]) -> None:
+        self._rows.put(slots, columns)
+        if self._censored is not None:
+            self._censored[slots] = columns["censored",]
+
+    def _put_versions(self, slots: Array, versions: Array | int) -> None:
+        self._has_versions = self._has_versions or bool(np.any(versions >= 0))
+        if self._has_versions:
+            self._versions[slots] = versions + 1
+
+    def _versions_at(self, slots: Array) -> Array:
+        if not self._has_versions:
+            return np.full(slots.shape, -1)
+        return np.asarray(self._versions[slots].view(np.int64) - 1)
+
+    def _put_next_fields(self, writer: Hashable, chunk: Chunk, slots: Array) -> None:
+        if writer not in self._tails:
+            fields = self._next_fields.values()
+            self._tails[writer] = {each.path: Tails(chunk.columns[each.base]) for each in fields}
+        for path, field in self._next_fields.items():
+            tails = self._tails[writer][path]
+            copies = tails.continued_by(chunk, field.base)
+            field.free(self.slots(copies[copies >= self.oldest]))
+            field.free(slots)  # These held the steps that the chunk overwrites.
+            tails.note(chunk, field.put(slots, chunk), self.head)
+
+    def _next_values(self, path: KeyPath, slots: Array) -> Column:
+        return self._next_fields[path].get(slots, self.links.following[slots], self._rows)
+
+    def _before(self, slots: Array, count: int) -> Array:
+        if not len(self.links.preceding):
+            self.links.link_backwards(self.held_slots())
+        return self.links.backwards(slots, count, oldest_slot=self.oldest % self._capacity + 1)
+
+    def _detach_next_values(self, field: NextField, slots: Array) -> None:
+        """Gives the steps before these a next_X of their own, since the X of these changes."""
+        earlier = self._before(slots, 1)[:, 0]
+        earlier = earlier[(earlier != PADDING) & ~field.has_own(earlier)]
+        field.put_own(earlier, self._next_values(field.path, earlier))

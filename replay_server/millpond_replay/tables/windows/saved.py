@@ -1,0 +1,244 @@
+"""A window table in a snapshot: its steps by number, whatever their slots and device."""
+
+from collections.abc import Generator, Iterator
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pydantic
+
+from millpond_core.data.arrays import Array
+from millpond_core.data.spec import Field
+from millpond_core.data.tree import KeyPath
+from millpond_core.errors import MillpondError
+from millpond_core.tensors.convert import on_host
+from millpond_replay.tables.frames import Count, Frame, grouped, require, rows_per_frame, saved_id
+from millpond_replay.tables.windows.archive import Archive
+from millpond_replay.tables.windows.contents import Contents
+from millpond_replay.tables.windows.index import NOT_READY
+from millpond_replay.tables.windows.lanes import Lanes
+from millpond_replay.tables.windows.part import STEP_INFO, Part
+
+if TYPE_CHECKING:
+    from millpond_replay.tables.windows.store import WindowStore
+
+PATIENCE_SECONDS = 5.0
+"""A snapshot that has held writers back for this long without copying a step is given up."""
+
+_INTEGER = Field("int64")
+_FLOAT = Field("float32")
+
+
+class CopyCursor:
+    """A snapshot has yet to copy the steps from `number` up to, and not including, `end`."""
+
+    def __init__(self, number: int, end: int) -> None:
+        self.number = number
+        self.end = end
+        self.reason_to_give_up = ""
+        self._blocking_since: float | None = None
+
+    def move_to(self, number: int) -> None:
+        self.number = number
+        self._blocking_since = None
+
+    def holds_back(self, oldest_after: int, now: float) -> bool:
+        """Says whether a chunk must wait, if it would leave this step as the ring's oldest."""
+        if oldest_after <= self.number or self.number == self.end:
+            return False
+        if self._blocking_since is None:
+            self._blocking_since = now
+        if now > self._blocking_since + PATIENCE_SECONDS:
+            self.reason_to_give_up = "the disk held writers back for too long"
+        return not self.reason_to_give_up
+
+
+class _Head(pydantic.BaseModel):
+    inserted: Count
+    ready_so_far: Count
+    served: dict[str, Count]
+    updates: Count
+    stale_updates: Count
+    epochs: list[tuple[Count, Count]]
+    generator: dict[str, Any]
+    highest: float = pydantic.Field(1.0, gt=0, le=float(np.finfo(np.float32).max))
+    marked: dict[str, Count] = pydantic.Field(default_factory=dict)
+    unscored: Count = 0
+    writers: list[str] = pydantic.Field(default_factory=list)
+    # Format 1 has none of the following.
+    oldest: Count | None = None
+    field_updates: Count = 0
+    stale_field_updates: Count = 0
+    written_off: pydantic.FiniteFloat = 0.0
+    dataset: dict[str, str] = pydantic.Field(default_factory=dict)
+
+
+def save(store: "WindowStore") -> Generator[Frame, None, None]:
+    """Yields the steps that the table has at the first frame, while it goes on being used.
+
+    Writers wait rather than overwrite a step that has not been copied. Priorities are as they are
+    when copied, and an archived window that has gone by then is left out.
+    """
+    head = _Head(
+        inserted=store.inserted,
+        ready_so_far=store.limiter.added,
+        served=store.served,
+        updates=store.updates,
+        stale_updates=store.stale_updates,
+        epochs=store.keys.since(store.oldest),
+        oldest=store.oldest,
+        field_updates=store.field_updates,
+        stale_field_updates=store.stale_field_updates,
+        written_off=store.limiter.written_off,
+        dataset=store.dataset_spaces,
+        generator=dict(store.generator.bit_generator.state),
+    )
+    contents = store.contents
+    if contents is None:
+        yield Frame("windows", head.model_dump(), {})
+        return
+    head.highest = contents.index.highest
+    head.unscored = contents.unscored
+    head.marked = dict(contents.marked)
+    arrays: dict[KeyPath, Array] = {}
+    unfinished = [np.empty(0, np.int64)]
+    for number, (writer, lanes) in enumerate(contents.ring.writers.items()):
+        head.writers.append(saved_id(writer, number))
+        arrays[str(number), "recent"] = lanes.recent.copy()
+        arrays[str(number), "episode"] = lanes.episode.copy()
+        arrays[str(number), "linked"] = lanes.linked.copy()
+        unfinished.append(lanes.waiting())
+    archived = {mark: archive.added for mark, archive in contents.archives.items()}
+    cursor = CopyCursor(contents.ring.oldest, end=head.inserted)
+    store.copy_cursor = cursor
+    try:
+        yield Frame("windows", head.model_dump(), arrays)
+        yield from _step_frames(contents, cursor, np.concatenate(unfinished))
+    finally:
+        store.copy_cursor = None
+    for mark, archive in contents.archives.items():
+        yield from _archive_frames(mark, archive, end=archived[mark])
+
+
+def _step_frames(contents: Contents, cursor: CopyCursor, unfinished: Array) -> Iterator[Frame]:
+    """`unfinished` has the first steps of the windows that were not ready at the head."""
+    ring, index = contents.ring, contents.index
+    size = rows_per_frame(contents.spec.fields)
+    while cursor.number < cursor.end:
+        if cursor.reason_to_give_up:
+            raise MillpondError(cursor.reason_to_give_up)
+        numbers = np.arange(cursor.number, min(cursor.number + size, cursor.end))
+        slots = ring.slots(numbers)
+        arrays = on_host(ring.export(numbers, cursor.end))
+        priorities = index.priorities[slots]
+        priorities[np.isin(numbers, unfinished)] = NOT_READY
+        arrays["priority",] = priorities
+        if index.ranked:
+            arrays["rank",] = index.ranks[slots]
+        if index.given is not None:
+            arrays["given_priority",] = index.given[slots]
+        cursor.move_to(cursor.number + len(numbers))
+        yield Frame("steps", {}, arrays)
+
+
+def _archive_frames(mark: str, archive: Archive, end: int) -> Iterator[Frame]:
+    size = rows_per_frame(archive.fields)
+    first = archive.oldest
+    while first < end:
+        numbers = np.arange(first, min(first + size, end))
+        windows = archive.get(numbers, [*archive.fields])
+        columns = grouped("fields", windows.columns) | grouped("state", windows.state)
+        columns |= {(name,): windows.info[name] for name in (*STEP_INFO, "key")}
+        yield Frame("archive", {"mark": mark}, on_host(columns))
+        # The archive may have overwritten more windows while that frame was being written.
+        first = max(first + size, archive.oldest)
+
+
+class WindowLoader:
+    """Fills a table whose capacity may have changed. If it has shrunk, the newest steps stay."""
+
+    def __init__(self, store: "WindowStore", frame: Frame) -> None:
+        head = _Head.model_validate(frame.notes)
+        if head.served.keys() != store.served.keys():
+            raise ValueError(f"it had the sources {[*head.served]}, and now has {[*store.served]}")
+        store.inserted = head.inserted
+        store.served = head.served
+        store.updates = head.updates
+        store.stale_updates = head.stale_updates
+        store.field_updates = head.field_updates
+        store.stale_field_updates = head.stale_field_updates
+        store.dataset_spaces = head.dataset
+        store.limiter.added = head.ready_so_far
+        store.limiter.written_off = head.written_off
+        store.limiter.drawn = sum(head.served.values())
+        for first, epoch in head.epochs:
+            store.keys.begin(epoch, first)
+        store.generator.bit_generator.state = head.generator
+        self._store = store
+        self._window = store.settings.window
+        self._is_format_1 = head.oldest is None
+        self._next_number = head.oldest or 0
+        if self._is_format_1:
+            self._next_number = max(head.inserted - frame.notes["settings"]["capacity"], 0)
+        if contents := store.contents:
+            contents.ring.head = head.inserted
+            contents.ring.oldest = max(self._next_number, head.inserted - store.settings.capacity)
+            contents.index.raise_highest(head.highest)
+            contents.marked |= head.marked
+            contents.unscored = head.unscored
+            for number, writer in enumerate(head.writers):
+                contents.ring.writers[writer] = self._lanes(frame, number)
+
+    def load(self, frame: Frame) -> None:
+        contents = self._store.contents
+        assert contents
+        if frame.kind == "archive":
+            self._load_archive(contents.archives[frame.notes["mark"]], frame)
+        else:
+            self._load_steps(contents, frame)
+        contents.backing.flush()
+
+    def finish(self) -> None:
+        require(self._next_number == self._store.inserted, "steps are missing")
+        if contents := self._store.contents:
+            contents.ring.finish_loading(had_flags=not self._is_format_1)
+
+    def _lanes(self, frame: Frame, number: int) -> Lanes:
+        episode = frame.column((str(number), "episode"), _INTEGER)
+        recent = frame.column((str(number), "recent"), Field("int64", [self._window]), len(episode))
+        linked = episode
+        if not self._is_format_1:
+            linked = frame.column((str(number), "linked"), _INTEGER, len(episode))
+        known = min(episode.min(), linked.min()) >= 0 and recent.max() <= self._store.inserted
+        require(known, "a lane has no such step")
+        lanes = Lanes(len(episode), self._store.settings)
+        lanes.recent[:] = recent
+        lanes.episode[:] = episode
+        lanes.linked[:] = linked
+        return lanes
+
+    def _load_archive(self, archive: Archive, frame: Frame) -> None:
+        keys = frame.column(("key",), _INTEGER)
+        count, length = len(keys), self._store.settings.length
+        require(count <= archive.capacity, "an archive has too many windows")
+        info = {"version": np.full((count, length), -1), "first": np.zeros((count, length), bool)}
+        for name in ["mask"] if self._is_format_1 else STEP_INFO:
+            info[name] = frame.column((name,), Field(STEP_INFO[name], [length]), count)
+        columns = frame.columns("fields", archive.fields, count)
+        state = frame.columns("state", archive.state_fields, count)
+        archive.add(Part({**columns}, {**state}, info | {"key": keys}))
+
+    def _load_steps(self, contents: Contents, frame: Frame) -> None:
+        priorities = frame.column(("priority",), _FLOAT)
+        ranks = frame.column(("rank",), _FLOAT, len(priorities)) if contents.index.ranked else None
+        numbers = np.arange(self._next_number, self._next_number + len(priorities))
+        self._next_number += len(numbers)
+        sound = self._next_number <= self._store.inserted and np.isfinite(priorities).all()
+        require(sound, "steps are wrong")
+        contents.ring.load(numbers, frame)
+        kept = numbers >= contents.ring.oldest
+        slots = contents.ring.slots(numbers[kept])
+        contents.index.load(slots, priorities[kept], None if ranks is None else ranks[kept])
+        if ("given_priority",) in frame.arrays:
+            given = frame.column(("given_priority",), _FLOAT, len(numbers))
+            require(np.isfinite(given).all(), "a priority is not finite")
+            contents.index.note_given(slots, given[kept])

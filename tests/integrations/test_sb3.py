@@ -1,0 +1,135 @@
+"""Our buffer under Stable-Baselines3, against its own."""
+
+import numpy as np
+import pytest
+import torch
+from gymnasium import spaces
+from stable_baselines3 import DQN, SAC
+from stable_baselines3.common import buffers
+from stable_baselines3.common.callbacks import EvalCallback
+from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.evaluation import evaluate_policy
+
+from millpond import ConfigError, WindowTable
+from millpond.integrations.sb3 import ReplayBuffer
+from millpond_core.data.tree import flatten
+
+BOX = spaces.Box(-1e6, 1e6, (2,))
+DICT = spaces.Dict(x=BOX, kind=spaces.Discrete(1000))
+
+
+@pytest.fixture(params=["local", "remote"])
+def where(request, serve):
+    """Gives the buffer's keywords."""
+
+    def keywords(window=1):
+        if request.param == "local":
+            return {}
+        client = serve(WindowTable("windows", 100_000, window=window, device="cpu"))
+        return {"server": client.server.address}
+
+    return keywords
+
+
+def rows_of(samples):
+    leaves = flatten({k: v for k, v in samples._asdict().items() if v is not None})
+    kinds = {path: (each.dtype, each.shape[1:]) for path, each in leaves.items()}
+    table = torch.cat([leaves[path].flatten(1).double() for path in sorted(leaves)], dim=1)
+    return kinds, set(map(tuple, table.round(decimals=3).tolist()))
+
+
+@pytest.mark.parametrize(
+    ("theirs", "space", "options"),
+    [
+        (buffers.ReplayBuffer, BOX, {}),
+        (buffers.DictReplayBuffer, DICT, {}),
+        (buffers.NStepReplayBuffer, BOX, {"n_steps": 3, "gamma": 0.5}),
+    ],
+)
+def test_its_transitions_are_those_of_stable_baselines_own(theirs, space, options, where):
+    arguments = 100, space, spaces.Discrete(3), "cpu", 2
+    ours = ReplayBuffer(*arguments, **options, **where(options.get("n_steps", 1)))
+    peer = theirs(*arguments, **options)
+
+    def obs(t):
+        x = np.float32([[t, 0], [t, 1]])
+        return {"x": x, "kind": np.array([t, t])} if space is DICT else x
+
+    for t in range(12):
+        done = np.array([t % 4 == 3, t % 6 == 5])
+        infos = [{"TimeLimit.truncated": done[0] and t == 7}, {}]
+        for each in (ours, peer):
+            each.add(obs(t), obs(t + 1), np.array([t % 3, 1]), np.float32([t, -t]), done, infos)
+    assert ours.size() == peer.size()
+    assert rows_of(ours.sample(2000)) == rows_of(peer.sample(2000))
+    ours.close()
+
+
+def test_a_saved_buffer_is_loaded_with_its_steps_even_if_the_server_has_lost_them(where, tmp_path):
+    options = {"replay_buffer_class": ReplayBuffer, "replay_buffer_kwargs": where()}
+    model = DQN("MlpPolicy", "CartPole-v1", **options).learn(200)
+    before = rows_of(model.replay_buffer.sample(5000))
+    model.save_replay_buffer(tmp_path / "buffer")
+    model.save(tmp_path / "model")
+    model.replay_buffer.reset()
+    model.replay_buffer.close()
+    again = DQN.load(tmp_path / "model", model.env)
+    again.replay_buffer.close()
+    again.load_replay_buffer(tmp_path / "buffer")
+    assert (again.replay_buffer.size(), rows_of(again.replay_buffer.sample(5000))) == (200, before)
+    assert again.learn(100, reset_num_timesteps=False).replay_buffer.size() == 300
+    again.replay_buffer.close()
+
+
+def test_a_table_has_actions_in_the_environments_units(serve):
+    client = serve(WindowTable("windows", 100, device="cpu"))
+    ours = ReplayBuffer(100, BOX, spaces.Box(0, 10, (1,)), "cpu", server=client)
+    ours.add(np.zeros((1, 2)), np.zeros((1, 2)), np.float32([[0.5]]), np.ones(1), [True], [{}])
+    assert ours.sample(1).actions.tolist() == [[0.5]]
+    assert next(client.episodes("windows"))["action"].tolist() == [[7.5]]
+
+
+def test_a_servers_table_that_it_would_misread_is_refused(serve):
+    address = serve(WindowTable("windows", 100, window=3)).server.address
+    with pytest.raises(ConfigError, match="window = 1, not 3"):
+        ReplayBuffer(100, BOX, BOX, server=address)
+
+
+@pytest.mark.timeout(600)
+def test_dqn_learns(where):
+    model = DQN(
+        "MlpPolicy",
+        "CartPole-v1",
+        replay_buffer_class=ReplayBuffer,
+        replay_buffer_kwargs={"n_steps": 3, "gamma": 0.99} | where(3),
+        learning_rate=lambda left: 2e-3 * left,
+        batch_size=128,
+        target_update_interval=100,
+        exploration_fraction=0.3,
+        seed=1,
+    )
+    # DQN's return on CartPole swings from one thousand steps to the next, whatever its buffer.
+    evaluations = EvalCallback(make_vec_env("CartPole-v1", 10), n_eval_episodes=10, eval_freq=2000)
+    model.learn(20_000, evaluations).replay_buffer.close()
+    print(f"DQN: {evaluations.best_mean_reward:.0f}")
+    assert evaluations.best_mean_reward > 200  # Random play gets 22.
+
+
+@pytest.mark.timeout(600)
+def test_sac_learns(where):
+    model = SAC(
+        "MlpPolicy",
+        "Pendulum-v1",
+        replay_buffer_class=ReplayBuffer,
+        replay_buffer_kwargs=where(),
+        learning_rate=3e-3,
+        batch_size=128,
+        gamma=0.98,
+        tau=0.02,
+        policy_kwargs={"net_arch": [64, 64]},
+        seed=1,
+    ).learn(6000)
+    model.replay_buffer.close()
+    mean_return = evaluate_policy(model, model.env, 10)[0]
+    print(f"SAC: {mean_return:.0f}")
+    assert mean_return > -400  # Random play gets -1,200.

@@ -1,0 +1,108 @@
+"""What the learner does around an algorithm's update."""
+
+from contextlib import closing
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from gymnasium import spaces
+
+from millpond import Algorithm, PathTable, Policy, PolicySettings, WindowTable
+from millpond.config import sources
+from millpond.config.config import Config
+from millpond_core.policies.spaces import Spaces
+from millpond_learner.algorithms.factory import make_algorithm
+from millpond_learner.guard import Guard
+from millpond_learner.optimizer import Optimizer
+from millpond_learner.updates import StepCounter, Updater
+from support import chunk, lane
+
+BOX = spaces.Box(-1, 1, (3,))
+
+
+def test_padding_is_neither_counted_nor_shown_to_the_normalisers(serve):
+    seen = []
+
+    class Watching(Policy):
+        def observe(self, batch):
+            seen.append(batch)
+
+    class TakingOne(Algorithm):
+        def update(self, batches, progress):
+            assert next(batches)["id"].shape == (8, 1)
+            return {}
+
+    client = serve()
+    with client.writer("paths") as writer:
+        writer.write(chunk(3, start=1, truncated=lane(0, 1, 0), censored=lane(0, 1, 0)))
+    job = Config.parse(sources.read("cartpole")).job("main", Path())
+    policy = Watching(BOX, BOX, PolicySettings())
+    policy.layer = torch.nn.Linear(1, 1)
+    algorithm = TakingOne(policy, job.learner)
+    sampler = client.sample("paths", 8, length=8)
+    with closing(Updater(client, job, algorithm, Guard(algorithm), sampler, {})) as updater:
+        assert updater.update().env_steps == 3
+    assert seen[0]["id"].equal(torch.tensor([1, 2, 3]))
+
+
+def test_the_rate_of_steps_is_measured_from_the_first_batch_to_the_last():
+    counter = StepCounter(steps=1000)
+    counter.add(100, now=50.0)
+    assert counter.steps_per_second is None
+    counter.add(100, now=51.0)
+    counter.add(200, now=52.0)
+    assert (counter.steps, counter.steps_per_second) == (1400, 150)
+
+
+@pytest.mark.parametrize("passes", [True, False])
+@pytest.mark.parametrize(
+    ("preset", "overrides"),
+    [
+        ("cartpole", {}),
+        ("cartpole", {"policy.core": "gru"}),
+        ("cartpole-impala", {}),
+        ("cartpole-reinforce", {}),
+        ("cartpole-dqn", {}),
+        ("pendulum-sac", {}),
+    ],
+    ids=str,
+)
+def test_no_weight_moves_except_by_the_gradients_that_pass_apply(
+    preset, overrides, passes, monkeypatch
+):
+    apply = Optimizer.apply
+
+    def filtered(optimizer, loss, used, weight):
+        for index in used:
+            optimizer._gradients[index] *= passes
+        apply(optimizer, loss, used, weight)
+
+    monkeypatch.setattr(Optimizer, "apply", filtered)
+    config = Config.parse(sources.read(preset, overrides | {"learners.main.batch_size": 64}))
+    job = config.job("main", Path())
+    actions = BOX if preset == "pendulum-sac" else spaces.Discrete(2)
+    algorithm = make_algorithm(job, Spaces(BOX, actions), torch.device("cpu"), example=None)
+    policy = algorithm.policy
+
+    table = (PathTable if job.serves_once else WindowTable)("table", capacity=1000, device="cpu")
+    obs = torch.randn(32 * 4, 3)
+    with torch.no_grad():
+        action, fields, _ = policy.act(obs, policy.initial_state(len(obs)))
+    columns = {"obs": obs, "next_obs": obs, "action": action, "reward": obs[:, 0], **fields}
+    columns = {name: each.unflatten(0, (32, 4)).numpy() for name, each in columns.items()}
+    if "value" in columns:
+        columns["next_value"] = columns["value"]
+    columns["terminated"] = np.ones((32, 4), bool)
+    columns["truncated"] = np.zeros((32, 4), bool)
+    table.write(columns, **({"state": policy.initial_state(4)} if overrides else {}))
+
+    class Batches:
+        update_priorities = staticmethod(lambda keys, priorities: None)
+
+        def __next__(self):
+            return table.sample(**algorithm.sample_options())
+
+    before = [each.clone() for each in policy.parameters()]
+    algorithm.update(Batches(), 0)
+    assert all(map(torch.equal, before, policy.parameters())) != passes
