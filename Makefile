@@ -88,6 +88,7 @@ learning: .venv/.dev examples/gallery/gallery.so
 
 # The peers need Python 3.11 and 7 GB, and Reverb needs iproute2.
 bench: .venv/.dev .venv-reverb/.peer .venv-torchrl/.peer benchmarks/n_body.so
+bench: .venv-released/$(RELEASED)/.installed
 	$(BIN)/python benchmarks/speed/compare.py --device $(DEVICE) $(if $(CHART),--chart $(CHART))
 	$(BIN)/python benchmarks/speed/scaling.py --device $(DEVICE)
 	$(BIN)/python benchmarks/runners.py

@@ -111,7 +111,11 @@ def scrape(address):
 
 
 def start_command(*arguments, variables=None, prefix=(), **options):
-    clean = {key: value for key, value in os.environ.items() if not key.startswith("MILLPOND_")}
+    clean = {
+        name: value
+        for name, value in os.environ.items()
+        if not name.startswith("MILLPOND_") or name == "MILLPOND_SHARED_MEMORY"
+    }
     return subprocess.Popen(
         [*prefix, sys.executable, "-m", "millpond", *map(str, arguments)],
         env=clean | (variables or {}),

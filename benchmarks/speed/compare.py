@@ -7,8 +7,10 @@ whose median is best.
 import argparse
 import os
 import statistics
+import sys
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -21,7 +23,14 @@ ROOT = Path(__file__).parents[2]
 ALONE = ["unshare", "--net", "--map-root-user", "sh", "-c", 'ip link set lo up && exec "$@"', "-"]
 REVERB = [*ALONE, str(ROOT / ".venv-reverb/bin/python")]
 TORCHRL = [str(ROOT / ".venv-torchrl/bin/python")]
+RELEASE = "6617f6c"
+RELEASED = ["env", f"PYTHONPATH={ROOT / '.venv-released' / RELEASE}", sys.executable]
+SB3 = "Stable-Baselines3"
 SOLVING = "time to 475"
+OVER_GRPC = " over gRPC"
+
+Round = tuple[work.Figures, work.Figures]
+"""Millpond's figures, and the peer's."""
 
 
 class Row(NamedTuple):
@@ -31,49 +40,63 @@ class Row(NamedTuple):
 
 
 ROWS = {
-    "vector insert": Row("Reverb", "steps/s", 20),
-    "vector sample": Row("Reverb", "windows/s", 6),
-    "path insert": Row("bare gRPC", "steps/s", 0.6),
-    "frames insert": Row("Reverb", "steps/s", 1),
-    "frames sample": Row("Reverb", "windows/s", 1),
+    "vector insert": Row("Reverb", "steps/s", 35),
+    "vector sample": Row("Reverb", "windows/s", 12),
+    "vector insert over gRPC": Row("Reverb", "steps/s", 20),
+    "vector sample over gRPC": Row("Reverb", "windows/s", 7),
+    "path insert": Row("bare gRPC", "steps/s", 1),
+    "path insert over gRPC": Row("bare gRPC", "steps/s", 0.6),
+    "frames insert": Row("Reverb", "steps/s", 2),
+    "frames sample": Row("Reverb", "windows/s", 2),
     "in-process draw": Row("TorchRL", "windows/s", 50),
-    "training": Row("Stable-Baselines3", "steps/s", 2),
-    SOLVING: Row("Stable-Baselines3", "s", 1),
+    "add and sample": Row(SB3, "rounds/s", 1),
+    "DQN loop": Row(SB3, "steps/s", 0.9),
+    "cartpole": Row(SB3, "steps/s", 3.2),
+    "own policy": Row(SB3, "steps/s", 2.2),
+    "cartpole-dqn": Row(SB3, "steps/s", 2),
+    "pendulum-sac": Row(SB3, "steps/s", 2),
+    "wide cartpole": Row(f"release {RELEASE}", "steps/s", 1.5),
+    SOLVING: Row(SB3, "s", 1),
 }
+THREAD_COUNTS = [count for count in (1, 2, 4, 8) if count <= (os.cpu_count() or 1)]
 
 
-def on_each_thread_count(*arguments: object) -> dict[str, tuple[work.Figures, float]]:
-    """Stable-Baselines3's figures, and the seconds of its whole process."""
-    runs = {}
-    for threads in (count for count in (1, 2, 4, 8) if count <= (os.cpu_count() or 1)):
+def training(name: str, seed: int) -> Round:
+    ours = work.call("with_millpond", "train", name, seed)
+    if ROWS[name].peer != SB3:
+        return ours, work.call("with_millpond", "train", name, seed, python=RELEASED)
+    theirs: dict[str, float] = {}
+    for threads in THREAD_COUNTS:
+        theirs |= work.call("with_sb3", "train", name, seed, threads)[name]
+    return ours, {name: theirs}
+
+
+def solving(seed: int) -> Round:
+    """Times whole processes."""
+
+    def seconds(script: str, *arguments: object) -> float:
         started = time.monotonic()
-        figures = work.call("with_sb3", "train", arguments[0], threads, *arguments[1:])
-        runs[f"{threads} threads"] = figures, time.monotonic() - started
-    return runs
+        work.call(script, "train", "cartpole", seed, *arguments, 475)
+        return time.monotonic() - started
+
+    ours = {"": seconds("with_millpond")}
+    theirs = {f"{threads} threads": seconds("with_sb3", threads) for threads in THREAD_COUNTS}
+    return {SOLVING: ours}, {SOLVING: theirs}
 
 
-def training(seed: int) -> tuple[work.Figures, work.Figures]:
-    ours, runs = work.call("with_millpond", "train", seed), on_each_thread_count(seed)
-    return ours, {"training": {name: runs[name][0]["training"][name] for name in runs}}
+def trials(device: str) -> dict[str, Callable[[int], Round]]:
+    """Each takes a seed, and runs one round."""
 
-
-def solving(seed: int) -> tuple[work.Figures, work.Figures]:
-    started = time.monotonic()
-    work.call("with_millpond", "train", seed, 475)
-    ours = {SOLVING: {"": time.monotonic() - started}}
-    return ours, {SOLVING: {name: run[1] for name, run in on_each_thread_count(seed, 475).items()}}
-
-
-def trials(device: str) -> dict[str, Callable[[int], tuple[work.Figures, work.Figures]]]:
-    """Each gives Millpond's figures and then the peer's."""
-
-    def windows(kind: str) -> tuple[work.Figures, work.Figures]:
+    def windows(kind: str, seed: int) -> Round:
         ours = work.call("with_millpond", "windows", kind, device)
         return ours, work.call("with_reverb", "measure", kind, python=REVERB)
 
+    def loop(name: str, seed: int) -> Round:
+        return work.call("with_millpond", name), work.call("with_sb3", name)
+
     return {
-        "vector": lambda _: windows("vector"),
-        "frames": lambda _: windows("frames"),
+        "vector": partial(windows, "vector"),
+        "frames": partial(windows, "frames"),
         "paths": lambda _: (
             work.call("with_millpond", "paths", device),
             work.call("with_bare_grpc", "measure"),
@@ -82,16 +105,19 @@ def trials(device: str) -> dict[str, Callable[[int], tuple[work.Figures, work.Fi
             work.call("with_millpond", "in-process", device),
             work.call("with_torchrl", "measure", device, python=TORCHRL),
         ),
-        "training": training,
+        **{name: partial(loop, name) for name in ("add-and-sample", "dqn-loop")},
+        **{name.replace(" ", "-"): partial(training, name) for name in work.TRAINING_STEPS},
         "solving": solving,
     }
 
 
-def summary(name: str, rounds: list[tuple[work.Figures, work.Figures]]) -> Bar:
+def summary(name: str, rounds: list[Round]) -> Bar:
     row, sign, medians = ROWS[name], -1 if name == SOLVING else 1, []
     print(name)
     for side, who in enumerate(("Millpond", row.peer)):
-        found = {key: [each[side][name][key] for each in rounds] for key in rounds[0][side][name]}
+        # A peer has one figure, whichever way Millpond's payloads travel.
+        runs = [each[side][name.removesuffix(OVER_GRPC) if side else name] for each in rounds]
+        found = {key: [run[key] for run in runs] for key in runs[0]}
         setting = max(found, key=lambda key: sign * statistics.median(found[key]))
         medians.append(statistics.median(values := found[setting]))
         middle, low, high = (
@@ -102,7 +128,7 @@ def summary(name: str, rounds: list[tuple[work.Figures, work.Figures]]) -> Bar:
     ratio = (medians[0] / medians[1]) ** sign
     verdict = "met" if ratio >= row.target else "MISSED"
     print(f"  {ratio:.2f} times as fast; the target of {row.target:g} is {verdict}", flush=True)
-    return Bar(f"{name}\nbeside {row.peer}", ratio, row.target)
+    return Bar(f"{name}, beside {row.peer}", ratio)
 
 
 def main() -> None:

@@ -21,7 +21,6 @@ import with_millpond
 import work
 
 import millpond
-from millpond.launch import process
 
 ROUNDS = 3
 
@@ -146,7 +145,6 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    process.prepare(threads=1)
     commands: dict[str, Callable[..., object]] = {
         "serve": with_millpond.serve,
         "load": insert_rate,

@@ -44,5 +44,5 @@ def measure() -> work.Figures:
 
 
 if __name__ == "__main__":
-    process.prepare(threads=1)  # for the allocator's settings, which Millpond has too
+    process.prepare(threads=1)  # Its settings of the allocator make gRPC faster.
     work.run({"serve": serve, "measure": measure})

@@ -1,10 +1,14 @@
-"""Millpond's side."""
+"""Millpond's side, with only public names and default settings."""
 
 import itertools
 import tempfile
 import time
-from collections.abc import Iterator
+import tomllib
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
+from importlib import resources
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,12 +16,15 @@ import work
 from work import Figures
 
 import millpond
-from millpond.launch import process
+
+TRANSPORTS = {"": True, " over gRPC": False}
 
 
 def table_of(kind: str, capacity: int, device: str) -> Any:
     if kind == "paths":
         return millpond.PathTable("t", capacity, device=device)
+    if kind == "steps":
+        return millpond.WindowTable("t", capacity, window=1, device=device)
     return millpond.WindowTable("t", capacity, window=work.WINDOW, alpha=work.ALPHA, device=device)
 
 
@@ -44,36 +51,49 @@ def fill(writer: Any, source: Iterator[work.Columns], steps: int) -> None:
 
 
 def windows(kind: str, device: str, capacity: str = "") -> Figures:
-    source, size = itertools.cycle(work.chunks(kind)), work.BATCH[kind]
-    stored, priorities = int(capacity or work.STORED[kind]), np.linspace(1, 2, size)
-    with served("windows", stored, device) as (client, _, _):
-        with client.writer("t") as writer:
+    source = itertools.cycle(work.chunks(kind))
+    stored = int(capacity or work.STORED[kind])
+    size = work.BATCH[kind]
+    priorities = np.linspace(1, 2, size)
+
+    def sample(batches: millpond.Sampler) -> None:
+        keys = next(batches).info.key
+        if kind == "vector":
+            batches.update_priorities(keys, priorities)
+
+    figures = {}
+    with served("windows", stored, device) as (first_client, addresses, _):
+        with first_client.writer("t") as writer:
             fill(writer, source, stored)
-            inserts = work.rate(lambda: writer.write(next(source)), work.STEPS, writer.flush)
-        samples = {}
-        for prefetch in (2, 8):
-            with client.sample("t", size, prefetch=prefetch) as batches:
-
-                def sample() -> None:
-                    keys = next(batches).info.key
-                    if kind == "vector":
-                        batches.update_priorities(keys, priorities)
-
-                samples[f"prefetch {prefetch}"] = work.rate(sample, size)
-    return {f"{kind} insert": {"": inserts}, f"{kind} sample": samples}
+        for suffix in TRANSPORTS if kind == "vector" else [""]:
+            with millpond.Client(addresses[0], shared_memory=TRANSPORTS[suffix]) as client:
+                with client.writer("t") as writer:
+                    rate = work.rate(lambda: writer.write(next(source)), work.STEPS, writer.flush)
+                figures[f"{kind} insert{suffix}"] = {"": rate}
+                with client.sample("t", size) as batches:
+                    rate = work.rate(partial(sample, batches), size)
+                figures[f"{kind} sample{suffix}"] = {"": rate}
+    return figures
 
 
 def paths(device: str) -> Figures:
     """Fills a table, and empties it off the clock. The first time warms it up."""
-    source, stored, times = itertools.cycle(work.chunks("vector")), work.STORED["vector"], []
-    with served("paths", stored, device) as (client, _, _), client.writer("t") as writer:
-        for _ in range(5):
-            started = time.perf_counter()
-            fill(writer, source, stored)
-            times.append(time.perf_counter() - started)
-            with client.sample("t", fields="reward") as batches:
-                assert len(next(batches).info.advantage) == stored
-    return {"path insert": {"": stored * len(times[1:]) / sum(times[1:])}}
+    source = itertools.cycle(work.chunks("vector"))
+    stored = work.STORED["vector"]
+    figures = {}
+    with served("paths", stored, device) as (_, addresses, _):
+        for suffix, shared_memory in TRANSPORTS.items():
+            client = millpond.Client(addresses[0], shared_memory=shared_memory)
+            times = []
+            with client, client.writer("t") as writer:
+                for _ in range(9):
+                    started = time.perf_counter()
+                    fill(writer, source, stored)
+                    times.append(time.perf_counter() - started)
+                    with client.sample("t", fields="reward") as batches:
+                        assert len(next(batches).info.advantage) == stored
+            figures[f"path insert{suffix}"] = {"": stored * len(times[1:]) / sum(times[1:])}
+    return figures
 
 
 def in_process(device: str) -> Figures:
@@ -92,24 +112,70 @@ def in_process(device: str) -> Figures:
     return {"in-process draw": {"": rate}}
 
 
-def train(seed: str, until_return: str = "") -> Figures:
-    ending: Any = (
-        {"until_return": float(until_return)} if until_return else {"steps": work.TRAINING_STEPS}
-    )
+def adder(target: Any) -> Callable[..., None]:
+    """Returns a `loops.Add` for a table or a writer."""
+
+    def add(obs: Any, action: int, reward: float, next_obs: Any, *ends: bool) -> None:
+        step = {"obs": obs, "action": action, "reward": reward, "next_obs": next_obs}
+        target.add({**step, "terminated": ends[0], "truncated": ends[1]})
+
+    return add
+
+
+def add_and_sample() -> Figures:
+    import loops
+
+    table = table_of("steps", loops.CAPACITY, "cpu")
+    rate = loops.add_and_sample(adder(table), partial(table.sample, loops.BATCH))
+    return {"add and sample": {"": rate}}
+
+
+def dqn_loop() -> Figures:
+    import loops
+
+    with (
+        served("steps", loops.CAPACITY, "cpu") as (client, _, _),
+        client.writer("t") as writer,
+        client.sample("t", loops.BATCH) as batches,
+    ):
+
+        def sample() -> Any:
+            batch = next(batches)
+            obs, next_obs = batch["obs"][:, 0], batch["next_obs"][:, 0]
+            return obs, batch["action"], batch["reward"], next_obs, batch["terminated"]
+
+        return {"DQN loop": {"": loops.dqn(adder(writer), sample)}}
+
+
+def train(name: str, seed: str, until_return: str = "") -> Figures:
+    """Runs a preset, or a variant of `cartpole`. A released Millpond can run this too."""
+    preset = "cartpole" if name in ("own policy", "wide cartpole") else name
+    config = tomllib.loads((resources.files("millpond") / f"presets/{preset}.toml").read_text())
+    options: dict[str, Any] = {"steps": work.TRAINING_STEPS[name]}
+    if until_return:
+        options = {"until_return": float(until_return)}
+    if name == "own policy":
+        config["policy"] = {"kind": "two-towers", "normalize_reward": True}
+        options["plugins"] = [str(Path(__file__).with_name("two_towers.py"))]
+    if name == "wide cartpole":
+        config["env"]["lanes"] = 256
+        config["policy"]["hidden"] = [64]
+        config["learners"]["main"] |= {"epochs": 1, "minibatch_size": 2048, "batch_size": 8192}
     with tempfile.TemporaryDirectory() as out:
-        summary = millpond.train("cartpole", seed=int(seed), out=out, progress=False, **ending)
-    assert summary["stopped_by"] in ending
-    return {"training": {"": summary["steps_per_second"]}}
+        summary = millpond.train(config, seed=int(seed), out=out, progress=False, **options)
+    assert summary["stopped_by"] in options
+    return {name: {"": summary["steps_per_second"]}}
 
 
 if __name__ == "__main__":
-    process.prepare(threads=1)  # as the commands do
     work.run(
         {
             "serve": serve,
             "windows": windows,
             "paths": paths,
             "in-process": in_process,
+            "add-and-sample": add_and_sample,
+            "dqn-loop": dqn_loop,
             "train": train,
         }
     )

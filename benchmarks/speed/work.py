@@ -22,7 +22,14 @@ STEPS = LENGTH * LANES
 ALPHA, BETA = 0.6, 0.4
 STORED = {"vector": 1 << 20, "frames": 1 << 17}
 BATCH = {"vector": 256, "frames": 32}
-SECONDS, TRAINING_STEPS = 3.0, 300_000
+SECONDS = 3.0
+TRAINING_STEPS = {
+    "cartpole": 300_000,
+    "own policy": 300_000,
+    "wide cartpole": 1_500_000,
+    "cartpole-dqn": 100_000,
+    "pendulum-sac": 15_000,
+}
 FRAMES_VARIABLE = "BENCHMARK_FRAMES"
 
 
@@ -86,9 +93,9 @@ def run(commands: Mapping[str, Callable[..., object]]) -> None:
     print(json.dumps(commands[sys.argv[1]](*sys.argv[2:])))
 
 
-def call(script: str, *arguments: object, python: Sequence[str] = (sys.executable,)) -> Any:
+def call(script: str, *arguments: object, python: Sequence[object] = (sys.executable,)) -> Any:
     """The other end of `run`."""
-    command = [*python, str(Path(__file__).with_name(f"{script}.py")), *map(str, arguments)]
+    command = list(map(str, (*python, Path(__file__).with_name(f"{script}.py"), *arguments)))
     done = subprocess.run(command, capture_output=True, text=True)
     if done.returncode:
         sys.exit(f"{' '.join(command)} failed:\n{done.stderr[-3000:]}")

@@ -73,6 +73,11 @@ def _summary(status: dict[str, Any]) -> Iterator[str]:
         f"actors: {status['actors']} connected, {waits.count('credit')} idle for lack of credit"
         + (f", {waits.count('room')} for lack of room" if "room" in waits else "")
     )
+    # A released server does not have these two.
+    actors = sum(actor.get("shared_memory", 0) for actor in status["fleet"].values())
+    samplers = sum(table.get("shared_memory_samplers", 0) for table in status["tables"].values())
+    if actors or samplers:
+        yield f"through shared memory: {actors} of the actors, and {samplers} of the samplers"
     if shards := status.get("shards"):
         states = (f"{address} {'up' if is_up else 'DOWN'}" for address, is_up in shards.items())
         yield f"shards: {', '.join(states)}"

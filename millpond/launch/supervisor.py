@@ -19,6 +19,7 @@ from millpond.launch.fork_server import ChildEvent, StartRequest
 from millpond.launch.relay import Relay
 from millpond_core.errors import ConfigError, MillpondError, how_it_ended
 from millpond_core.system.stopping import saving
+from millpond_core.wire import invitation
 
 log = logging.getLogger("millpond")
 
@@ -105,7 +106,11 @@ class Supervisor:
         self._children: dict[str, Child] = {}
         self._connection, theirs = multiprocessing.Pipe()
         # The parent has folded its own variables into the config already.
-        variables = {k: v for k, v in os.environ.items() if not k.startswith("MILLPOND_")}
+        variables = {
+            name: value
+            for name, value in os.environ.items()
+            if not name.startswith("MILLPOND_") or name in invitation.VARIABLES
+        }
         variables |= dict.fromkeys(process.THREAD_VARIABLES, "1") | {"PYTHONUNBUFFERED": "1"}
         with theirs:
             self._fork_server = subprocess.Popen(

@@ -33,11 +33,22 @@ def test_a_message_is_built_as_protobuf_builds_it(size):
     assert pb.WriteRequest.FromString(bundled) == pb.WriteRequest(bundle=[expected, expected])
 
 
-def test_a_payload_is_encoded_into_the_buffer_that_it_is_given_and_nothing_old_shows_through():
-    payload, buffer = codec.Payload(), bytearray(b"\xff" * 70)
+def test_a_payload_has_zeros_between_its_arrays():
+    payload = codec.Payload()
     assert [payload.add(np.uint8([1, 2, 3])), payload.add(np.uint16([4]))] == [0, 64]
-    payload.write_into(memoryview(buffer))
-    assert (payload.size, buffer) == (66, b"\1\2\3" + bytes(61) + b"\4\0" + b"\xff" * 4)
+    assert (payload.size, payload.copy()) == (66, b"\1\2\3" + bytes(61) + b"\4\0")
+
+
+def test_a_payload_that_was_never_joined_is_framed_as_its_copy_is():
+    rng, payload, head = np.random.default_rng(0), codec.Payload(), pb.SampleResponse(batch={})
+    for size in (5, transport.PIECE_BYTES - 64, 0, 3 * transport.PIECE_BYTES + 1, 7):
+        payload.add(rng.integers(256, size=size, dtype=np.uint8))
+    loose, joined = (
+        list(map(fast_protobuf.serialize, transport.frame(head, each)))
+        for each in (payload, payload.copy())
+    )
+    assert loose == joined
+    assert b"".join(pb.SampleResponse.FromString(each).piece.data for each in loose) == payload.copy()
 
 
 @pytest.mark.parametrize(("size", "reason"), [(2, "longer than its stated"), (2**40, "2 GiB")])

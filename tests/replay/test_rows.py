@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from millpond import PathTable
-from millpond_core.data.arrays import to_numpy
-from millpond_replay.tables.rows.fast_copy import copy
+from millpond_core.data.arrays import frozen, to_numpy
+from millpond_replay.tables.rows.fast_copy import gather, scatter
 from millpond_replay.tables.store import Request
 from support import DEVICES, chunk, store_of
 
@@ -13,7 +13,8 @@ from support import DEVICES, chunk, store_of
 @pytest.mark.parametrize("seed", range(20))
 def test_the_row_copy_does_what_numpys_indexing_does(seed):
     rng = np.random.default_rng(seed)
-    widths = rng.choice([0, 1, 2, 4, 8, 13, 300], rng.integers(1, 20))
+    widths = rng.choice([0, 1, 2, 4, 8, 13, 16, 17, 68, 128, 129, 300], rng.integers(1, 20))
+    widths[0] = 40_000 if seed < 4 else widths[0]  # A copy this long lets go of the GIL.
     starts = (np.cumsum(widths) - widths).tolist()
     rows = rng.integers(256, size=(200, widths.sum()), dtype=np.uint8)
     slots = rng.permutation(200)[: rng.choice([0, 1, 31, 32, 33, 150])]
@@ -21,13 +22,12 @@ def test_the_row_copy_does_what_numpys_indexing_does(seed):
     expected = rows.copy()
     expected[slots] = np.hstack(written)
 
-    copy(rows, slots, [*zip(starts, map(np.ravel, written), strict=True)], into_rows=True)
+    scatter(rows, slots, [*zip(starts, map(frozen, map(np.ravel, written)), strict=True)])
     assert np.array_equal(rows, expected)
-    read = [np.zeros_like(column) for column in written]
-    copy(
-        rows, slots[::-1].copy(), [*zip(starts, map(np.ravel, read), strict=True)], into_rows=False
-    )
-    assert np.array_equal(np.hstack(read), expected[slots[::-1]])
+    read = np.zeros(len(slots) * widths.sum(), np.uint8)
+    layout = np.stack([starts, widths, len(slots) * np.array(starts)], axis=1)
+    gather(rows, slots[::-1].copy(), layout, read)
+    assert np.array_equal(read, np.concatenate([column[::-1].ravel() for column in written]))
 
 
 @pytest.mark.parametrize("device", DEVICES)

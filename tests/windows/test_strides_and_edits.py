@@ -91,7 +91,7 @@ class RandomRun:
 
 def as_read_back(frame):
     envelope, payload = codec.encode_arrays(frame.arrays)
-    return frame._replace(arrays=codec.decode_arrays(envelope, np.array(payload.copy())))
+    return frame._replace(arrays=codec.decode_arrays(envelope, np.array(bytearray(payload.copy()))))
 
 
 def follows_the_model(seed, kind, **settings):

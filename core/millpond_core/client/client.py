@@ -30,9 +30,11 @@ from millpond_core.errors import ConfigError, MillpondError, check_name
 from millpond_core.proto import replay_pb2 as pb
 from millpond_core.system.access import ClientAccess
 from millpond_core.system.address import DEFAULT_ADDRESS, split_addresses
+from millpond_core.system.allocator import keep_large_blocks
 from millpond_core.system.limits import check_size
 from millpond_core.system.run_info import RunInfo
 from millpond_core.system.settings import DEFAULT_CHUNK_LENGTH, DEFAULT_PREFETCH, MAIN
+from millpond_core.wire import invitation
 
 if TYPE_CHECKING:
     import torch
@@ -57,6 +59,8 @@ class Client:
         reconnect_timeout: How many seconds to keep trying after the connection breaks. Any method
             raises `ServerUnavailableError` after that.
         framework: With "numpy", batches and weights are NumPy arrays, and torch is not imported.
+        shared_memory: Whether writers and samplers may go through shared memory, where the server
+            is on the same machine. They behave the same either way.
 
     Raises:
         ConfigError: The address, the token or the TLS settings are wrong.
@@ -73,6 +77,7 @@ class Client:
         connect_timeout: float = 30.0,
         reconnect_timeout: float = 60.0,
         framework: Literal["torch", "numpy"] = "torch",
+        shared_memory: bool = True,
     ) -> None:
         self._framework = framework_named(framework)
         self._make_a_copy = partial(
@@ -84,8 +89,12 @@ class Client:
             connect_timeout=connect_timeout,
             reconnect_timeout=reconnect_timeout,
             framework=framework,
+            shared_memory=shared_memory,
         )
-        access = ClientAccess(token, tls_ca, tls_name)
+        if not isinstance(shared_memory, bool):
+            raise ConfigError(f"shared_memory is True or False, not {shared_memory!r}")
+        keep_large_blocks()
+        access = ClientAccess(token, tls_ca, tls_name, shared_memory and invitation.is_allowed())
         check_timeouts(connect_timeout, reconnect_timeout)
         addresses = split_addresses(address)
         self._shards = len(addresses)

@@ -24,7 +24,13 @@ from millpond_core.system.settings import SLOW_LINK_SECONDS
 from millpond_core.system.shard import Shard
 from millpond_core.wire import fast_protobuf
 from millpond_core.wire.errors import decode_error
-from millpond_core.wire.messages import KEEPALIVE, SERVICE, message_to_dict, run_to_message
+from millpond_core.wire.messages import (
+    KEEPALIVE,
+    SERVICE,
+    message_to_dict,
+    response_kind,
+    run_to_message,
+)
 
 T = TypeVar("T")
 log = logging.getLogger("millpond")
@@ -71,7 +77,10 @@ class Connection:
     ) -> None:
         """With no `connect_timeout`, it does not wait for the server."""
         self.address = Address.parse(address)
-        self.metadata = (("authorization", f"Bearer {access.token}"),) if access.token else ()
+        self.metadata: tuple[tuple[str, str], ...] = ()
+        if access.token:
+            self.metadata = (("authorization", f"Bearer {access.token}"),)
+        self.shares_memory = access.shared_memory
         self._access = access
         self._reconnect_timeout = reconnect_timeout
         self._closed = threading.Event()
@@ -124,11 +133,10 @@ class Connection:
     def bidirectional(self, name: str) -> Any:
         """Returns a method that streams both ways, with `fast_protobuf` as its serialiser."""
         self._check_open()
-        response = getattr(pb, SERVICE.methods_by_name[name].output_type.name)
         return self._channel.stream_stream(
             f"/{SERVICE.full_name}/{name}",
             fast_protobuf.serialize,
-            partial(fast_protobuf.parse, response),
+            partial(fast_protobuf.parse, response_kind(name)),
         )
 
     def probe(self) -> dict[str, Any] | None:

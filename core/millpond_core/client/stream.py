@@ -7,23 +7,24 @@ stream knows how those travel.
 import math
 import threading
 import time
-from collections import deque
 from collections.abc import Callable, Iterator
+from contextlib import closing, suppress
 from typing import Any
 
 import grpc
 from google.protobuf.message import Message
 
 from millpond_core.client.connection import Connection, Outage
+from millpond_core.client.outgoing import Outgoing
 from millpond_core.data.arrays import Array
 from millpond_core.errors import MillpondError
-from millpond_core.wire import transport
+from millpond_core.wire import fast_protobuf, invitation, transport
 from millpond_core.wire.codec import Payload
-from millpond_core.wire.fast_protobuf import Parts, bundle
-from millpond_core.wire.messages import MAX_BUNDLED
+from millpond_core.wire.fast_protobuf import Parts, Received
+from millpond_core.wire.messages import MAX_BUNDLED, response_kind
+from millpond_core.wire.shared_memory import Link, LinkClosedError
 from millpond_core.wire.transport import Staged
 
-_BUNDLE_BYTES = 2 << 20  # With one more piece, a bundle is still under the 4 MiB that gRPC takes.
 POLL_SECONDS = 0.05
 _GRACE_SECONDS = 0.2  # An answer that was sent as a timeout passed has this long to arrive.
 _LEAST_OPENING_SECONDS = 1.0
@@ -46,7 +47,8 @@ class Stream:
         on_message: Gets each message with its payload.
         decode: Turns a message's payload into what `on_message` gets. It runs without the lock, so
             that the owner does not wait for a large payload to be decoded.
-        bundles: Whether the method's requests can be bundled.
+        bundles: Whether the method's requests can be bundled. Those are the methods that begin
+            with `open`, and that can go on through shared memory.
         relocate: Is asked after each failed call. It runs without the lock.
 
     Attributes:
@@ -77,7 +79,9 @@ class Stream:
         self._largest_bundle = MAX_BUNDLED if bundles else 1
         self._changed = threading.Condition(self.lock)
         self._closing = threading.Event()
-        self._outgoing = _Outgoing(self._largest_bundle)
+        self._outgoing = Outgoing(self._largest_bundle)
+        self._may_share_memory = bundles and connection.shares_memory
+        self._assembler = transport.Assembler()
         self._call: Any = None
         self._error: Exception | None = None
         self._reader = threading.Thread(target=self._run, name="millpond-stream", daemon=True)
@@ -225,92 +229,56 @@ class Stream:
     def _call_once(self, outage: Outage) -> None:
         connection = self._connection
         connection.remind()
-        with self.lock:
-            if self._closing.is_set():
-                return
-            self._outgoing = _Outgoing(self._largest_bundle)
-            self._on_connect()
-            method = connection.bidirectional(self._method)
-            self._call = method(iter(self._outgoing), metadata=connection.metadata)
-        assembler = transport.Assembler()
+        with invitation.Invitation(self._may_share_memory) as invited:
+            with self.lock:
+                if self._closing.is_set():
+                    return
+                self._outgoing = Outgoing(self._largest_bundle, bool(invited.metadata))
+                self._assembler = transport.Assembler()
+                self._on_connect()
+                method = connection.bidirectional(self._method)
+                metadata = connection.metadata + invited.metadata
+                self._call = method(iter(self._outgoing), metadata=metadata)
+            link = self._link_for(invited) if invited.metadata else None
+        self._outgoing.route(link)
+        if link:
+            connection.end_outage(outage)
+            self._read_link(link)
+        # A call that has had a link has no messages, and only says how it ends.
         for (received,) in self._call:
             connection.end_outage(outage)
-            if (whole := assembler.feed(*received)) is None:
-                continue
-            message, payload = whole
-            decoded = self._decode(message, payload)
-            with self._changed:
-                self.interrupted = ""
-                self._on_message(message, decoded)
-                self._changed.notify_all()
+            self._receive(received)
 
+    def _link_for(self, invited: invitation.Invitation) -> Link | None:
+        """Waits for the server to answer the invitation, and returns its link if it has one."""
+        if invitation.METADATA_KEY not in dict(self._call.initial_metadata() or ()):
+            return None
+        try:
+            return invited.take_link()
+        except OSError:
+            # This process is short of memory or of files. The next call does without.
+            self._may_share_memory = False
+            self._call.cancel()
+            return None
 
-class _Outgoing:
-    """The requests of one call, which gRPC iterates over on a thread of its own.
+    def _read_link(self, link: Link) -> None:
+        """Receives messages until the link ends, as it does when the call has."""
+        kind = response_kind(self._method)
+        if not self._call.add_callback(link.cut):
+            link.cut()
+        with closing(link), suppress(LinkClosedError):
+            while True:
+                link.wait(None)
+                if (serialized := link.receive()) is not None:
+                    self._receive(*fast_protobuf.parse(kind, serialized))
+                    link.finish()
 
-    gRPC's cost is mostly by the message, so all that are waiting leave as one bundle.
-    """
-
-    def __init__(self, largest_bundle: int) -> None:
-        self._largest_bundle = largest_bundle
-        self._urgent: deque[bytes] = deque()
-        self.urgent_bytes = 0
-        self._bulk: deque[Iterator[Parts]] = deque()
-        self._changed = threading.Condition()
-        self._open = True
-
-    def put_first(self, message: Message) -> None:
-        with self._changed:
-            self._urgent.append(message.SerializeToString())
-            self.urgent_bytes += len(self._urgent[-1])
-            self._changed.notify()
-
-    def put(self, messages: Iterator[Parts], flush: bool) -> None:
-        with self._changed:
-            if self._open:  # Otherwise they would pile up for as long as the server is away.
-                self._bulk.append(messages)
-            if flush:
-                self._changed.notify()
-
-    def flush(self) -> None:
-        with self._changed:
-            self._changed.notify()
-
-    def end(self, discard: bool = False) -> None:
-        """Ends the requests, after those that are queued unless `discard` is set."""
-        with self._changed:
-            self._open = False
-            if discard:
-                self._urgent.clear()
-                self.urgent_bytes = 0
-                self._bulk.clear()
-            self._changed.notify()
-
-    def __iter__(self) -> Iterator[Parts]:
-        # The first message, `open`, goes alone. Then bundles grow by degrees: one that is cut is
-        # lost whole, so a link that keeps breaking might never carry a backlog as one.
-        sent = 0
-        while True:
-            with self._changed:
-                self._changed.wait_for(lambda: self._urgent or self._bulk or not self._open)
-                if not (self._urgent or self._bulk):
-                    return
-                messages = self._take(min(max(sent, 1), self._largest_bundle))
-            if messages:
-                yield messages[0] if len(messages) == 1 else bundle(messages)
-            sent += len(messages)
-
-    def _take(self, most: int) -> list[Parts]:
-        messages: list[Parts] = []
-        size = 0
-        while (self._urgent or self._bulk) and len(messages) < most and size < _BUNDLE_BYTES:
-            if self._urgent:
-                self.urgent_bytes -= len(self._urgent[0])
-                messages.append([self._urgent.popleft()])
-            elif message := next(self._bulk[0], None):
-                messages.append(message)
-            else:
-                self._bulk.popleft()
-                continue
-            size += sum(map(len, messages[-1]))
-        return messages
+    def _receive(self, received: Received) -> None:
+        if (whole := self._assembler.feed(*received)) is None:
+            return
+        message, payload = whole
+        decoded = self._decode(message, payload)
+        with self.lock:
+            self.interrupted = ""
+            self._on_message(message, decoded)
+            self._changed.notify_all()

@@ -15,7 +15,7 @@ from millpond_core.client.stream import Relocate, Stream
 from millpond_core.data.arrays import Array
 from millpond_core.data.chunk import Chunk
 from millpond_core.data.compression import Choice
-from millpond_core.data.pending_steps import PendingSteps, as_chunk, as_one_lane
+from millpond_core.data.pending_steps import OneLane, PendingSteps, as_chunk
 from millpond_core.data.spec import Spec, refuse
 from millpond_core.data.tree import Tree
 from millpond_core.errors import ChunkError, MillpondError, RunFinishedError
@@ -232,8 +232,7 @@ class Writer:
             state: The recurrent state from before this step.
             priority: The first priority of the window that starts at this step.
         """
-        step, state, priority = map(as_one_lane, (step, state, priority))
-        self.append(step, version=version, state=state, priority=priority)
+        self.append(OneLane(step), version=version, state=state, priority=priority)
 
     def next_policy(self) -> PolicyVersion | None:
         """Waits until the tables want more steps, and sets `credit` to how many of each lane.
@@ -352,8 +351,9 @@ class Writer:
         """
         self._wait_for_room()
         self._enqueue(chunk)
-        self._appended = PendingSteps()
-        held_steps.forget(self._send_held)
+        if self._appended:
+            self._appended = PendingSteps()
+            held_steps.forget(self._send_held)
         if len(self._specs) < len(self._tables):
             # Only the server can say whether a table takes this chunk as its first.
             answered = self._stream.wait(lambda: not self._unanswered, self._timeout)
@@ -411,7 +411,7 @@ class Writer:
         )
 
     def _wait_for_room(self) -> None:
-        if not self._stream.wait(self._has_room, self._timeout):
+        if not (self._has_room() or self._stream.wait(self._has_room, self._timeout)):
             raise self._timeout_error("room")
 
     def _wait(self, done: Callable[[], object], awaited: _Awaited) -> None:

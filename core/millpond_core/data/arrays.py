@@ -30,6 +30,8 @@ def to_numpy(value: Any) -> Array:
     """Returns an array, a tensor or a list as a NumPy array, sharing its memory where possible."""
     if type(value) is np.ndarray and value.dtype.isnative:
         return value
+    if type(value) in (bool, int, float):
+        return np.array(value)
     # A tensor can exist only if its owner has imported torch, so it is never imported here.
     torch: Any = sys.modules.get("torch")
     tensor_type: Any = getattr(torch, "Tensor", ())
@@ -68,7 +70,7 @@ def frozen(array: Array) -> Array:
     Numba compiles a function again for writable arrays, so this lets one compilation do for all.
     """
     view = np.ascontiguousarray(array).view()
-    view.setflags(write=False)
+    view.setflags(False)
     return view
 
 

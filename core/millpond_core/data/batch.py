@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, fields, replace
-from functools import partial
+from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -144,6 +143,19 @@ class FlatBatch:
         columns, state, info = ({path: done[n, path] for path in group} for n, group in groups)
         return FlatBatch(columns, state, info, self.sources, self.tables)
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether all its columns are NumPy arrays, and none is compressed or on a GPU."""
+        every = (*self.columns.values(), *self.state.values(), *self.info.values())
+        return set(map(type, every)) == {np.ndarray}
+
+    def mapped(self, convert: Callable[[Any], Any]) -> FlatBatch:
+        """Converts each column by itself."""
+        columns = dict(zip(self.columns, map(convert, self.columns.values()), strict=True))
+        state = dict(zip(self.state, map(convert, self.state.values()), strict=True))
+        info = dict(zip(self.info, map(convert, self.info.values()), strict=True))
+        return FlatBatch(columns, state, info, self.sources, self.tables)
+
     def split(self, shares: Sequence[int]) -> list[FlatBatch]:
         """Cuts a batch on the host into parts whose sizes are in proportion to `shares`."""
         mask = self.info["mask",]
@@ -185,14 +197,14 @@ class FlatBatch:
 
     def as_numpy(self) -> Batch:
         """Returns a batch of plain arrays as a user of NumPy sees it, with float32 for bfloat16."""
-        return self.converted(partial(map_tree, widened)).nested()
+        return self.mapped(widened).nested()
 
     def nested(self) -> Batch:
         """Returns the batch as its user sees it."""
         columns, info = nest(self.columns), nest(self.info)
         # A newer server may add more to `info` than this client knows of.
         kind = WindowInfo if self.sources else PathInfo
-        known = {each.name: info[each.name] for each in fields(kind) if each.name in info}
+        known = {name: info[name] for name in kind.__dataclass_fields__ if name in info}
         known["state"] = nest(self.state) if self.state else None
         if self.sources:
             return Batch(columns, WindowInfo(**known, sources=self.sources, tables=self.tables))

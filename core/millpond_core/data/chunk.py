@@ -54,11 +54,12 @@ class Sparse(NamedTuple):
         length, lanes, *shape = base.shape
         base = base.reshape(length * lanes, *shape)
         following = following.reshape(base.shape)
+        if length == 1:
+            return cls(np.arange(lanes), following.copy())
         differs = np.ones(length * lanes, bool)
-        if length > 1:
-            differs[:-lanes] = (as_words(following[:-lanes]) != as_words(base[lanes:])).any(axis=1)
+        differs[:-lanes] = (as_words(following[:-lanes]) != as_words(base[lanes:])).any(axis=1)
         steps = np.flatnonzero(differs)
-        return cls(steps, following[steps])
+        return cls(steps, following.take(steps, axis=0))
 
 
 class Chunk:
@@ -94,13 +95,15 @@ class Chunk:
         self.columns = dict(columns)
         self.sparse = dict(sparse)
         self.state = dict(state)
-        if version is not None and not (isinstance(version, Integral) and 0 <= version < 2**63):
+        self._may_be_packed = bool(packed)
+        is_whole = version is None or isinstance(version, int | Integral)
+        if not (is_whole and 0 <= (version or 0) < 2**63):
             refuse(f"version must be a whole number from 0 up, not {version!r}")
         self.version = None if version is None else int(version)
         self.length, self.lanes, self.spec = _measure(
-            _outline(self.columns, packed or {}),
-            _outline({path: each.values for path, each in sparse.items()}, packed or {}),
-            _outline(self.state, {}),
+            _outline(self.columns, packed),
+            _outline({path: each.values for path, each in sparse.items()}, packed) if sparse else (),
+            _outline(self.state, None) if state else (),
         )
         self.real = constant((self.length, self.lanes), True, "bool")
         self.steps = self.real.size
@@ -108,9 +111,9 @@ class Chunk:
             self.real = frozen(~self._convert("skip"))
             self.steps = int(np.count_nonzero(self.real))
         for name in RESERVED:
-            if packed and (name,) in packed and packed[name,].dtype != RESERVED[name]:
-                refuse(f'field "{name}" must be {RESERVED[name]} if it is compressed')
             if (name,) in self.columns:
+                if packed and (name,) in packed and packed[name,].dtype != RESERVED[name]:
+                    refuse(f'field "{name}" must be {RESERVED[name]} if it is compressed')
                 self.columns[name,] = self._convert(name)
         ended = self["terminated"] | self["truncated"]
         self.ended = frozen(ended & self.real if self.skips else ended)
@@ -130,9 +133,7 @@ class Chunk:
         priority: Any = None,
     ) -> Self:
         """Makes a chunk from a user's nested arrays or tensors, whose memory it may share."""
-        if not isinstance(columns, Mapping):
-            refuse(f"a chunk is a mapping of field names to arrays, not {type(columns).__name__}")
-        fields = leaves(columns, "field")
+        fields = fields_of(columns)
         chunk = cls(fields, {}, {} if state is None else leaves(state, "state"), version)
         if priority is not None:
             chunk.priority = checked_first_priorities(priority, chunk.real, may_have_gaps=False)
@@ -163,8 +164,7 @@ class Chunk:
     def check_limits(self, limits: Limits) -> None:
         """Refuses a chunk that is larger than a server with these limits takes."""
         spec = self.spec
-        state_bytes = sum(field.nbytes for field in spec.state.values())
-        lane_bytes = self.length * spec.step_bytes + state_bytes
+        lane_bytes = self.length * spec.step_bytes + spec.state_bytes
         limits.check("max_fields", len(spec.fields) + len(spec.state), "chunk", refuse)
         limits.check("max_lanes", self.lanes, "chunk", refuse)
         limits.check("max_decoded_bytes", self.lanes * lane_bytes, "chunk", refuse)
@@ -175,6 +175,8 @@ class Chunk:
 
     def packed_as(self, paths: Collection[KeyPath]) -> Self:
         """Returns the same steps, with exactly these fields compressed."""
+        if not (paths or self._may_be_packed):
+            return self
         changed = [p for p, column in self.columns.items() if is_packed(column) != (p in paths)]
         if not changed:
             return self
@@ -184,6 +186,7 @@ class Chunk:
             return Packed(steps, field).unpacked() if is_packed(steps) else pack(steps, field)
 
         other = copy.copy(self)
+        other._may_be_packed = True
         other.columns = self.columns | {path: toggled(path, self.columns[path]) for path in changed}
         other.sparse = self.sparse | {
             path: Sparse(steps, toggled(path, values))
@@ -194,11 +197,11 @@ class Chunk:
 
     def _convert(self, name: str) -> Array:
         """Returns a reserved field in its own dtype. Rows that are skipped may hold anything."""
-        given, dtype = self[name], RESERVED[name]
-        if is_packed(given):  # Only a long vector is ever compressed.
-            return self._checked_blocks(name)
+        given, dtype = self.columns[name,], RESERVED[name]
         if given.dtype == DTYPES[dtype] and _is_sound(given):
             return given
+        if is_packed(given):  # Only a long vector is ever compressed.
+            return self._checked_blocks(name)
         if given.dtype == BFLOAT16:
             given = widen_bfloat16(given)
         if given.dtype.kind == "c":
@@ -207,6 +210,8 @@ class Chunk:
             given = given.view(np.uint8)  # A bool off the wire can hold any byte.
         with np.errstate(over="ignore", invalid="ignore"):
             converted = given.astype(dtype)
+        if dtype == "float32" and _is_sound(converted):
+            return converted
         if dtype == "float32":
             converted[~np.isfinite(converted) & _spread(self._never_used(name), converted)] = 0
             self._refuse_any(~np.isfinite(converted), name, "not a finite float32", given)
@@ -275,7 +280,9 @@ def _is_sound(given: Array) -> bool:
     return bool(given.min() >= 1)
 
 
-def _outline(arrays: Mapping[KeyPath, Array], packed: Mapping[KeyPath, Field]) -> _Outline:
+def _outline(arrays: Mapping[KeyPath, Array], packed: Mapping[KeyPath, Field] | None) -> _Outline:
+    if not packed:
+        return tuple([(path, array.dtype, array.shape) for path, array in arrays.items()])
     return tuple(
         (path, DTYPES[packed[path].dtype], array.shape + packed[path].shape)
         if path in packed
@@ -325,16 +332,28 @@ def _measure(columns: _Outline, sparse: _Outline, state: _Outline) -> tuple[int,
     return length, lanes, Spec(fields, {path: Field(d, shape[1:]) for path, d, shape in state})
 
 
-def leaves(tree: Tree, noun: str) -> dict[KeyPath, Array]:
-    """Flattens a user's tree into NumPy arrays, and refuses what cannot travel."""
+def fields_of(columns: Tree, new_axes: tuple[None, ...] = ()) -> dict[KeyPath, Array]:
+    """Does what `leaves` does, for a chunk's fields."""
+    if not isinstance(columns, dict | Mapping):
+        refuse(f"a chunk is a mapping of field names to arrays, not {type(columns).__name__}")
+    return leaves(columns, "field", new_axes)
+
+
+def leaves(tree: Tree, noun: str, new_axes: tuple[None, ...] = ()) -> dict[KeyPath, Array]:
+    """Flattens a user's tree into NumPy arrays, and refuses what cannot travel.
+
+    Each array gets a leading axis for each None in `new_axes`.
+    """
     arrays = {}
     for path, leaf in flatten(tree, refuse=refuse).items():
-        if not all(isinstance(key, str) for key in path):
-            refuse(f'{noun} "{dotted(path)}" has a name that is not a string')
+        for key in path:
+            if not isinstance(key, str):
+                refuse(f'{noun} "{dotted(path)}" has a name that is not a string')
         try:
-            arrays[path] = to_numpy(leaf)
+            array = to_numpy(leaf)
         except (TypeError, ValueError, RuntimeError) as error:
             refuse(f'{noun} "{dotted(path)}" is not an array ({error})')
-        if arrays[path].dtype not in DTYPE_NAMES:
-            refuse(f'{noun} "{dotted(path)}" has dtype {arrays[path].dtype}, which is no number')
+        if array.dtype not in DTYPE_NAMES:
+            refuse(f'{noun} "{dotted(path)}" has dtype {array.dtype}, which is no number')
+        arrays[path] = array[new_axes] if new_axes else array
     return arrays

@@ -1,32 +1,41 @@
 """Single steps, gathered into a chunk."""
 
-from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from millpond_core.data.arrays import Array, to_numpy
-from millpond_core.data.chunk import Chunk
-from millpond_core.data.priorities import NOT_GIVEN
+from millpond_core.data.arrays import Array
+from millpond_core.data.chunk import Chunk, fields_of, leaves
+from millpond_core.data.priorities import NOT_GIVEN, checked_first_priorities
 from millpond_core.data.spec import Spec, refuse
-from millpond_core.data.tree import KeyPath, Tree, flatten, nest
+from millpond_core.data.tree import KeyPath, Tree
+
+_NO_SPEC = Spec({})
+
+
+class OneLane(NamedTuple):
+    """A step of a single environment. Its values, state and priority have no axis of lanes."""
+
+    step: Tree
 
 
 def as_chunk(step: Tree, state: Tree | None, version: int | None, priority: Any) -> Chunk:
-    """Checks one step of [B, ...] arrays, and returns it as a chunk of length 1."""
-    columns = _with_a_leading_axis(step)
-    flag = columns.get("terminated") if isinstance(columns, Mapping) else None
-    if isinstance(flag, np.ndarray) and flag.ndim != 2:
+    """Checks one step of [B, ...] arrays, or a `OneLane`, and returns it as a chunk of length 1."""
+    new_axes: tuple[None, ...] = (None,)
+    if isinstance(step, OneLane):
+        step = step.step
+        new_axes = (None, None)
+    fields = fields_of(step, new_axes)
+    if ("terminated",) in fields and fields["terminated",].ndim != 2:
         refuse(
             'field "terminated" must be one value for `add`, which takes one environment, and '
             "[lanes] for `append`, which takes a vector of them"
         )
-    return Chunk.of(columns, state, version, _with_a_leading_axis(priority))
-
-
-def as_one_lane(tree: Tree | None) -> Tree | None:
-    """Returns the values of a single environment as [1, ...] arrays."""
-    return _with_a_leading_axis(tree)
+    states = {} if state is None else leaves(state, "state", new_axes[1:])
+    chunk = Chunk(fields, {}, states, version)
+    if priority is not None:
+        chunk.priority = checked_first_priorities(priority, chunk.real, False, new_axes)
+    return chunk
 
 
 class PendingSteps:
@@ -34,7 +43,7 @@ class PendingSteps:
 
     def __init__(self) -> None:
         self.version: int | None = None
-        self.spec = Spec({})
+        self.spec = _NO_SPEC
         self.lanes = 0
         self._state: dict[KeyPath, Array] = {}
         self._rows: list[dict[KeyPath, Array]] = []
@@ -63,22 +72,9 @@ class PendingSteps:
 
     def chunk(self) -> Chunk:
         """Returns all the steps as one chunk."""
-        columns = {path: np.stack([row[path] for row in self._rows]) for path in self._rows[0]}
+        columns = {path: np.array([row[path] for row in self._rows]) for path in self._rows[0]}
         priority = None
         if self._priorities:
             priority = np.full((len(self), self.lanes), NOT_GIVEN, np.float32)
             priority[list(self._priorities)] = list(self._priorities.values())
         return Chunk(columns, {}, self._state, self.version, priority=priority)
-
-
-def _with_a_leading_axis(tree: Tree | None) -> Tree | None:
-    if tree is None:
-        return None
-    return nest({path: _wrapped(leaf) for path, leaf in flatten(tree, refuse=refuse).items()})
-
-
-def _wrapped(leaf: object) -> object:
-    try:
-        return to_numpy(leaf)[None]
-    except (TypeError, ValueError, RuntimeError):
-        return leaf  # `Chunk.of` refuses it, and names the field.

@@ -30,6 +30,8 @@ def checked_update(keys: Any, priorities: Any) -> tuple[Array, Array]:
         _refuse(f"keys are int64, as batch.info.key is, not {keys.dtype}")
     if given.dtype.kind not in "biuf":
         _refuse(f"priorities must be real numbers, not {given.dtype}")
+    if len(given) and given.min() >= _FLOAT32.tiny and given.max() <= _FLOAT32.max:
+        return keys.astype(np.int64), given.astype(np.float32)
     valid = (given >= 0) & (given <= _FLOAT32.max)
     if not valid.all():
         first = int(valid.argmin())
@@ -37,16 +39,19 @@ def checked_update(keys: Any, priorities: Any) -> tuple[Array, Array]:
     return keys.astype(np.int64), _as_stored(given)
 
 
-def checked_first_priorities(priority: Any, real: Array, may_have_gaps: bool) -> Array:
+def checked_first_priorities(
+    priority: Any, real: Array, may_have_gaps: bool, new_axes: tuple[None, ...] = ()
+) -> Array:
     """Returns a chunk's priorities as a float32 copy, or raises `ChunkError`.
 
     Args:
         priority: What the writer gave, which should be [T, B].
         real: The chunk's real steps. The others may have any priority.
         may_have_gaps: Whether a step may have `NOT_GIVEN`.
+        new_axes: A None for each of those two axes that it comes without.
     """
     try:
-        given = widened(to_numpy(priority))
+        given = widened(to_numpy(priority))[*new_axes, ...]
     except (TypeError, ValueError, RuntimeError) as error:
         refuse(f"priority is not an array ({error})")
     if given.shape != real.shape or given.dtype.kind not in "biuf":

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NoReturn, Self
@@ -114,9 +114,20 @@ class Spec:
     def step_bytes(self) -> int:
         return sum(each.nbytes for each in self.fields.values())
 
+    @cached_property
+    def state_bytes(self) -> int:
+        """The size of one lane's recurrent state."""
+        return sum(each.nbytes for each in self.state.values())
+
+    def bytes_of(self, paths: Sequence[KeyPath]) -> int:
+        """Returns the size of one step of the fields that `select` gave."""
+        if len(paths) == len(self.fields):
+            return self.step_bytes
+        return sum(self.fields[path].nbytes for path in paths)
+
     def check(self, chunk: "Spec", table: str) -> None:
         """Refuses a chunk's spec that is not this one."""
-        if chunk is not self and chunk != self:
+        if chunk is not self and chunk.fingerprint != self.fingerprint:
             _compare("field", self.fields, chunk.fields, table)
             _compare("state", self.state, chunk.state, table)
 

@@ -6,6 +6,7 @@ from typing import Any, NoReturn, TypeAlias
 from millpond_core.errors import refuse_config
 
 _DEEPEST = 100
+_NUMBERS = frozenset({bool, int, float})
 
 KeyPath: TypeAlias = tuple[str, ...]
 """The keys that lead to a leaf, such as ("obs", "lidar")."""
@@ -21,14 +22,17 @@ def flatten(
 
     `refuse` is called with the reason if the tree is too deep, as one that holds itself is.
     """
-    # Most leaves are arrays, and `hasattr` is far quicker than a test for an abstract class.
-    if hasattr(tree, "ndim") or not isinstance(tree, Mapping):
+    if type(tree) is not dict and (hasattr(tree, "ndim") or not isinstance(tree, Mapping)):
         return {prefix: tree}
     if len(prefix) >= _DEEPEST:
         refuse(f'"{dotted(prefix[:3])}..." is nested more than {_DEEPEST} deep: flatten it')
     flat = {}
     for key, branch in tree.items():
-        flat.update(flatten(branch, (*prefix, key), refuse))
+        # Most branches are leaves, and this is far quicker than a test for an abstract class.
+        if type(branch) in _NUMBERS or hasattr(branch, "ndim"):
+            flat[*prefix, key] = branch
+        else:
+            flat.update(flatten(branch, (*prefix, key), refuse))
     return flat
 
 
@@ -38,6 +42,9 @@ def nest(flat: Mapping[KeyPath, Any]) -> Tree:
         return flat[()]
     tree: dict[str, Any] = {}
     for path, leaf in flat.items():
+        if len(path) == 1:
+            tree[path[0]] = leaf
+            continue
         branch = tree
         for key in path[:-1]:
             branch = branch.setdefault(key, {})

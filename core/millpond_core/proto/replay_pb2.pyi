@@ -557,7 +557,7 @@ class GetStatusRequest(_message.Message):
 class Status(_message.Message):
     __slots__ = ("tables", "policy_versions", "actors", "waiting_actors", "episodes", "mean_return", "finished", "fleet", "busy_seconds", "busy_ratio", "snapshots", "failed_snapshots", "snapshot_age_seconds", "reserved_seeds", "in_flight_bytes", "mean_length", "info", "shard", "ticket")
     class Table(_message.Message):
-        __slots__ = ("kind", "device", "capacity", "spec_fingerprint", "inserted_steps", "open_steps", "ready_steps", "prefetched_steps", "sampled_steps", "dropped_steps", "credited_steps", "expired_leases", "refused_chunks", "fill_ratio", "policy_lag", "samplers", "writer_blocked_seconds", "sampler_blocked_seconds", "insert_rate", "sample_rate", "writer_blocked_ratio", "sampler_blocked_ratio", "bottleneck", "served_windows", "archive_fill_ratio", "priority_updates", "stale_updates", "limiter_waits", "unscored_windows", "waiting_for", "marked_windows", "stored_bytes", "field_updates", "stale_field_updates", "writer_lanes", "round_trip_seconds", "network_seconds")
+        __slots__ = ("kind", "device", "capacity", "spec_fingerprint", "inserted_steps", "open_steps", "ready_steps", "prefetched_steps", "sampled_steps", "dropped_steps", "credited_steps", "expired_leases", "refused_chunks", "fill_ratio", "policy_lag", "samplers", "writer_blocked_seconds", "sampler_blocked_seconds", "insert_rate", "sample_rate", "writer_blocked_ratio", "sampler_blocked_ratio", "bottleneck", "served_windows", "archive_fill_ratio", "priority_updates", "stale_updates", "limiter_waits", "unscored_windows", "waiting_for", "marked_windows", "stored_bytes", "field_updates", "stale_field_updates", "writer_lanes", "round_trip_seconds", "network_seconds", "shared_memory_samplers")
         class DroppedStepsEntry(_message.Message):
             __slots__ = ("key", "value")
             KEY_FIELD_NUMBER: _ClassVar[int]
@@ -630,6 +630,7 @@ class Status(_message.Message):
         WRITER_LANES_FIELD_NUMBER: _ClassVar[int]
         ROUND_TRIP_SECONDS_FIELD_NUMBER: _ClassVar[int]
         NETWORK_SECONDS_FIELD_NUMBER: _ClassVar[int]
+        SHARED_MEMORY_SAMPLERS_FIELD_NUMBER: _ClassVar[int]
         kind: str
         device: str
         capacity: int
@@ -667,9 +668,10 @@ class Status(_message.Message):
         writer_lanes: int
         round_trip_seconds: float
         network_seconds: float
-        def __init__(self, kind: _Optional[str] = ..., device: _Optional[str] = ..., capacity: _Optional[int] = ..., spec_fingerprint: _Optional[str] = ..., inserted_steps: _Optional[int] = ..., open_steps: _Optional[int] = ..., ready_steps: _Optional[int] = ..., prefetched_steps: _Optional[int] = ..., sampled_steps: _Optional[int] = ..., dropped_steps: _Optional[_Mapping[str, int]] = ..., credited_steps: _Optional[int] = ..., expired_leases: _Optional[int] = ..., refused_chunks: _Optional[int] = ..., fill_ratio: _Optional[float] = ..., policy_lag: _Optional[float] = ..., samplers: _Optional[int] = ..., writer_blocked_seconds: _Optional[float] = ..., sampler_blocked_seconds: _Optional[float] = ..., insert_rate: _Optional[float] = ..., sample_rate: _Optional[float] = ..., writer_blocked_ratio: _Optional[float] = ..., sampler_blocked_ratio: _Optional[float] = ..., bottleneck: _Optional[str] = ..., served_windows: _Optional[_Mapping[str, int]] = ..., archive_fill_ratio: _Optional[_Mapping[str, float]] = ..., priority_updates: _Optional[int] = ..., stale_updates: _Optional[int] = ..., limiter_waits: _Optional[_Mapping[str, int]] = ..., unscored_windows: _Optional[int] = ..., waiting_for: _Optional[str] = ..., marked_windows: _Optional[_Mapping[str, int]] = ..., stored_bytes: _Optional[int] = ..., field_updates: _Optional[int] = ..., stale_field_updates: _Optional[int] = ..., writer_lanes: _Optional[int] = ..., round_trip_seconds: _Optional[float] = ..., network_seconds: _Optional[float] = ...) -> None: ...
+        shared_memory_samplers: int
+        def __init__(self, kind: _Optional[str] = ..., device: _Optional[str] = ..., capacity: _Optional[int] = ..., spec_fingerprint: _Optional[str] = ..., inserted_steps: _Optional[int] = ..., open_steps: _Optional[int] = ..., ready_steps: _Optional[int] = ..., prefetched_steps: _Optional[int] = ..., sampled_steps: _Optional[int] = ..., dropped_steps: _Optional[_Mapping[str, int]] = ..., credited_steps: _Optional[int] = ..., expired_leases: _Optional[int] = ..., refused_chunks: _Optional[int] = ..., fill_ratio: _Optional[float] = ..., policy_lag: _Optional[float] = ..., samplers: _Optional[int] = ..., writer_blocked_seconds: _Optional[float] = ..., sampler_blocked_seconds: _Optional[float] = ..., insert_rate: _Optional[float] = ..., sample_rate: _Optional[float] = ..., writer_blocked_ratio: _Optional[float] = ..., sampler_blocked_ratio: _Optional[float] = ..., bottleneck: _Optional[str] = ..., served_windows: _Optional[_Mapping[str, int]] = ..., archive_fill_ratio: _Optional[_Mapping[str, float]] = ..., priority_updates: _Optional[int] = ..., stale_updates: _Optional[int] = ..., limiter_waits: _Optional[_Mapping[str, int]] = ..., unscored_windows: _Optional[int] = ..., waiting_for: _Optional[str] = ..., marked_windows: _Optional[_Mapping[str, int]] = ..., stored_bytes: _Optional[int] = ..., field_updates: _Optional[int] = ..., stale_field_updates: _Optional[int] = ..., writer_lanes: _Optional[int] = ..., round_trip_seconds: _Optional[float] = ..., network_seconds: _Optional[float] = ..., shared_memory_samplers: _Optional[int] = ...) -> None: ...
     class Actor(_message.Message):
-        __slots__ = ("host", "tables", "lanes", "steps", "policy_version", "waiting_for", "blocked_seconds", "silent_seconds", "step_rate", "blocked_ratio", "env_failures")
+        __slots__ = ("host", "tables", "lanes", "steps", "policy_version", "waiting_for", "blocked_seconds", "silent_seconds", "step_rate", "blocked_ratio", "env_failures", "shared_memory")
         HOST_FIELD_NUMBER: _ClassVar[int]
         TABLES_FIELD_NUMBER: _ClassVar[int]
         LANES_FIELD_NUMBER: _ClassVar[int]
@@ -681,6 +683,7 @@ class Status(_message.Message):
         STEP_RATE_FIELD_NUMBER: _ClassVar[int]
         BLOCKED_RATIO_FIELD_NUMBER: _ClassVar[int]
         ENV_FAILURES_FIELD_NUMBER: _ClassVar[int]
+        SHARED_MEMORY_FIELD_NUMBER: _ClassVar[int]
         host: str
         tables: _containers.RepeatedScalarFieldContainer[str]
         lanes: int
@@ -692,7 +695,8 @@ class Status(_message.Message):
         step_rate: float
         blocked_ratio: float
         env_failures: int
-        def __init__(self, host: _Optional[str] = ..., tables: _Optional[_Iterable[str]] = ..., lanes: _Optional[int] = ..., steps: _Optional[int] = ..., policy_version: _Optional[int] = ..., waiting_for: _Optional[str] = ..., blocked_seconds: _Optional[float] = ..., silent_seconds: _Optional[float] = ..., step_rate: _Optional[float] = ..., blocked_ratio: _Optional[float] = ..., env_failures: _Optional[int] = ...) -> None: ...
+        shared_memory: bool
+        def __init__(self, host: _Optional[str] = ..., tables: _Optional[_Iterable[str]] = ..., lanes: _Optional[int] = ..., steps: _Optional[int] = ..., policy_version: _Optional[int] = ..., waiting_for: _Optional[str] = ..., blocked_seconds: _Optional[float] = ..., silent_seconds: _Optional[float] = ..., step_rate: _Optional[float] = ..., blocked_ratio: _Optional[float] = ..., env_failures: _Optional[int] = ..., shared_memory: bool = ...) -> None: ...
     class TablesEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]

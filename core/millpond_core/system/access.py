@@ -63,6 +63,7 @@ class ClientAccess:
     token: str | None = field(default=None, repr=False)
     tls_ca: str | Path | None = None
     tls_name: str | None = None
+    shared_memory: bool = False
 
     def __post_init__(self) -> None:
         _check_token(self.token)

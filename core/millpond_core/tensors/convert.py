@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from millpond_core.data.arrays import BFLOAT16, Array
+from millpond_core.data.arrays import Array
 from millpond_core.data.batch import Batch, Column, FlatBatch
 from millpond_core.data.compression import Choice, Packed, choose, pack, probe
 from millpond_core.data.spec import Field, Spec
@@ -45,7 +45,7 @@ def resolve_device(device: str | torch.device) -> torch.device:
 
 def to_tensor(array: Array) -> Tensor:
     """Returns a tensor that shares the array's memory."""
-    if array.dtype == BFLOAT16:
+    if array.dtype.names:  # Of the dtypes that can travel, only `BFLOAT16` is a record.
         return torch.from_numpy(array.view(np.uint16)).view(torch.bfloat16)
     return torch.from_numpy(array)
 
@@ -102,6 +102,8 @@ def concatenate(parts: Sequence[Column]) -> Column:
 
 def batch_on_device(batch: FlatBatch, device: torch.device, ahead: bool = False) -> Batch:
     """Returns the batch as its user sees it, as tensors. `ahead` is passed on to `upload`."""
+    if device.type == "cpu" and batch.is_plain:
+        return batch.mapped(to_tensor).nested()
     return batch.converted(lambda columns: as_tensors(columns, device, ahead)).nested()
 
 
@@ -110,9 +112,11 @@ def batch_on_host(batch: FlatBatch, compress: Choice | None) -> FlatBatch:
 
     If `compress` is None, every field is a plain array, even one that was stored compressed.
     """
+    if batch.is_plain:
+        return batch
     host = batch.converted(on_host)
     if compress is None:
-        return host.converted(lambda columns: map_tree(_raw, columns))
+        return host.mapped(_raw)
     fetched = {p: host.columns[p] for p, each in batch.columns.items() if isinstance(each, Tensor)}
     if not fetched:
         return host

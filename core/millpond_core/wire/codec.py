@@ -39,17 +39,22 @@ _CACHED_ENVELOPES = 256
 _LARGEST_CACHED_ENVELOPE = 1 << 14
 _DEFAULT_LIMITS = Limits()
 _PRIORITY = ("priority",)
+_DENSE = pb.Field.ENCODING_DENSE
+_NEXT = pb.Field.ENCODING_NEXT
 
 
 class Payload:
     """Arrays that are laid out for one buffer, and not yet copied into it.
 
-    Whoever sends the payload provides that buffer. The arrays must not change until then.
+    Whoever sends the payload copies its parts. The arrays must not change until then.
     """
 
     def __init__(self) -> None:
         self.size = 0
-        self._parts: list[tuple[int, Array]] = []
+        self.parts: list[bytes | memoryview] = []  # End to end, these are its bytes.
+
+    def __len__(self) -> int:
+        return self.size
 
     def add(self, array: Array) -> int:
         """Appends an array, and returns its offset. Blocks go as their sizes, then their bytes."""
@@ -58,25 +63,16 @@ class Payload:
             offset = self.add(np.fromiter(map(len, blocks), np.uint32, len(blocks)))
             self.add(np.frombuffer(b"".join(blocks), np.uint8))
             return offset
-        offset = aligned(self.size)
-        self._parts.append((offset, as_bytes(array)))
+        if padding := -self.size % ALIGNMENT:
+            self.parts.append(bytes(padding))
+        offset = self.size + padding
+        self.parts.append(as_bytes(array).data)
         self.size = offset + array.nbytes
         return offset
 
-    def write_into(self, buffer: memoryview) -> None:
-        """Fills the first `size` bytes of `buffer`, with zeros between the arrays."""
-        end = 0
-        for offset, part in self._parts:
-            if offset > end:
-                buffer[end:offset] = bytes(offset - end)
-            end = offset + len(part)
-            buffer[offset:end] = part.data
-
-    def copy(self) -> bytearray:
+    def copy(self) -> bytes:
         """Returns the payload in a new buffer."""
-        buffer = bytearray(self.size)
-        self.write_into(memoryview(buffer))
-        return buffer
+        return b"".join(self.parts)
 
 
 def encode_chunk(chunk: Chunk, compress: Choice = "auto") -> tuple[pb.Envelope, Payload]:
@@ -95,7 +91,7 @@ def encode_chunk(chunk: Chunk, compress: Choice = "auto") -> tuple[pb.Envelope, 
                 spec.fields[path].dtype,
                 shape=(chunk.length, chunk.lanes, *spec.fields[path].shape),
                 offset=payload.add(steps),
-                encoding=pb.Field.ENCODING_NEXT,
+                encoding=_NEXT,
                 listed=len(steps),
                 blocks=len(steps) if is_packed(values) else 0,
             )
@@ -126,9 +122,9 @@ def decode_chunk(
     limits.check("max_decoded_bytes", decoded_bytes, "chunk", refuse)
     columns, sparse, packed = {}, {}, {}
     for field in layout.fields:
-        if field.encoding == pb.Field.ENCODING_NEXT:
+        if field.encoding == _NEXT:
             sparse[field.path] = field.read_sparse(payload)
-        elif field.blocks and field.encoding == pb.Field.ENCODING_DENSE:
+        elif field.blocks and field.encoding == _DENSE:
             columns[field.path] = field.read_steps(payload, field.offset, field.shape[:2])
         else:
             columns[field.path] = field.read_array(payload)
@@ -218,7 +214,7 @@ class _Descriptor(NamedTuple):
     dtype: str
     shape: tuple[int, ...]
     offset: int
-    encoding: Any = pb.Field.ENCODING_DENSE
+    encoding: Any = _DENSE
     listed: int = 0
     blocks: int = 0
 
@@ -247,7 +243,7 @@ class _Descriptor(NamedTuple):
 
     def read_array(self, payload: Array) -> Array:
         """Reads a dense field as a plain array, and expands it if it is compressed."""
-        if self.encoding != pb.Field.ENCODING_DENSE:
+        if self.encoding != _DENSE:
             self.refuse(f"cannot have encoding {self.encoding}")
         if not self.blocks:
             return self._view(payload, self.offset, self.dtype, self.shape)

@@ -31,11 +31,11 @@ _LENGTH_DELIMITED = 2
 _SMALLEST_WALKED = 1 << 15  # Below this many bytes, the library's copies cost less than the walk.
 
 
-def with_piece(head: Message | None, payload_size: int, data: memoryview) -> Parts:
+def with_piece(head: Message | None, payload_size: int, data: Parts) -> Parts:
     """Serialises `head` with `piece = Piece(payload_size, data)`, or with no head that alone."""
     before = b"" if head is None else head.SerializeToString()
     size = pb.Piece(payload_size=payload_size).SerializeToString()
-    return [before, *_field(_PIECE, [size, *_field(_DATA, [data])])]
+    return [before, *_field(_PIECE, [size, *_field(_DATA, data)])]
 
 
 def bundle(messages: list[Parts]) -> Parts:
@@ -48,7 +48,7 @@ def serialize(message: Message | Parts) -> bytes:
     return b"".join(message) if isinstance(message, list) else message.SerializeToString()
 
 
-def parse(kind: Any, serialized: bytes) -> list[Received]:
+def parse(kind: Any, serialized: bytes | memoryview) -> list[Received]:
     """Parses a message of the class `kind`, or if it is a bundle, the messages in it.
 
     Only the usual forms of a large message are taken apart here. The library gets all others, and

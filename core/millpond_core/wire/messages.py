@@ -22,6 +22,11 @@ MAX_BUNDLED = 64
 """The most messages that one bundle may hold."""
 
 
+def response_kind(method: str) -> Any:
+    """Returns the class of a method's responses."""
+    return getattr(pb, SERVICE.methods_by_name[method].output_type.name)
+
+
 def run_to_message(run: RunInfo) -> pb.Run:
     return pb.Run(
         settings=run.settings,

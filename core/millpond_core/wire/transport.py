@@ -1,7 +1,7 @@
 """How a payload travels: in pieces, inside messages small enough for gRPC to move at full speed.
 
-This is the only module that knows so. A sender calls `stage` and then `frame`, and a receiver
-passes each message to an `Assembler`.
+This is the only module that knows so. A sender calls `frame`, and a receiver passes each message to
+an `Assembler`. The messages are the same over gRPC and over a link through shared memory.
 """
 
 from collections.abc import Callable, Iterator
@@ -26,17 +26,31 @@ NO_PAYLOAD = np.empty(0, np.uint8)
 
 def stage(payload: Payload) -> Staged:
     """Encodes a payload into a buffer of the transport's. Its arrays are then free to change."""
-    buffer = np.empty(payload.size, np.uint8).data
-    payload.write_into(buffer)
-    return buffer
+    return payload.copy()
 
 
-def frame(head: Message, payload: Staged) -> Iterator[Parts]:
+def frame(head: Message, payload: Staged | Payload) -> Iterator[Parts]:
     """Yields `head` with the first piece of `payload`, and then a message for each other piece."""
-    view = memoryview(payload)
-    yield with_piece(head, len(view), view[:PIECE_BYTES])
-    for start in range(PIECE_BYTES, len(view), PIECE_BYTES):
-        yield with_piece(None, 0, view[start : start + PIECE_BYTES])
+    parts: Parts = payload.parts if isinstance(payload, Payload) else [payload]
+    first, *others = [parts] if len(payload) <= PIECE_BYTES else _pieces(parts)
+    yield with_piece(head, len(payload), first)
+    for piece in others:
+        yield with_piece(None, 0, piece)
+
+
+def _pieces(parts: Parts) -> list[Parts]:
+    """Cuts and groups buffers into pieces, without copying them."""
+    pieces: list[Parts] = []
+    room = 0
+    for rest in map(memoryview, parts):
+        while rest:
+            if not room:
+                pieces.append([])
+                room = PIECE_BYTES
+            taken, rest = rest[:room], rest[room:]
+            pieces[-1].append(taken)
+            room -= len(taken)
+    return pieces
 
 
 class Assembler:

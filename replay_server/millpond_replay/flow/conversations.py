@@ -43,13 +43,15 @@ from millpond_replay.tables.store import Request
 class Outbox(Protocol):
     """Where a call's messages go. The table thread calls it, and it never waits."""
 
+    shares_memory: bool
+
     def send(self, message: Message, payload: transport.Staged | None = None) -> None: ...
 
     def has_room(self, most_batches: int) -> bool:
         """Says whether a batch may be sent now, as `SamplerPeer.has_room` does."""
 
-    def send_batch(self, message: Message, payload: transport.Staged) -> None:
-        """Sends a batch, which takes up room until it has left."""
+    def send_batch(self, message: Message, payload: codec.Payload) -> None:
+        """Copies a batch and sends it. It takes up room until it has left."""
 
     def answer_chunks(self, message: Message, chunks: int) -> None:
         """Sends the answer to this many chunks, which lets as many more be read."""
@@ -140,6 +142,7 @@ class WriteConversation(Conversation):
             version=message.version,
             env_failures=message.env_failures,
             host=self._host,
+            shares_memory=self._outbox.shares_memory,
         )
         self._session = session = broker.writers.open(self, opening)
         stores = [broker.feeds[name].store for name in session.tables]
@@ -242,6 +245,7 @@ class SampleConversation(Conversation):
             id=message.sampler_id,
             last_batch=message.last_batch % 2**61,  # Ids must stay within what a snapshot holds.
             prefetch=message.prefetch or DEFAULT_PREFETCH,
+            shares_memory=self._outbox.shares_memory,
         )
         self._declines_compression = message.uncompressed
         self._session = broker.samplers.open(self, opening)
@@ -261,7 +265,7 @@ class SampleConversation(Conversation):
         envelope, payload = codec.encode_batch(on_host)
         self._broker.settings.check("max_message_bytes", payload.size, "batch", refuse_config)
         head = pb.SampleResponse.Batch(id=batch_id, envelope=envelope)
-        self._outbox.send_batch(pb.SampleResponse(batch=head), transport.stage(payload))
+        self._outbox.send_batch(pb.SampleResponse(batch=head), payload)
 
     def recall(self) -> None:
         self._outbox.send(pb.SampleResponse(recall={}))

@@ -56,6 +56,7 @@ class Feed(ABC):
             "expired_leases": self.expired_leases,
             "refused_chunks": self.refused_chunks,
             "samplers": len(self.samplers),
+            "shared_memory_samplers": sum(each.opening.shares_memory for each in samplers),
             "writer_lanes": sum(writer.lanes or 1 for writer in self.writers.copy()),
             "round_trip_seconds": max((s.opening.round_trip for s in samplers), default=0.0),
             "network_seconds": self.network_seconds,

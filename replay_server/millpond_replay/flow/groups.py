@@ -181,4 +181,5 @@ def _opening_for_all(openings: list[SamplerOpening]) -> SamplerOpening:
         seat=first.seat,
         runs_ahead=all(each.runs_ahead for each in openings),
         round_trip=max(each.round_trip for each in openings),
+        shares_memory=all(each.shares_memory for each in openings),
     )

@@ -75,6 +75,7 @@ class WriterOpening(NamedTuple):
     version: int = 0
     env_failures: int = 0
     host: str = ""
+    shares_memory: bool = False
 
 
 class Offer(NamedTuple):
@@ -212,6 +213,7 @@ class SamplerOpening(NamedTuple):
     seat: Seat | None = None
     runs_ahead: bool = False
     round_trip: float = 0.0
+    shares_memory: bool = False
 
 
 class SentBatch(NamedTuple):

@@ -1,12 +1,16 @@
 """The one thread that does all table work, so that nothing in a table needs a lock."""
 
 import logging
-import queue
+import socket
+import selectors
 import threading
 import time
+from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import NamedTuple, TypeVar
+from contextlib import suppress
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
 
 T = TypeVar("T")
 log = logging.getLogger("millpond")
@@ -25,12 +29,19 @@ class _Busy(NamedTuple):
 class TableThread:
     """Runs jobs in order, and calls `pump` after every job and every idle tick.
 
+    A job comes from another thread, or from a file that is watched and has become readable.
+
     `pump` returns whether it has left work undone. If so it is called again without a pause, but
     only after all the jobs that have queued up meanwhile.
     """
 
     def __init__(self, pump: Callable[[], bool]) -> None:
-        self._jobs: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
+        self._jobs: deque[Callable[[], object] | None] = deque()
+        self._is_asleep = False
+        self._bell, self._bell_push = socket.socketpair()
+        self._bell_push.setblocking(False)
+        self._files = selectors.DefaultSelector()
+        self._files.register(self._bell, selectors.EVENT_READ, partial(self._bell.recv, 4096))
         self._pump = pump
         self._busy = _Busy(0.0)  # It is replaced whole, since other threads read it.
         self._thread = threading.Thread(target=self._run, name="millpond-tables", daemon=True)
@@ -42,9 +53,21 @@ class TableThread:
         seconds, since = self._busy
         return seconds if since is None else seconds + time.monotonic() - since
 
-    def post(self, job: Callable[[], object]) -> None:
-        """Queues a job, and does not wait for it."""
-        self._jobs.put(job)
+    def post(self, job: Callable[[], object] | None) -> None:
+        """Queues a job, and does not wait for it. None stops the thread."""
+        self._jobs.append(job)
+        if self._is_asleep:
+            self._is_asleep = False
+            with suppress(OSError):  # The thread is about to wake anyway, or has stopped.
+                self._bell_push.send(b"!")
+
+    def watch(self, file: Any, job: Callable[[], object]) -> None:
+        """Runs a job whenever a file is readable. Only jobs may call this and `unwatch`."""
+        self._files.register(file, selectors.EVENT_READ, job)
+
+    def unwatch(self, file: Any) -> None:
+        with suppress(KeyError, ValueError):
+            self._files.unregister(file)
 
     def wake(self) -> None:
         """Has `pump` called soon."""
@@ -66,23 +89,31 @@ class TableThread:
 
     def close(self) -> None:
         """Runs the jobs that are queued, and stops."""
-        self._jobs.put(None)
+        self.post(None)
         self._thread.join()
+        for file in (self._files, self._bell, self._bell_push):
+            file.close()
 
     def _run(self) -> None:
         has_work_left = False
         while True:
-            for _ in range(self._jobs.qsize() if has_work_left else 1):
-                if (job := self._next_job()) is None:
-                    return
+            for job in self._jobs_of_files(may_sleep=not has_work_left):
                 self._work_on(job)
+            for _ in range(len(self._jobs) if has_work_left else min(len(self._jobs), 1)):
+                if (posted := self._jobs.popleft()) is None:
+                    return
+                self._work_on(posted)
             has_work_left = bool(self._work_on(self._pump))
 
-    def _next_job(self) -> Callable[[], object] | None:
-        try:
-            return self._jobs.get(timeout=TICK_SECONDS)
-        except queue.Empty:
-            return _nothing
+    def _jobs_of_files(self, may_sleep: bool) -> list[Callable[[], object]]:
+        """Returns the jobs of the files that are readable. With no work, it waits up to a tick."""
+        if self._jobs and len(self._files.get_map()) == 1:
+            return []
+        # The flag goes up before the queue is looked at, so a job that comes later rings the bell.
+        self._is_asleep = may_sleep
+        readable = self._files.select(TICK_SECONDS if may_sleep and not self._jobs else 0)
+        self._is_asleep = False
+        return [file.data for file, _ in readable]
 
     def _work_on(self, job: Callable[[], object]) -> object:
         self._busy = _Busy(self._busy.seconds, since=time.monotonic())

@@ -154,6 +154,7 @@ def _actor(writer: WriterSession, then: _Moment, now: _Moment) -> pb.Status.Acto
         waiting_for = "credit"
     return pb.Status.Actor(
         host=writer.opening.host,
+        shared_memory=writer.opening.shares_memory,
         tables=writer.tables,
         lanes=writer.lanes,
         steps=counts.steps,

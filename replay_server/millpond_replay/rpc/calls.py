@@ -1,8 +1,11 @@
 """A call's two directions: requests go to the table thread, and its answers come back."""
 
 import asyncio
+from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
 from contextlib import suppress
+from functools import partial
+from itertools import dropwhile
 from typing import Any, NoReturn, TypeAlias, TypeVar
 
 import grpc
@@ -10,11 +13,13 @@ from google.protobuf.message import Message
 
 from millpond_core.data.arrays import Array
 from millpond_core.errors import MillpondError, ServerUnavailableError
-from millpond_core.wire import transport
+from millpond_core.wire import codec, fast_protobuf, transport
 from millpond_core.wire.errors import encode_error
-from millpond_core.wire.fast_protobuf import Received
+from millpond_core.wire.fast_protobuf import Parts, Received
 from millpond_core.wire.messages import MAX_BUNDLED
+from millpond_core.wire.shared_memory import Link, LinkClosedError
 from millpond_replay.flow.sessions import on_failure
+from millpond_replay.rpc import links
 from millpond_replay.rpc.budget import Account
 
 T = TypeVar("T")
@@ -31,34 +36,49 @@ _MOST_UNWRITTEN = 4 * MAX_BUNDLED
 class LoopOutbox:
     """Carries a call's messages from the table thread to the event loop, which writes them.
 
-    The table thread calls the methods of `Outbox`, which only put things on the loop. The `account`
-    is for a sampler's batches or for a writer's chunks.
+    The table thread calls the methods of `Outbox`, which put things on the loop. But if the call
+    has a `link`, and nothing is waiting to go before it, a message goes straight there. The
+    `account` is for a sampler's batches or for a writer's chunks.
     """
 
-    def __init__(self, account: Account) -> None:
+    def __init__(self, account: Account, link: Link | None = None) -> None:
+        self.shares_memory = link is not None
         self._account = account
+        self._link = link
         self._loop = asyncio.get_running_loop()
-        self._queue: asyncio.Queue[Iterable[Any] | Exception | None] = asyncio.Queue()
+        self._queue: asyncio.Queue[Iterable[Parts] | Exception | None] = asyncio.Queue()
+        self._items_put = 0  # Only the table thread changes this, and only the loop the next.
+        self._items_written = 0
         self._unanswered_chunks = 0
         self._progress = asyncio.Event()
 
     def send(self, message: Message, payload: transport.Staged | None = None) -> None:
-        self._put([message] if payload is None else transport.frame(message, payload))
+        if payload is None:
+            messages: list[Parts] = [[message.SerializeToString()]]
+        else:
+            messages = list(transport.frame(message, payload))
+        if unsent := self._send_at_once(messages):
+            self._put(unsent)
 
     def has_room(self, most_batches: int) -> bool:
         return self._account.has_room(most_batches)
 
-    def send_batch(self, message: Message, payload: transport.Staged) -> None:
-        def write_and_refund() -> Iterator[Any]:
-            yield from transport.frame(message, payload)
+    def send_batch(self, message: Message, payload: codec.Payload) -> None:
+        unsent = self._send_at_once(list(transport.frame(message, payload)))
+        copies = deque(map(fast_protobuf.serialize, unsent))
+
+        def write_and_refund() -> Iterator[Parts]:
+            while copies:
+                yield [copies.popleft()]
             self._account.refund()  # This runs once `write_to` has written the last piece.
 
-        self._account.charge(len(payload))
-        self._put(write_and_refund())
+        if copies:
+            self._account.charge(len(payload))
+            self._put(write_and_refund())
 
     def answer_chunks(self, message: Message, chunks: int) -> None:
-        def write_and_count() -> Iterator[Message]:
-            yield message
+        def write_and_count() -> Iterator[Parts]:
+            yield [message.SerializeToString()]
             self._unanswered_chunks -= chunks
             self._account.refund(chunks)
 
@@ -86,12 +106,14 @@ class LoopOutbox:
         Raises:
             TimeoutError: The client has stalled.
         """
+        write = partial(links.write, self._link) if self._link else context.write
         while (item := await self._queue.get()) is not None:
             if isinstance(item, Exception):
                 await abort(context, item)
             for message in item:
                 async with asyncio.timeout(STALL_SECONDS):
-                    await context.write(message)
+                    await write(message)
+            self._items_written += 1
             self._progress.set()
 
     def discard(self) -> None:
@@ -99,7 +121,17 @@ class LoopOutbox:
         self._account.close()
         self._queue = asyncio.Queue()
 
-    def _put(self, item: Iterable[Any] | Exception | None) -> None:
+    def _send_at_once(self, messages: list[Parts]) -> list[Parts]:
+        """Sends as many as can go from this thread, and returns the others."""
+        if self._link is None or self._items_written < self._items_put:
+            return messages
+        try:
+            return list(dropwhile(self._link.try_send, messages))
+        except LinkClosedError:
+            return []  # The loop is about to end the call.
+
+    def _put(self, item: Iterable[Parts] | Exception | None) -> None:
+        self._items_put += 1
         self._loop.call_soon_threadsafe(self._queue.put_nowait, item)
 
 
@@ -167,6 +199,8 @@ async def converse(
         await outbox.write_to(context)
     except (asyncio.InvalidStateError, grpc.aio.InternalError):
         pass  # The client has gone.
+    except LinkClosedError:
+        raise links.was_cut() from None
     except TimeoutError:
         raise _stalled() from None
     finally:

@@ -19,6 +19,7 @@ from millpond_replay.flow.broker import Broker
 from millpond_replay.flow.conversations import Conversation, SampleConversation, WriteConversation
 from millpond_replay.flow.table_thread import TableThread
 from millpond_replay.monitor.status import Monitor
+from millpond_replay.rpc import links
 from millpond_replay.rpc.budget import Account, Budgets
 from millpond_replay.rpc.calls import (
     STALL_SECONDS,
@@ -86,6 +87,7 @@ class Service:
         self._monitor = monitor
         self._budgets = budgets
         self._take_snapshot = take_snapshot
+        self._links = links.Links(table_thread)
         self._open_streams = 0
         self._tickets = itertools.count()
         self._run_changed = asyncio.Event()  # It is replaced each time that it is set.
@@ -99,20 +101,31 @@ class Service:
     async def Write(self, requests: Requests, context: Context) -> None:
         opening = await opening_of(requests)
         account = Account(self._budgets.chunks(opening.open.tables))
-        outbox = LoopOutbox(account)
-        conversation = WriteConversation(self._broker, outbox, _host_of(context.peer()))
-        bundles = whole_messages(requests, self._assembler("chunk"), account)
-        read = partial(self._read, opening, bundles, outbox, conversation)
-        await self._converse(context, outbox, read, conversation)
+        async with self._links.for_call(context) as link:
+            outbox = LoopOutbox(account, link)
+            conversation = WriteConversation(self._broker, outbox, _host_of(context.peer()))
+            rest = links.read(link, pb.WriteRequest) if link else requests
+            bundles = whole_messages(rest, self._assembler("chunk"), account)
+            read = partial(self._read, opening, bundles, outbox, conversation)
+            await self._converse(context, outbox, read, conversation)
 
     @_streaming_method
     async def Sample(self, requests: Requests, context: Context) -> None:
         opening = await opening_of(requests)
-        outbox = LoopOutbox(Account(self._budgets.batches, on_room=self._table_thread.wake))
-        conversation = SampleConversation(self._broker, outbox)
-        bundles = whole_messages(requests, transport.Assembler())
-        read = partial(self._read, opening, bundles, outbox, conversation)
-        await self._converse(context, outbox, read, conversation)
+        account = Account(self._budgets.batches, on_room=self._table_thread.wake)
+        async with self._links.for_call(context) as link:
+            outbox = LoopOutbox(account, link)
+            conversation = SampleConversation(self._broker, outbox)
+
+            async def read() -> None:
+                if link:
+                    self._post(conversation.receive, [(opening, transport.NO_PAYLOAD)])
+                    self._links.serve_sampler(link, conversation)
+                else:
+                    bundles = whole_messages(requests, transport.Assembler())
+                    await self._read(opening, bundles, outbox, conversation)
+
+            await self._converse(context, outbox, read, conversation)
 
     @_streaming_method
     async def TopPriorities(self, request: pb.TopPrioritiesRequest, context: Context) -> None:

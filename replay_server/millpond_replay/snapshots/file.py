@@ -36,7 +36,7 @@ class DamagedError(MillpondError):
 class _Encoded(NamedTuple):
     text: bytes
     envelope: bytes
-    payload: bytearray
+    payload: bytes | bytearray
 
 
 def write_frames(file: BinaryIO, frames: Iterable[Frame]) -> None:

@@ -17,6 +17,7 @@ from millpond_core.data.priorities import refuse_priorities
 from millpond_core.data.spec import Spec, refuse
 from millpond_core.data.tree import KeyPath
 from millpond_core.errors import ConfigError
+from millpond_core.system.allocator import keep_large_blocks
 from millpond_core.system.shard import Shard
 from millpond_replay.tables import memory
 from millpond_replay.tables.frames import Frame, Loader
@@ -43,7 +44,7 @@ class Request:
 
     def __post_init__(self) -> None:
         for name, count in (("size", self.size), ("length", self.length)):
-            if count is not None and not (isinstance(count, Integral) and count > 0):
+            if count is not None and not (isinstance(count, int | Integral) and count > 0):
                 raise ConfigError(f"{name} must be a whole number from 1 up, not {count!r}")
 
 
@@ -139,6 +140,7 @@ class Store(ABC):
         self.folder: Path | None = None
         self.dataset_spaces: dict[str, str] = {}
         self._growth: Growth | None = None
+        keep_large_blocks()
         if spec:
             self._check_compress(spec)
 
@@ -266,7 +268,7 @@ class Store(ABC):
         if not (self.spec and request.size):
             return 0
         paths = self.spec.select(request.fields, self.name)
-        return self.batch_steps(request) * sum(self.spec.fields[path].nbytes for path in paths)
+        return self.batch_steps(request) * self.spec.bytes_of(paths)
 
     @abstractmethod
     def reserve(self, request: Request) -> Reservation | None:

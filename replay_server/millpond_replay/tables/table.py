@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import torch
 
 from millpond_core.data.chunk import Chunk
-from millpond_core.data.pending_steps import PendingSteps, as_chunk, as_one_lane
+from millpond_core.data.pending_steps import OneLane, PendingSteps, as_chunk
 from millpond_core.data.spec import refuse
 from millpond_core.data.tree import Tree
 from millpond_core.errors import ChunkError, ConfigError, MillpondError
@@ -124,7 +124,7 @@ class Table:
             ChunkError: The step does not fit the table. The steps before it are kept.
             TimeoutError: The table had no room in time. The call can be made again.
         """
-        if not (isinstance(chunk_length, Integral) and chunk_length > 0):
+        if not (isinstance(chunk_length, int | Integral) and chunk_length > 0):
             raise ConfigError(
                 f"chunk_length must be a whole number from 1 up, not {chunk_length!r}"
             )
@@ -133,9 +133,11 @@ class Table:
         with self._lock():
             self._check(writer, row)
             if not settings.depends_on_chunk_bounds:
-                self._store_what_fits([writer])
+                if writer in self._appended:
+                    self._store_what_fits([writer])
+                    self._check(writer, row)  # Those steps may have given the table its spec.
                 if not self._appended.get(writer) and self._store.has_room(row, self._stalled):
-                    self._insert(writer, row, timeout)
+                    self._store_now(writer, row)
                     return
             if earlier := self._appended.get(writer):
                 earlier.spec.check(row.spec, self.name)
@@ -169,8 +171,7 @@ class Table:
             priority: The first priority of the window that starts at this step.
             **options: The other keywords of `append`.
         """
-        step, state, priority = map(as_one_lane, (step, state, priority))
-        self.append(step, state=state, priority=priority, **options)
+        self.append(OneLane(step), state=state, priority=priority, **options)
 
     def end_writer(self, writer: Hashable = None) -> None:
         """Ends a set of lanes: its open paths close, and its unfinished windows become ready.
@@ -192,8 +193,9 @@ class Table:
     def _lock(self) -> threading.Condition:
         if self._lent:
             raise MillpondError(f'table "{self.name}" belongs to a running server: use a Client')
-        with self._changed:
-            self._store.ensure_loaded()
+        if not self._store.inserted:
+            with self._changed:
+                self._store.ensure_loaded()
         return self._changed
 
     # The caller of each of the following holds the lock.
@@ -211,7 +213,10 @@ class Table:
 
         if not self._changed.wait_for(fits, timeout):
             raise TimeoutError(store.lack_of_room())
-        store.insert(writer, chunk)
+        self._store_now(writer, chunk)
+
+    def _store_now(self, writer: Hashable, chunk: Chunk) -> None:
+        self._store.insert(writer, chunk)
         self._stalled = False
         self._changed.notify_all()
 

@@ -19,7 +19,7 @@ from millpond_replay.tables.paths.ready import Parcel, ReadyQueue
 from millpond_replay.tables.paths.scan import OpenLanes
 from millpond_replay.tables.paths.settings import PathSettings
 from millpond_replay.tables.paths.storage import StepStorage
-from millpond_replay.tables.rows import host
+from millpond_replay.tables.rows import fast_copy, next_field
 from millpond_replay.tables.rows.base import PADDING, grown
 from millpond_replay.tables.store import Demand, Request, Reservation, Shortage, Store
 
@@ -97,8 +97,8 @@ class PathStore(Store):
         self._last_lag = 0.0
         self._highest_written_version = 0
         self._has_warned_of_versions = False
-        scan.compile_now()
-        host.compile_now()
+        for module in (fast_copy, next_field, scan):
+            module.compile_now()
 
     @property
     def held(self) -> int:

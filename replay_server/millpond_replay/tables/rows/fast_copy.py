@@ -18,34 +18,49 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from millpond_core.data.arrays import Array
-from millpond_replay.kernel import kernel
+from millpond_replay.kernel import kernel, long_kernel
 
 _FIELDS = 8  # Each call gets exactly this many, since numba compiles again for each tuple length.
-_NO_FIELD = (0, np.empty(0, np.uint8))
-_BLOCK_STEPS = 32
+_NO_FIELD = (0, np.frombuffer(b"", np.uint8))
+_ROWS_AHEAD = 24
 _CACHE_LINE_BYTES = 64
 _PREFETCHED_BYTES = 256  # The processor fetches the rest of a longer row by itself.
+_LONG_COPY_BYTES = 4 << 20
 
 
-def copy(rows: Array, slots: Array, columns: Sequence[tuple[int, Array]], into_rows: bool) -> None:
-    """Copies fields into rows, or out of them.
+def scatter(rows: Array, slots: Array, columns: Sequence[tuple[int, Array]]) -> None:
+    """Copies fields into rows.
 
     Args:
         rows: [all slots, row bytes] of uint8.
         slots: [N] int64. They are not checked.
-        columns: For each field, where it starts in a row, and its N steps as flat bytes. These
-            views are made read-only.
-        into_rows: The direction of the copy.
+        columns: For each field, where it starts in a row, and its N steps as flat, read-only bytes.
     """
     if len(slots) == 0:
         return
+    copy = _scatter if len(slots) * rows.shape[1] < _LONG_COPY_BYTES else _long_scatter
     for first in range(0, len(columns), _FIELDS):
-        group = list(columns[first : first + _FIELDS])
-        group += [_NO_FIELD] * (_FIELDS - len(group))
-        starts, arrays = zip(*group, strict=True)
-        for array in arrays:
-            array.setflags(write=False)  # Some are already, and one compilation must do for all.
-        _copy(rows, slots, starts, arrays, into_rows)
+        group = columns[first : first + _FIELDS]
+        starts, arrays = zip(*group, *[_NO_FIELD] * (_FIELDS - len(group)), strict=True)
+        copy(rows, slots, starts, arrays)
+
+
+def gather(rows: Array, slots: Array, layout: Array, buffer: Array) -> None:
+    """Copies fields out of rows, into one buffer of bytes.
+
+    `rows` and `slots` are as for `scatter`. `layout` is [fields, 3] int64: where each field starts
+    in a row, its width, and where its column starts in the buffer.
+    """
+    (_gather if len(buffer) < _LONG_COPY_BYTES else _long_gather)(rows, slots, layout, buffer)
+
+
+def compile_now() -> None:
+    """Compiles the copies, so that the first chunk does not wait for that."""
+    rows = np.zeros((1, 1), np.uint8)
+    slots = np.zeros(1, np.int64)
+    for copy_in, copy_out in ((_scatter, _gather), (_long_scatter, _long_gather)):
+        copy_in(rows, slots, *zip(*[_NO_FIELD] * _FIELDS, strict=True))
+        copy_out(rows, slots, np.zeros((0, 3), np.int64), rows[0])
 
 
 @intrinsic  # type: ignore[untyped-decorator]
@@ -70,39 +85,61 @@ def _prefetch(typing: Any, address: Any) -> Any:
 
 
 @kernel
-def _copy(
-    rows: Array, slots: Array, starts: tuple[int, ...], columns: tuple[Array, ...], into_rows: bool
-) -> None:
-    """Works in blocks of steps, so that the next block's rows are fetched while one is copied."""
+def _copy(rows: Array, slots: Array, layout: Array, columns: int, into_rows: bool) -> None:
+    """`layout` is as for `gather`, with its columns counted from the address `columns`."""
     base = np.int64(rows.ctypes.data)
     stride = rows.shape[1]
-    steps = len(slots)
     prefetched = min(stride, _PREFETCHED_BYTES)
-
-    def move(row: Any, column: Any, width: int, first: int, last: int) -> None:
-        for step in range(first, last):
-            target = row + slots[step] * stride
-            source = column + step * width
+    for step in range(len(slots)):
+        ahead = base + slots[min(step + _ROWS_AHEAD, len(slots) - 1)] * stride
+        for offset in range(0, prefetched, _CACHE_LINE_BYTES):
+            _prefetch(ahead + offset)
+        _prefetch(ahead + prefetched - 1)
+        row = base + slots[step] * stride
+        for field in range(len(layout)):
+            width = layout[field, 1]
+            target = row + layout[field, 0]
+            source = columns + layout[field, 2] + step * width
             if not into_rows:
                 target, source = source, target
-            _memcpy(target, source, width)
-
-    for first in range(0, steps, _BLOCK_STEPS):
-        last = min(first + _BLOCK_STEPS, steps)
-        for step in range(last, min(last + _BLOCK_STEPS, steps)):
-            for offset in range(0, prefetched, _CACHE_LINE_BYTES):
-                _prefetch(base + slots[step] * stride + offset)
-            _prefetch(base + slots[step] * stride + prefetched - 1)
-        for field in range(_FIELDS):
-            row = base + starts[field]
-            column = np.int64(columns[field].ctypes.data)
             # A width that is written out compiles to one instruction, where others make a call.
-            width = len(columns[field]) // steps
-            if width == 1:
-                move(row, column, 1, first, last)
-            elif width == 4:
-                move(row, column, 4, first, last)
+            if width == 4:
+                _memcpy(target, source, 4)
+            elif width == 1:
+                _memcpy(target, source, 1)
             elif width == 8:
-                move(row, column, 8, first, last)
-            elif width:
-                move(row, column, width, first, last)
+                _memcpy(target, source, 8)
+            elif 16 <= width <= 128:
+                for offset in range(0, width - 16, 16):
+                    _memcpy(target + offset, source + offset, 16)
+                _memcpy(target + width - 16, source + width - 16, 16)
+            else:
+                _memcpy(target, source, width)
+
+
+@kernel
+def _scatter(rows: Array, slots: Array, starts: Any, columns: Any) -> None:
+    layout = np.empty((_FIELDS, 3), np.int64)
+    count = 0
+    for field in range(_FIELDS):
+        if len(columns[field]):
+            layout[count, 0] = starts[field]
+            layout[count, 1] = len(columns[field]) // len(slots)
+            layout[count, 2] = columns[field].ctypes.data
+            count += 1
+    _copy(rows, slots, layout[:count], np.int64(0), np.bool_(True))  # type: ignore[arg-type]
+
+
+@kernel
+def _gather(rows: Array, slots: Array, layout: Array, buffer: Array) -> None:
+    _copy(rows, slots, layout, np.int64(buffer.ctypes.data), np.bool_(False))  # type: ignore[arg-type]
+
+
+@long_kernel
+def _long_scatter(rows: Array, slots: Array, starts: Any, columns: Any) -> None:
+    _scatter(rows, slots, starts, columns)
+
+
+@long_kernel
+def _long_gather(rows: Array, slots: Array, layout: Array, buffer: Array) -> None:
+    _gather(rows, slots, layout, buffer)

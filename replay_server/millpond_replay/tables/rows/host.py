@@ -5,17 +5,28 @@ A step's fields lie side by side, so that a window costs one or two cache misses
 
 from collections import Counter
 from collections.abc import Iterable, Mapping
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from millpond_core.data.arrays import DTYPES, Array, as_bytes
+from millpond_core.data.arrays import DTYPES, Array, aligned, as_bytes
 from millpond_core.data.batch import Column
 from millpond_core.data.compression import BLOCK_OVERHEAD, Packed, is_packed, pack
 from millpond_core.data.spec import Field
 from millpond_core.data.tree import KeyPath
+from millpond_replay.tables.rows import fast_copy
 from millpond_replay.tables.rows.base import PADDING, Backing, Rows, grown
-from millpond_replay.tables.rows.fast_copy import copy
+
+_REMEMBERED_LAYOUTS = 64
+
+
+class _Layout(NamedTuple):
+    """Where the raw columns of one `get` lie in their buffer, which has `size` bytes."""
+
+    for_gather: Array
+    offsets: dict[KeyPath, int]
+    size: int
 
 
 class HostBacking(Backing):
@@ -66,6 +77,7 @@ class HostRows(Rows):
                 self._starts[path] = width
                 width += field.nbytes
         self._bytes = np.zeros((size, width), np.uint8)
+        self._layouts: dict[tuple[int, tuple[KeyPath, ...]], _Layout] = {}
         self._blocks = {path: np.empty(size, object) for path in fields if path in packed}
         self._block_sizes = {path: np.zeros(size, np.uint32) for path in self._blocks}
         for path, blocks in self._blocks.items():
@@ -83,21 +95,24 @@ class HostRows(Rows):
                 self._put_blocks(slots, path, steps if is_packed(steps) else pack(steps, field))
             else:
                 assert steps.nbytes == len(slots) * field.nbytes
-                raw.append((self._starts[path], as_bytes(steps)))
-        copy(self._bytes, slots, raw, into_rows=True)
+                column_bytes = as_bytes(steps)
+                column_bytes.setflags(False)
+                raw.append((self._starts[path], column_bytes))
+        fast_copy.scatter(self._bytes, slots, raw)
 
     def get(self, slots: Array, paths: Iterable[KeyPath]) -> dict[KeyPath, Column]:
-        flat = _flat(slots)
+        paths = tuple(paths)
+        layout = self._layouts.get((slots.size, paths)) or self._new_layout(slots.size, paths)
+        buffer = np.empty(layout.size, np.uint8)
+        fast_copy.gather(self._bytes, _flat(slots), layout.for_gather, buffer)
         columns: dict[KeyPath, Column] = {}
-        raw = []
         for path in paths:
             field = self.fields[path]
             if path in self._blocks:
-                columns[path] = Packed(self._blocks[path][flat].reshape(slots.shape), field)
+                columns[path] = Packed(self._blocks[path][_flat(slots)].reshape(slots.shape), field)
             else:
-                columns[path] = steps = np.empty(slots.shape + field.shape, DTYPES[field.dtype])
-                raw.append((self._starts[path], as_bytes(steps)))
-        copy(self._bytes, flat, raw, into_rows=False)
+                shape = slots.shape + field.shape
+                columns[path] = np.ndarray(shape, DTYPES[field.dtype], buffer, layout.offsets[path])
         return columns
 
     def patch(self, column: Column, places: Array, slots: Array, path: KeyPath) -> None:
@@ -113,16 +128,24 @@ class HostRows(Rows):
         self._blocks = {path: grown(blocks, size) for path, blocks in self._blocks.items()}
         self._block_sizes = {path: grown(sizes, size) for path, sizes in self._block_sizes.items()}
 
+    def _new_layout(self, steps: int, paths: tuple[KeyPath, ...]) -> _Layout:
+        offsets = {}
+        size = 0
+        for path in filter(self._starts.__contains__, paths):
+            offsets[path] = size
+            size += aligned(steps * self.fields[path].nbytes)
+        table = [(self._starts[path], self.fields[path].nbytes, at) for path, at in offsets.items()]
+        layout = _Layout(np.array(table, np.int64).reshape(-1, 3), offsets, size)
+        if len(self._layouts) >= _REMEMBERED_LAYOUTS:
+            self._layouts.clear()
+        self._layouts[steps, paths] = layout
+        return layout
+
     def _put_blocks(self, slots: Array, path: KeyPath, blocks: Array) -> None:
         sizes = np.fromiter(map(len, blocks.flat), np.uint32, blocks.size) + BLOCK_OVERHEAD
         self._backing.count_blocks(path, self.fields[path], sizes, self._block_sizes[path][slots])
         self._blocks[path][slots] = blocks.ravel()
         self._block_sizes[path][slots] = sizes
-
-
-def compile_now() -> None:
-    """Compiles the copy, so that the first chunk does not wait for that."""
-    HostBacking(torch.device("cpu"), {}).rows({(): Field("bool")}, 1).get(np.zeros(1), [()])
 
 
 def _flat(slots: Array) -> Array:

@@ -5,11 +5,12 @@ Nearly every next_obs is the obs of the step after it, so this halves what obser
 
 import numpy as np
 
-from millpond_core.data.arrays import Array
+from millpond_core.data.arrays import Array, constant, frozen
 from millpond_core.data.batch import Column
 from millpond_core.data.chunk import Chunk, Sparse
 from millpond_core.data.spec import Field, Spec
 from millpond_core.data.tree import KeyPath
+from millpond_replay.kernel import kernel
 from millpond_replay.tables.rows.base import PADDING, Backing, Rows, grown
 from millpond_replay.tables.rows.pool import Pool
 
@@ -84,29 +85,84 @@ class NextField:
             steps: The table's rows, which hold X.
         """
         column = steps.get(following, [self.base])[self.base]
-        rows = self._own_rows[slots].ravel()
-        places = np.flatnonzero(rows)
-        self._pool.rows.patch(column, places, rows[places], self.path)
+        places, rows = _find_rows(self._own_rows, slots.ravel().astype(np.int64, copy=False))
+        if len(places):
+            self._pool.rows.patch(column, places, rows, self.path)
         return column
 
     def free(self, slots: Array) -> None:
         """Forgets the values that these steps have of their own."""
-        rows = self._own_rows[slots]
-        places = np.flatnonzero(rows)
-        self._pool.give_back(rows[places])
-        self._own_rows[slots[places]] = PADDING
+        if len(rows := _release_rows(self._own_rows, slots.astype(np.int64, copy=False))):
+            self._pool.give_back(rows)
 
     def _own_values(self, chunk: Chunk) -> Sparse:
         """Picks the real steps whose next_X differs from the following X, or that none follows."""
         sent = chunk.sparse[self.path]
-        place_in_sent = np.full(chunk.real.size, -1)
-        place_in_sent[sent.steps] = np.arange(len(sent.steps))
-        needs_own = (place_in_sent >= 0) | ~is_followed(chunk).ravel()
-        steps = np.flatnonzero(needs_own & chunk.real.ravel())
-        values = sent.values[place_in_sent[steps]]
-        # The others were not sent, since they equal the X in the next row. But that row is skipped,
-        # or starts another episode.
-        unsent = place_in_sent[steps] < 0
-        time, lane = np.divmod(steps[unsent], chunk.lanes)
-        values[unsent] = chunk.columns[self.base][time + 1, lane]
+        steps, place_in_sent, unsent = _needing_own(frozen(sent.steps), chunk.real, chunk.ended)
+        values = sent.values.take(place_in_sent, axis=0)
+        if len(unsent):
+            # These equal the X in the next row. But that row is skipped, or starts another episode.
+            time, lane = np.divmod(steps[unsent], chunk.lanes)
+            values[unsent] = chunk.columns[self.base][time + 1, lane]
         return Sparse(steps, values)
+
+
+def compile_now() -> None:
+    """Compiles the loops, so that the first chunk does not wait for that."""
+    slots = np.zeros(0, np.int64)
+    _find_rows(np.zeros(1, np.int32), slots)
+    _release_rows(np.zeros(1, np.int32), slots)
+    never = constant((1, 1), False, "bool")
+    _needing_own(frozen(slots), never, never)
+
+
+@kernel
+def _find_rows(own_rows: Array, slots: Array) -> tuple[Array, Array]:
+    """Returns the places of the slots that have a row of their own, and those rows."""
+    places = np.empty(len(slots), np.int64)
+    rows = np.empty(len(slots), np.int64)
+    count = 0
+    for place in range(len(slots)):
+        places[count] = place
+        rows[count] = own_rows[slots[place]]
+        count += rows[count] != PADDING
+    return places[:count], rows[:count]
+
+
+@kernel
+def _release_rows(own_rows: Array, slots: Array) -> Array:
+    """Takes their own rows away from these slots, and returns those rows."""
+    places, rows = _find_rows(own_rows, slots)
+    for place in places:
+        own_rows[slots[place]] = PADDING
+    return rows
+
+
+@kernel
+def _needing_own(sent: Array, real: Array, ended: Array) -> tuple[Array, Array, Array]:
+    """Finds the steps, as t * B + b, that need a value of their own.
+
+    Returns those steps, the place of each among the steps that were `sent`, and which of them were
+    not sent. The place of those is 0.
+    """
+    length, lanes = real.shape
+    steps = np.empty(real.size, np.int64)
+    places = np.zeros(real.size, np.int64)
+    unsent = np.empty(real.size, np.int64)
+    count = 0
+    unsent_count = 0
+    next_sent = 0
+    for t in range(length):
+        for b in range(lanes):
+            was_sent = next_sent < len(sent) and sent[next_sent] == t * lanes + b
+            goes_on = t + 1 < length and real[t + 1, b] and not ended[t, b]
+            if real[t, b] and (was_sent or not goes_on):
+                steps[count] = t * lanes + b
+                if was_sent:
+                    places[count] = next_sent
+                else:
+                    unsent[unsent_count] = count
+                    unsent_count += 1
+                count += 1
+            next_sent += was_sent
+    return steps[:count], places[:count], unsent[:unsent_count]

@@ -38,15 +38,16 @@ class Pool:
         reused = min(count, self._free_count)
         self._free_count -= reused
         slots = self._free[self._free_count : self._free_count + reused][::-1].astype(np.int64)
-        if fresh := count - reused:
-            slots = np.concatenate([slots, np.arange(self.peak + 1, self.peak + 1 + fresh)])
-            self.peak += fresh
+        if count == reused:
+            return slots
+        fresh = np.arange(self.peak + 1, self.peak + 1 + count - reused)
+        self.peak += len(fresh)
         size = self.rows.size
         if self.peak >= size:
             doubled = min(2 * size, self._expected + 1)
             self.rows.grow(max(self.peak + 1, doubled, size + size // 8))
             self._free = grown(self._free, self.rows.size)
-        return slots
+        return np.concatenate([slots, fresh])
 
     def give_back(self, slots: Array) -> None:
         self._free[self._free_count : self._free_count + len(slots)] = slots[::-1]

@@ -25,7 +25,7 @@ from millpond_replay.tables.scorers.settings import EVENT, RING
 from millpond_replay.tables.windows.archive import Archive
 from millpond_replay.tables.windows.index import Index
 from millpond_replay.tables.windows.keys import Keys
-from millpond_replay.tables.windows.part import STEP_INFO_BYTES, Part, uniform_info
+from millpond_replay.tables.windows.part import STEP_INFO_BYTES, Part
 from millpond_replay.tables.windows.ring import Ring
 from millpond_replay.tables.windows.settings import WindowSettings
 
@@ -159,11 +159,7 @@ class Contents:
             if count == 0:
                 continue
             if source == RING:
-                slots = self.index.masses.draw(count, self._generator)
-                part = self.from_ring(slots, paths)
-                mass = self.index.masses.leaves[slots].astype(np.float64)
-                # This is (N * probability) ** -beta over its largest value, in which N cancels.
-                part.info["weight"][:] = (mass / mass.min()) ** -beta
+                part = self.from_ring(self.index.masses.draw(count, self._generator), paths, beta)
             elif source == EVENT:
                 part = self.from_ring(self.index.draw_events(count, self._generator), paths)
                 part.info["probability"].fill(1 / self.index.ready)
@@ -175,23 +171,18 @@ class Contents:
             parts.append(part)
         return parts
 
-    def from_ring(self, slots: Array, paths: Sequence[KeyPath]) -> Part:
-        """Gathers the windows that start at these slots, with their priorities."""
+    def from_ring(self, slots: Array, paths: Sequence[KeyPath], beta: float = 0.0) -> Part:
+        """Gathers the windows that start at these slots, with their priorities and weights."""
         ring = self.ring
         steps = ring.window_slots(slots, self._settings.history)
-        info = uniform_info(ring.step_info(steps), self._keys.of(ring.numbers(slots)))
-        masses = self.index.masses
-        info["priority"] = self.index.priorities[slots]
-        info["probability"][:] = masses.leaves[slots] / np.float64(masses.total or 1)
+        info = ring.step_info(steps) | self.index.describe(slots, beta)
+        info["key"] = self._keys.of(ring.numbers(slots))
+        info["source"] = np.zeros(len(slots), np.int64)
         return Part(ring.fields(steps, paths), ring.states.get(slots) if ring.states else {}, info)
 
     def _find(self, keys: Array) -> tuple[Array, Array]:
         """Returns the slots of the windows that are still here, and a mask of their keys."""
-        numbers = self._keys.numbers(keys)
-        slots = self.ring.slots(numbers)
-        held = (numbers >= self.ring.oldest) & (numbers < self.ring.head)
-        held &= self.index.is_ready(slots)
-        return slots[held], held
+        return self.index.find(self._keys.numbers(keys), self.ring.oldest, self.ring.head)
 
     def _make_ready(self, overwritten: Array, ready: Array) -> int:
         self.index.replace(overwritten, ready)

@@ -8,6 +8,8 @@ import logging
 from collections.abc import Hashable, Mapping
 from typing import NamedTuple
 
+import numpy as np
+
 from millpond_replay.tables.windows.lanes import Lanes
 from millpond_replay.tables.windows.settings import WindowSettings
 
@@ -36,7 +38,7 @@ class Crowding:
     def note_writer(self, writer: Hashable, lanes: Lanes, inserted: int) -> None:
         """Counts a writer that has just written, unless all its episodes have ended."""
         self.forget(writer)
-        if self._window == 1 or not lanes.linked.any():
+        if self._window == 1 or not np.count_nonzero(lanes.linked):
             return
         self._writers[writer] = _Writer(lanes.count, inserted)
         # Writers that have long been silent are forgotten, the longest silent first.

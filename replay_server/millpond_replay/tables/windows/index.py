@@ -37,7 +37,7 @@ class Index:
         self.ranks = np.zeros(capacity + 1 if ranked else 1, np.float32)
         self.given: Array | None = None
         self._uniform = SumTree(capacity + 1) if ranked else None
-        self._alpha = alpha
+        self._alpha = float(alpha)
         self.raise_highest(1.0)
 
     @staticmethod
@@ -47,7 +47,7 @@ class Index:
 
     def raise_highest(self, priority: float) -> None:
         self.highest = priority
-        self._highest_mass = float(self._mass(np.array(priority)))
+        self._highest_mass = _mass(float(priority), self._alpha)
 
     def note_given(self, slots: Array, priorities: Array | None) -> None:
         """Keeps the first priorities of new steps, for when their windows are ready."""
@@ -74,16 +74,22 @@ class Index:
         if ranks is not None:
             self.ranks[slots] = ranks
 
-    def is_ready(self, slots: Array) -> Array:
-        return np.asarray(self.priorities[slots] >= 0)
+    def find(self, numbers: Array, oldest: int, head: int) -> tuple[Array, Array]:
+        """Returns the slots of the ready windows among these steps, and a mask of those steps."""
+        return _find(self.priorities, numbers, oldest, head)
 
     def update(self, slots: Array, priorities: Array) -> None:
         """Sets the priorities of ready windows. Of a slot that is there twice, the last counts."""
-        if (highest := float(priorities.max(initial=0))) > self.highest:
+        highest = _update(self.priorities, self.masses.leaves, slots, priorities, self._alpha)
+        if highest > self.highest:
             self.raise_highest(highest)
-        self.priorities[slots] = priorities
-        self.masses.leaves[slots] = self._mass(priorities)
         self.masses.refresh(slots)
+
+    def describe(self, slots: Array, beta: float) -> dict[str, Array]:
+        """Returns the priority, the probability and the importance weight of these windows."""
+        masses = self.masses
+        found = _describe(self.priorities, masses.leaves, masses.total or 1.0, slots, float(beta))
+        return dict(zip(("priority", "probability", "weight"), found, strict=True))
 
     def draw_events(self, count: int, generator: np.random.Generator) -> Array:
         """Draws candidates uniformly, and returns the slots of the `count` best ranked.
@@ -101,16 +107,65 @@ class Index:
         slots = np.argpartition(falling, count)[:count]
         return slots[np.argsort(falling[slots], kind="stable")]
 
-    def _mass(self, priorities: Array) -> Array:
-        """A mass is zero only if its priority is, and is always a finite float32."""
-        with np.errstate(over="ignore"):
-            mass = priorities.astype(np.float64) ** self._alpha
-        return (np.minimum(np.maximum(mass, _TINY), _HUGE) * (priorities > 0)).astype(np.float32)
-
 
 def compile_now() -> None:
     """Compiles the loops, so that the first chunk does not wait for that."""
-    Index(1, 0.0, False).replace(np.zeros(0, np.int64), np.zeros(0, np.int64))
+    index = Index(1, 0.0, False)
+    slots = np.zeros(0, np.int64)
+    index.replace(slots, slots)
+    index.find(slots, 0, 0)
+    index.update(slots, np.zeros(0, np.float32))
+    index.describe(slots, 0.0)
+
+
+@kernel
+def _mass(priority: float, alpha: float) -> float:
+    """A mass is zero only if its priority is, and is always a finite float32."""
+    if priority <= 0:
+        return 0.0
+    return float(np.float32(min(max(priority**alpha, _TINY), _HUGE)))
+
+
+@kernel
+def _find(priorities: Array, numbers: Array, oldest: int, head: int) -> tuple[Array, Array]:
+    slots = np.empty(len(numbers), np.int64)
+    is_ready = np.empty(len(numbers), np.bool_)
+    count = 0
+    for each in range(len(numbers)):
+        slots[count] = numbers[each] % (len(priorities) - 1) + 1
+        is_ready[each] = oldest <= numbers[each] < head and priorities[slots[count]] >= 0
+        count += is_ready[each]
+    return slots[:count], is_ready
+
+
+@kernel
+def _update(priorities: Array, masses: Array, slots: Array, given: Array, alpha: float) -> float:
+    """Returns the highest of the priorities that are given."""
+    highest = 0.0
+    for each in range(len(slots)):
+        priorities[slots[each]] = given[each]
+        masses[slots[each]] = _mass(np.float64(given[each]), alpha)
+        highest = max(highest, given[each])
+    return highest
+
+
+@kernel
+def _describe(
+    priorities: Array, masses: Array, total: float, slots: Array, beta: float
+) -> tuple[Array, Array, Array]:
+    priority = np.empty(len(slots), np.float32)
+    probability = np.empty(len(slots), np.float32)
+    weight = np.ones(len(slots), np.float32)
+    least = np.inf
+    for each in range(len(slots)):
+        priority[each] = priorities[slots[each]]
+        probability[each] = masses[slots[each]] / total
+        least = min(least, masses[slots[each]])
+    for each in range(len(slots)):
+        if beta and masses[slots[each]] > least:
+            # This is (N * probability) ** -beta over its largest value, in which N cancels.
+            weight[each] = (masses[slots[each]] / least) ** -beta
+    return priority, probability, weight
 
 
 @kernel

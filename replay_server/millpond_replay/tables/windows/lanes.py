@@ -118,34 +118,38 @@ def _add(
                 continue
             slot = slot_of(number)
             slots[number - head] = slot
-            previous = recent[b, places[b] - 1]
-            previous_slot = slot_of(previous) if linked[b] and previous >= oldest else 0
+            # The lane's numbers are read once, since numba must assume that any store changes them.
+            place = places[b]
+            in_episode = episode[b]
+            length = linked[b] + 1
+            previous = recent[b, place - 1]
+            previous_slot = slot_of(previous) if length > 1 and previous >= oldest else 0
             following[slot] = 0
             if previous_slot:
                 following[previous_slot] = slot
             if len(preceding):
-                preceding[slot] = previous_slot if episode[b] else 0
-            is_on_a_stride = stride == 1 or episode[b] % stride == 0
+                preceding[slot] = previous_slot if in_episode else 0
+            is_on_a_stride = stride == 1 or in_episode % stride == 0
             is_first_in_chunk = previous < head
             starts = is_on_a_stride or (starts_with_chunks and is_first_in_chunk)
-            flags[slot] = STARTS_A_WINDOW * starts + FIRST * (episode[b] == 0)
+            flags[slot] = STARTS_A_WINDOW * starts + FIRST * (in_episode == 0)
 
-            recent[b, places[b]] = number
-            places[b] = places[b] + 1 if places[b] + 1 < window else 0
+            recent[b, place] = number
+            place = place + 1 if place + 1 < window else 0
             number += 1
-            episode[b] += 1
-            linked[b] += 1
-            longest_episode = max(longest_episode, episode[b])
+            longest_episode = max(longest_episode, in_episode + 1)
             # A window that has just filled is ready. Where shorter ones are padded, so are those.
-            shortest = 1 if ended[t, b] and pads else window
-            for length in range(min(linked[b], window), shortest - 1, -1):
-                start = recent[b, places[b] - length]
+            ends = ended[t, b]
+            shortest = 1 if ends and pads else window
+            filled = min(length, window)
+            while filled >= shortest:
+                start = recent[b, place - filled]
                 if start >= oldest and flags[slot_of(start)] & STARTS_A_WINDOW:
                     ready[found] = slot_of(start)
                     found += 1
-            if ended[t, b]:
-                episode[b] = 0
-                if not crosses:
-                    linked[b] = 0
-                    places[b] = 0
+                filled -= 1
+            is_cut = ends and not crosses
+            episode[b] = 0 if ends else in_episode + 1
+            linked[b] = 0 if is_cut else length
+            places[b] = 0 if is_cut else place
     return slots, ready[:found], longest_episode

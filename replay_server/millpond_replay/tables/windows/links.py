@@ -6,7 +6,7 @@ Slot 0 is PADDING. It stands for "none", and leads to itself.
 import numpy as np
 
 from millpond_core.data.arrays import Array
-from millpond_replay.kernel import kernel
+from millpond_replay.kernel import kernel, long_kernel
 
 FIRST = 1
 """This flag marks an episode's first step, or the first after a gap."""
@@ -94,7 +94,7 @@ def _backwards(preceding: Array, ends: Array, count: int, oldest_slot: int) -> A
     return slots
 
 
-@kernel
+@long_kernel
 def _by_episode(following: Array, flags: Array, held: Array) -> tuple[Array, Array]:
     slots = np.empty(len(held), np.int64)
     begins = np.zeros(len(held), np.bool_)

@@ -12,6 +12,7 @@ from millpond_core.data.batch import Column
 from millpond_core.data.chunk import Chunk
 from millpond_core.data.spec import Field, Spec
 from millpond_core.data.tree import KeyPath
+from millpond_replay.kernel import kernel
 from millpond_replay.tables.frames import Frame, grouped, require
 from millpond_replay.tables.rows.base import PADDING, Backing
 from millpond_replay.tables.rows.next_field import NextField, dense_fields
@@ -22,6 +23,7 @@ from millpond_replay.tables.windows.states import States
 from millpond_replay.tables.windows.tails import Tails
 
 _INTEGER = Field("int64")
+_NO_VERSIONS = np.zeros(0, np.uint64)
 
 
 class Ring:
@@ -51,7 +53,7 @@ class Ring:
             path: NextField(path, spec, backing, capacity, capacity + 1) for path in spec.pairs
         }
         self._tails: dict[Hashable, dict[KeyPath, Tails]] = {}
-        self._censored = np.zeros(capacity + 1, bool) if "censored" in spec else None
+        self._censored = np.zeros(capacity + 1 if "censored" in spec else 0, bool)
         # Each is a version plus one, so that none is zero, and unwritten zeros take no memory.
         self._versions = np.zeros(capacity + 1, np.uint64)
         self._has_versions = False
@@ -72,7 +74,7 @@ class Ring:
         return np.asarray(numbers % self._capacity + 1)
 
     def numbers(self, slots: Array) -> Array:
-        return np.asarray(self.oldest + (slots - 1 - self.oldest) % self._capacity)
+        return _numbers(slots, self.oldest, self._capacity)
 
     def held_slots(self) -> Array:
         """Returns the slot of every step, oldest first."""
@@ -87,7 +89,9 @@ class Ring:
         added = self.writers[writer].add(chunk, self.head, oldest_after, self.links)
         slots = added.slots
         self._put(slots, {path: chunk.rows(path) for path in self._rows.fields})
-        self._put_versions(slots, -1 if chunk.version is None else chunk.version)
+        self._has_versions |= chunk.version is not None
+        if self._has_versions:
+            self._versions[slots] = 0 if chunk.version is None else chunk.version + 1
         if self._next_fields:
             self._put_next_fields(writer, chunk, slots)
         if self.states:
@@ -146,13 +150,12 @@ class Ring:
 
     def step_info(self, slots: Array) -> dict[str, Array]:
         """Returns the entries of `part.STEP_INFO`, each in the shape of `slots`."""
-        mask = slots != PADDING
-        if self._censored is not None:
-            mask &= ~self._censored[slots]
+        versions = self._versions if self._has_versions else _NO_VERSIONS
+        mask, version, first = _step_info(slots.ravel(), self._censored, versions, self.links.flags)
         return {
-            "mask": mask,
-            "version": self._versions_at(slots),
-            "first": self.links.has(FIRST, slots),
+            "mask": mask.reshape(slots.shape),
+            "version": version.reshape(slots.shape),
+            "first": first.reshape(slots.shape),
         }
 
     # Snapshots
@@ -169,7 +172,7 @@ class Ring:
         columns = grouped("fields", self._rows.get(slots, self._rows.fields))
         columns["next",] = np.where(linked, following_numbers - numbers, 0)
         columns["flags",] = self.links.flags[slots]
-        columns["version",] = self._versions_at(slots)
+        columns["version",] = self.step_info(slots)["version"]
         for path, field in self._next_fields.items():
             own = np.flatnonzero(field.has_own(slots) | ~linked)
             columns["own", *path] = own
@@ -217,18 +220,13 @@ class Ring:
 
     def _put(self, slots: Array, columns: dict[KeyPath, Array]) -> None:
         self._rows.put(slots, columns)
-        if self._censored is not None:
+        if len(self._censored):
             self._censored[slots] = columns["censored",]
 
-    def _put_versions(self, slots: Array, versions: Array | int) -> None:
-        self._has_versions = self._has_versions or bool(np.any(versions >= 0))
+    def _put_versions(self, slots: Array, versions: Array) -> None:
+        self._has_versions |= bool(np.any(versions >= 0))
         if self._has_versions:
             self._versions[slots] = versions + 1
-
-    def _versions_at(self, slots: Array) -> Array:
-        if not self._has_versions:
-            return np.full(slots.shape, -1)
-        return np.asarray(self._versions[slots].view(np.int64) - 1)
 
     def _put_next_fields(self, writer: Hashable, chunk: Chunk, slots: Array) -> None:
         if writer not in self._tails:
@@ -237,7 +235,7 @@ class Ring:
         for path, field in self._next_fields.items():
             tails = self._tails[writer][path]
             copies = tails.continued_by(chunk, field.base)
-            field.free(self.slots(copies[copies >= self.oldest]))
+            field.free(_held_slots(copies, self.oldest, self._capacity))
             field.free(slots)  # These held the steps that the chunk overwrites.
             tails.note(chunk, field.put(slots, chunk), self.head)
 
@@ -254,3 +252,46 @@ class Ring:
         earlier = self._before(slots, 1)[:, 0]
         earlier = earlier[(earlier != PADDING) & ~field.has_own(earlier)]
         field.put_own(earlier, self._next_values(field.path, earlier))
+
+
+def compile_now() -> None:
+    """Compiles the loops, so that the first draw does not wait for that."""
+    slots = np.zeros(0, np.int64)
+    _numbers(slots, 0, 1)
+    _held_slots(slots, 0, 1)
+    _step_info(slots, np.zeros(0, bool), _NO_VERSIONS, np.zeros(0, np.uint8))
+
+
+@kernel
+def _numbers(slots: Array, oldest: int, capacity: int) -> Array:
+    numbers = np.empty(len(slots), np.int64)
+    for each in range(len(slots)):
+        numbers[each] = oldest + (slots[each] - 1 - oldest) % capacity
+    return numbers
+
+
+@kernel
+def _held_slots(numbers: Array, oldest: int, capacity: int) -> Array:
+    """Returns the slots of those of the steps that have not been overwritten."""
+    slots = np.empty(len(numbers), np.int64)
+    count = 0
+    for number in numbers:
+        slots[count] = number % capacity + 1
+        count += number >= oldest
+    return slots[:count]
+
+
+@kernel
+def _step_info(
+    slots: Array, censored: Array, versions: Array, flags: Array
+) -> tuple[Array, Array, Array]:
+    """`censored` and `versions` are empty if the ring has none."""
+    mask = np.empty(len(slots), np.bool_)
+    version = np.empty(len(slots), np.int64)
+    first = np.empty(len(slots), np.bool_)
+    for each in range(len(slots)):
+        slot = slots[each]
+        mask[each] = slot != PADDING and not (len(censored) and censored[slot])
+        version[each] = np.int64(versions[slot]) - 1 if len(versions) else -1
+        first[each] = flags[slot] & FIRST
+    return mask, version, first

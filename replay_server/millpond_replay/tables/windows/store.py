@@ -19,11 +19,11 @@ from millpond_core.errors import ChunkError, ConfigError, refuse_config
 from millpond_core.system.limits import check_size
 from millpond_core.system.shard import Shard
 from millpond_replay.tables.frames import Frame, Loader
-from millpond_replay.tables.rows import host
+from millpond_replay.tables.rows import fast_copy, next_field
 from millpond_replay.tables.scorers.base import Scorer, make_scorer, marks_of
 from millpond_replay.tables.scorers.settings import EVENT, RING
 from millpond_replay.tables.store import EPOCHS, Demand, Request, Reservation, Shortage, Store
-from millpond_replay.tables.windows import index, lanes, links, saved, sum_tree
+from millpond_replay.tables.windows import index, lanes, links, ring, saved, sum_tree, tails
 from millpond_replay.tables.windows.contents import Contents
 from millpond_replay.tables.windows.crowding import Crowding
 from millpond_replay.tables.windows.dataset import Dataset
@@ -98,7 +98,7 @@ class WindowStore(Store):
                 # The table might fit. A first chunk will show how well its fields compress.
                 self.contents = None
                 self.packed = None
-        for module in (host, index, lanes, links, sum_tree):
+        for module in (fast_copy, next_field, index, lanes, links, ring, sum_tree, tails):
             module.compile_now()
 
     @property
@@ -408,7 +408,7 @@ class WindowStore(Store):
 
     def _full_bytes(self, spec: Spec) -> int:
         archived = spec.select(self.settings.archive_fields, self.name) if self._marks else []
-        window_bytes = self.settings.length * sum(spec.fields[path].nbytes for path in archived)
+        window_bytes = self.settings.length * spec.bytes_of(archived)
         return super()._full_bytes(spec) + self.settings.archive_capacity * window_bytes
 
     def _new_contents(self, spec: Spec, ratio_of: Callable[[KeyPath], float]) -> Contents:
@@ -452,6 +452,8 @@ class WindowStore(Store):
 
     def _counts(self, request: Request) -> dict[str, int]:
         """Returns a batch's windows by source. The ring makes up for each source that is empty."""
+        if not self._scorer:
+            return {RING: request.size or 0}
         masses = self._masses()
         wanted = self._counts_by_share(request)
         counts = {source: count if masses[source] else 0 for source, count in wanted.items()}
@@ -462,16 +464,20 @@ class WindowStore(Store):
         assert self.contents
         spec = self.contents.spec
         paths = spec.select(request.fields, self.name)
-        lacking = [dotted(path) for path in paths if path not in self.contents.archived]
-        if lacking and any(self._counts_by_share(request)[mark] for mark in self._marks):
+        if self._marks and any(self._counts_by_share(request)[mark] for mark in self._marks):
+            self._check_archived(paths)
+        step_bytes = STEP_INFO_BYTES + spec.bytes_of(paths)
+        window_bytes = _INFO_BYTES + self.settings.length * step_bytes
+        check_size((request.size or 0) * window_bytes, refuse_config)
+        return paths
+
+    def _check_archived(self, paths: list[KeyPath]) -> None:
+        assert self.contents
+        if lacking := [dotted(path) for path in paths if path not in self.contents.archived]:
             raise ConfigError(
                 f'the archives of table "{self.name}" do not keep {", ".join(lacking)}: ask only '
                 "for its archive_fields, or give the archives no share"
             )
-        step_bytes = STEP_INFO_BYTES + sum(spec.fields[path].nbytes for path in paths)
-        window_bytes = _INFO_BYTES + self.settings.length * step_bytes
-        check_size((request.size or 0) * window_bytes, refuse_config)
-        return paths
 
     def _joined(self, parts: list[Part]) -> FlatBatch:
         columns, state, info = Part.joined(parts)

@@ -2,10 +2,11 @@
 
 import numpy as np
 
-from millpond_core.data.arrays import Array, as_words
+from millpond_core.data.arrays import Array, as_words, constant
 from millpond_core.data.chunk import Chunk, Sparse
 from millpond_core.data.compression import is_packed
 from millpond_core.data.tree import KeyPath
+from millpond_replay.kernel import kernel
 
 
 class Tails:
@@ -21,21 +22,74 @@ class Tails:
 
     def continued_by(self, chunk: Chunk, base: KeyPath) -> Array:
         """Returns the numbers of the tails whose next_X is the X that the chunk goes on with."""
-        lanes = np.flatnonzero((self._numbers >= 0) & chunk.real.any(axis=0))
-        arrived = chunk.columns[base][chunk.real.argmax(axis=0)[lanes], lanes]
+        numbers, times, lanes = _take_continued(self._numbers, chunk.real)
+        arrived = chunk.columns[base][times, lanes]
+        remembered = self._values.take(lanes, axis=0)
         if is_packed(arrived):
-            same = arrived == self._values[lanes]
-        else:
-            same = (as_words(arrived) == as_words(self._values[lanes])).all(axis=1)
-        numbers: Array = self._numbers[lanes[same]]
-        self._numbers[lanes] = -1
-        return numbers
+            return np.asarray(numbers[arrived == remembered])
+        if arrived.tobytes() == remembered.tobytes():
+            return numbers
+        return np.asarray(numbers[(as_words(arrived) == as_words(remembered)).all(axis=1)])
 
     def note(self, chunk: Chunk, own: Sparse, first_number: int) -> None:
         """Finds the new tails among the chunk's steps that have a next_X of their own."""
-        time, lane = np.divmod(own.steps, chunk.lanes)
-        last_real_time = chunk.length - 1 - chunk.real[::-1].argmax(axis=0)
-        is_tail = (time == last_real_time[lane]) & ~chunk.ended[time, lane]
-        places = chunk.places(own.steps[is_tail])
-        self._numbers[lane[is_tail]] = first_number + places
-        self._values[lane[is_tail]] = own.values[is_tail]
+        places = chunk.places(own.steps)
+        lanes, among_own = _note(
+            self._numbers, own.steps, places, first_number, chunk.real, chunk.ended
+        )
+        self._values[lanes] = own.values.take(among_own, axis=0)
+
+
+def compile_now() -> None:
+    """Compiles the loops, so that the first chunk does not wait for that."""
+    numbers = np.zeros(1, np.int64)
+    never = constant((1, 1), False, "bool")
+    _take_continued(numbers, never)
+    _note(numbers, numbers[:0], numbers[:0], 0, never, never)
+
+
+@kernel
+def _take_continued(tails: Array, real: Array) -> tuple[Array, Array, Array]:
+    """Removes the tails of the lanes that have a real step.
+
+    Returns the number of each, and the time and the lane of the step that follows it.
+    """
+    numbers = np.empty(len(tails), np.int64)
+    times = np.empty(len(tails), np.int64)
+    lanes = np.empty(len(tails), np.int64)
+    count = 0
+    for b in range(len(tails)):
+        t = 0
+        while t < len(real) and not real[t, b]:
+            t += 1
+        if tails[b] >= 0 and t < len(real):
+            numbers[count] = tails[b]
+            times[count] = t
+            lanes[count] = b
+            tails[b] = -1
+            count += 1
+    return numbers[:count], times[:count], lanes[:count]
+
+
+@kernel
+def _note(
+    tails: Array, steps: Array, places: Array, first_number: int, real: Array, ended: Array
+) -> tuple[Array, Array]:
+    """Notes those of `steps` that are their lane's last, and do not end an episode.
+
+    Returns their lanes, and where they stand in `steps`.
+    """
+    lanes = np.empty(len(tails), np.int64)
+    found = np.empty(len(tails), np.int64)
+    count = 0
+    for each in range(len(steps)):
+        t, b = divmod(steps[each], len(tails))
+        later = t + 1
+        while later < len(real) and not real[later, b]:
+            later += 1
+        if later == len(real) and not ended[t, b]:
+            tails[b] = first_number + places[each]
+            lanes[count] = b
+            found[count] = each
+            count += 1
+    return lanes[:count], found[:count]

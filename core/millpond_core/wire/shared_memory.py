@@ -1,0 +1,156 @@
+"""A link: the messages of one call, carried through memory that its two ends share.
+
+gRPC for Python spends about 0.5 ms of CPU time on a message and its answer, however small they are.
+So a link carries all the messages after a call's first, and not only their payloads. They are the
+same protobuf messages. The gRPC call stays open, and still says when and why it ends.
+
+Each direction has half of the segment. A sender puts a message there, and sends its place over a
+Unix socket, which also wakes the receiver. The receiver counts, in the segment, the messages that
+it has finished with, and the sender then uses their bytes again.
+"""
+
+import mmap
+import select
+import socket
+import struct
+import threading
+from collections import deque
+from contextlib import suppress
+
+from millpond_core.errors import MillpondError
+from millpond_core.wire.fast_protobuf import Parts
+
+_RING_BYTES = 8 << 20
+_LARGEST_MESSAGE = _RING_BYTES // 2  # This is gRPC's limit too.
+_HEADER_BYTES = 64  # The receiver's count has a cache line to itself.
+SEGMENT_BYTES = 2 * (_HEADER_BYTES + _RING_BYTES)
+
+FIRST_PAUSE = 0.0002
+LONGEST_PAUSE = 0.05
+"""A sender that finds no room tries again after a pause, which doubles between these seconds."""
+
+_PLACE = struct.Struct("<QQ")  # These are where a message starts, and where it ends.
+
+
+class LinkClosedError(ConnectionError):
+    """The link was cut, or its other end has closed it or died."""
+
+
+class _Ring:
+    """One direction's half of the segment."""
+
+    def __init__(self, half: memoryview) -> None:
+        self.finished = half[:8].cast("Q")
+        self.data = half[_HEADER_BYTES:]
+
+
+class Link:
+    """One end of a link. No method waits, except for `wait`.
+
+    One thread at a time may send, and one may receive. Nothing that the other end writes is
+    trusted, so it can spoil only its own call.
+    """
+
+    def __init__(self, wire: socket.socket, segment: int, is_server: bool) -> None:
+        """`segment` is a file descriptor, which the caller may close afterwards."""
+        whole = memoryview(mmap.mmap(segment, SEGMENT_BYTES))
+        requests = _Ring(whole[: SEGMENT_BYTES // 2])
+        responses = _Ring(whole[SEGMENT_BYTES // 2 :])
+        self._outgoing = responses if is_server else requests
+        self._incoming = requests if is_server else responses
+        self._socket = wire
+        self._socket.setblocking(False)
+        self._socket_lock = threading.Lock()  # A closed socket's number may go to another file.
+        self._sent = 0
+        self._unfinished: deque[tuple[int, int]] = deque()  # The places of those, oldest first.
+        self._received = 0
+
+    def fileno(self) -> int:
+        """Returns a file descriptor that is readable when `receive` has something to say."""
+        return self._socket.fileno()
+
+    def try_send(self, message: Parts) -> bool:
+        """Sends a serialised message, or returns False if there is no room for it yet.
+
+        Raises:
+            LinkClosedError: Nothing more can be sent.
+        """
+        size = sum(map(len, message))
+        if size > _LARGEST_MESSAGE:
+            raise MillpondError(f"a message has {size:,} bytes, and {_LARGEST_MESSAGE:,} at most")
+        if (start := self._room_for(size)) is None:
+            return False
+        data = self._outgoing.data
+        end = start
+        for part in message:
+            data[end : end + len(part)] = part
+            end += len(part)
+        try:
+            with self._socket_lock:
+                self._socket.send(_PLACE.pack(start, end), socket.MSG_NOSIGNAL)
+        except BlockingIOError:
+            return False
+        except OSError as error:
+            raise LinkClosedError(error) from None
+        self._unfinished.append((start, end))
+        self._sent += 1
+        return True
+
+    def receive(self) -> memoryview | None:
+        """Returns the next message where it lies, or None if none has come. Call `finish` next.
+
+        Raises:
+            LinkClosedError: All that was sent has been received, and nothing more will come.
+        """
+        try:
+            place = self._socket.recv(_PLACE.size)
+        except BlockingIOError:
+            return None
+        except ConnectionResetError:
+            # Linux reports this once, ahead of any messages that are still queued.
+            return self.receive()
+        if len(place) < _PLACE.size:
+            raise LinkClosedError("the link has ended")
+        start, end = _PLACE.unpack(place)
+        if not start <= end <= min(start + _LARGEST_MESSAGE, _RING_BYTES):
+            raise MillpondError("a message lies outside the shared memory")
+        return self._incoming.data[start:end]
+
+    def finish(self) -> None:
+        """Gives the bytes of the message that was last received back to its sender."""
+        self._received += 1
+        self._incoming.finished[0] = self._received
+
+    def wait(self, seconds: float | None) -> None:
+        """Waits until `receive` has something to say, or the time is up."""
+        poll = select.poll()
+        with suppress(ValueError):  # Another thread has closed the link.
+            poll.register(self._socket, select.POLLIN)
+            poll.poll(None if seconds is None else 1000 * seconds)
+
+    def cut(self) -> None:
+        """Ends both directions, from any thread. What has been sent can still be received."""
+        with self._socket_lock, suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
+
+    def close(self) -> None:
+        """Cuts the link. The segment is freed once neither end has a reference to it."""
+        self.cut()
+        with self._socket_lock:
+            self._socket.close()
+
+    def _room_for(self, size: int) -> int | None:
+        """Returns where a message can go. A low place comes first, so that few pages are used."""
+        unfinished = self._unfinished
+        waiting = max(self._sent - self._outgoing.finished[0], 0)
+        while len(unfinished) > waiting:
+            unfinished.popleft()
+        if not unfinished:
+            return 0
+        oldest_start = unfinished[0][0]
+        newest_start, newest_end = unfinished[-1]
+        if newest_start < oldest_start:  # The messages have wrapped round.
+            return newest_end if newest_end + size <= oldest_start else None
+        if 0 < size <= oldest_start:
+            return 0
+        return newest_end if newest_end + size <= _RING_BYTES else None
