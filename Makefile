@@ -5,22 +5,31 @@ SOURCE := $(CURDIR):$(CURDIR)/core:$(CURDIR)/replay_server:$(CURDIR)/actor:$(CUR
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 GENERATED := millpond_core/proto
+SERVICE_TESTS := tests/core/test_client.py tests/replay tests/snapshots tests/windows/test_served.py \
+	tests/windows/test_own_loops.py
 # The commit that tests/released compares today's code with. tests/released/origin.py names it too.
 RELEASED := 6617f6c
 
 .PHONY: train test test-learning test-faults test-released test-deploy test-compose chaos soak
 .PHONY: test-environments test-pretend-gpu test-gpu lint proto check-proto learning bench
 .PHONY: test-workflows test-integrations test-scale test-kubernetes test-docs docs
-.PHONY: bench-scale bench-rsl-rl
+.PHONY: test-simulators test-grpc bench-scale bench-rsl-rl
 
 train: .venv/.base
 	$(BIN)/millpond train cartpole --until-return 475
 
 test: .venv/.dev
-	$(BIN)/pytest -q -n 2 -m "not learning"
+	$(BIN)/pytest -q -n 2 -m "not learning" --ignore tests/simulators
 
 test-environments: .venv/.dev
 	$(BIN)/pytest -q -n 2 tests/environments
+
+test-simulators: .venv/.dev
+	$(BIN)/pytest -q -n 2 tests/simulators
+
+# The tests of the replay service again, with nothing going through shared memory.
+test-grpc: .venv/.dev
+	MILLPOND_SHARED_MEMORY=false $(BIN)/pytest -q -n 2 $(SERVICE_TESTS)
 
 test-workflows: .venv/.dev
 	$(BIN)/pytest -q -n 2 tests/workflows

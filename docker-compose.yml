@@ -30,6 +30,8 @@ x-common: &common
   MILLPOND_LIBRARY:
   MILLPOND_TOKEN:
   MILLPOND_TOKEN_FILE:
+  MILLPOND_SHARED_MEMORY:
+  MILLPOND_SOCKET_FOLDER: /sockets # where containers find each other, to share memory
 
 x-run: &run
   MILLPOND_CONFIG: ${MILLPOND_CONFIG:-cartpole}
@@ -66,7 +68,7 @@ services:
       MILLPOND_TLS_CERT:
       MILLPOND_TLS_KEY:
     ports: ["127.0.0.1:${MILLPOND_PORT:-7420}:7420"]
-    volumes: [*files, runs:/runs]
+    volumes: [*files, runs:/runs, sockets:/sockets]
 
   learner:
     <<: *service
@@ -74,7 +76,7 @@ services:
     environment:
       <<: [*common, *run, *client]
       MILLPOND_NAME:
-    volumes: [*files, runs:/runs]
+    volumes: [*files, runs:/runs, sockets:/sockets]
     depends_on: &server
       replay-server: { condition: service_healthy }
 
@@ -86,7 +88,7 @@ services:
       MILLPOND_LANES:
       MILLPOND_RUNNER:
       MILLPOND_WORKERS:
-    volumes: [*files]
+    volumes: [*files, sockets:/sockets]
     depends_on: *server
 
   prometheus:
@@ -121,5 +123,6 @@ services:
 
 volumes:
   runs:
+  sockets:
   prometheus:
   grafana:

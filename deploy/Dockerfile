@@ -22,7 +22,7 @@ RUN if [ -n "$PACKAGES" ]; then pip install -c constraints.txt $PACKAGES; fi
 COPY . .
 RUN pip install --no-deps . \
  && useradd --uid 1000 --create-home millpond \
- && install -d -o 1000 -g 1000 /runs
+ && install -d -o 1000 -g 1000 /runs /sockets
 
 USER 1000
 WORKDIR /home/millpond

@@ -1,7 +1,7 @@
 """Lets a policy act in a vector, one step at a time. Training and evaluation both use it."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -15,6 +15,9 @@ from millpond_core.errors import MillpondError
 from millpond_core.policies.base import Policy, has_state
 from millpond_core.policies.modes import is_built_in, own_copy
 from millpond_core.tensors.convert import to_tensor, where_lanes
+
+if TYPE_CHECKING:
+    from millpond_actor.fast_acting import FastActing
 
 T = TypeVar("T")
 
@@ -56,7 +59,8 @@ class Move(NamedTuple):
 class Driver:
     """Resets a vector, and then keeps each lane's observation and recurrent state.
 
-    Autograd is off only while the policy runs, so an environment may use it.
+    Autograd is off only while the policy runs, so an environment may use it. If `fast` is given, it
+    explores in the policy's place.
 
     Attributes:
         obs: The observations for the next move.
@@ -71,7 +75,9 @@ class Driver:
         device: torch.device,
         seed: int | None = None,
         heartbeat: Heartbeat | None = None,
+        fast: "FastActing | None" = None,
     ) -> None:
+        self._fast = fast
         self.vector = vector
         self.policy = policy
         self._device = device
@@ -102,8 +108,12 @@ class Driver:
         """Has the policy choose an action for each lane, and takes those."""
         obs = self.obs
         first = self._first
-        action, fields, state = self.act(self._tensors(obs), deterministic)
-        action_array = map_tree(to_numpy, action)
+        if self._fast and not deterministic:
+            action_array, fields = self._fast.act(obs)
+            state = self.state
+        else:
+            action, fields, state = self.act(self._tensors(obs), deterministic)
+            action_array = map_tree(to_numpy, action)
         step = call_env(self.heartbeat, self.vector.step, action_array)
         self.obs = copied(step.obs)
         self.state = state
@@ -124,4 +134,6 @@ class Driver:
         return map_tree(lambda leaf: leaf.to(self._device, copy=True), state)
 
     def _tensors(self, arrays: Tree) -> Tree:
+        if self._device.type == "cpu":
+            return map_tree(to_tensor, arrays)
         return map_tree(lambda array: to_tensor(array).to(self._device), arrays)

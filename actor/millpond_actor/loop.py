@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from prometheus_client import CollectorRegistry, Counter, Gauge
 
+from millpond_actor import fast_acting
 from millpond_actor.adapters.tensor_vector import TensorVector
 from millpond_actor.deployment_checks import check_outside_state, warn_of_privileged_groups
 from millpond_actor.driver import Driver, call_env
@@ -27,6 +28,7 @@ from millpond_core.client.writer import Writer
 from millpond_core.data.seeding import seed_globals
 from millpond_core.errors import ChunkError, EnvError, MillpondError, RunFinishedError
 from millpond_core.policies.base import Policy, make_policy
+from millpond_core.policies.compiling import compile_methods
 from millpond_core.policies.spaces import Spaces
 from millpond_core.system.run_info import RECENT_EPISODES, Environment
 from millpond_core.tensors.convert import resolve_device
@@ -180,7 +182,11 @@ class _Actor:
         # The learner knows the spaces only from their JSON, so the policy is built from that too.
         spaces = Spaces.from_json(vector.spaces.to_json())
         policy = make_policy(job.policy, spaces).to(device).eval()
-        rollout = kind(Driver(vector, policy, device, heartbeat=self._heartbeat), job.replays)
+        if job.actor.compile:
+            compile_methods(policy, ("act",), device, "actor.compile")
+        fast = None if job.actor.compile else fast_acting.for_policy(policy)
+        driver = Driver(vector, policy, device, heartbeat=self._heartbeat, fast=fast)
+        rollout = kind(driver, job.replays)
         log.info("stepping %d lanes of %s, seeded from %d", vector.lanes, job.env.id, seed)
         log.info("the policy acts on %s", device)
         return policy, rollout

@@ -61,6 +61,7 @@ class ActorSettings(Settings):
 
     chunk_length: int = Field(DEFAULT_CHUNK_LENGTH, ge=1)
     device: str = Field("cpu", pattern=DEVICE_PATTERN)
+    compile: bool = False
     runner: Runner = "auto"
     workers: int = Field(1, ge=1)
     hang_seconds: float | None = Field(300.0, gt=0)

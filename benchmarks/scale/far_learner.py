@@ -4,6 +4,7 @@ The near learner has its preset's settings. The far one has those that docs/scal
 """
 
 import argparse
+import os
 import statistics
 import subprocess
 import tempfile
@@ -16,7 +17,7 @@ DELAY_SECONDS = 0.025
 # Each has the steps to train on, and the settings for the link.
 CASES = {
     "cartpole": (300_000, ["learners.main.prefetch=6", "tables.paths.max_lag=8"]),
-    "cartpole-dqn": (40_000, ["learners.main.prefetch=64", "tables.windows.tolerance=16384"]),
+    "cartpole-dqn": (150_000, ["learners.main.prefetch=16", "tables.windows.tolerance=32768"]),
 }
 
 
@@ -31,7 +32,8 @@ def rate(preset: str, is_far: bool) -> float:
         if is_far:
             address = stack.enter_context(SlowLink(address, DELAY_SECONDS)).address
         learner = [*COMMAND, "learner", *config, f"--server={address}", f"--out={out}"]
-        subprocess.run(learner, check=True, capture_output=True)
+        variables = os.environ | {"MILLPOND_SHARED_MEMORY": str(not is_far)}
+        subprocess.run(learner, check=True, capture_output=True, env=variables)
         return steady_rate(out)
 
 

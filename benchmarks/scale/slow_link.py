@@ -7,7 +7,10 @@ from typing import Self
 
 
 class SlowLink:
-    """Delays each direction by `seconds`, and limits no bandwidth. Connect to its `address`."""
+    """Delays each direction by `seconds`, and limits no bandwidth. Connect to its `address`.
+
+    A client must have shared memory turned off, or its batches would go round the link.
+    """
 
     def __init__(self, target: str, seconds: float) -> None:
         self._host, _, self._port = target.rpartition(":")

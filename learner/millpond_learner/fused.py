@@ -1,4 +1,4 @@
-"""The private functions of torch that the learner uses. Each handles many tensors in one call.
+"""The private functions of torch that the learner uses. Most handle many tensors in one call.
 
 For a small network, a Python loop over the parameters costs more than the arithmetic. The public
 `torch.optim.Adam` and `clip_grad_norm_` spend a tenth of each gradient step in Python, and the
@@ -21,8 +21,6 @@ _ADAM: dict[str, Any] = {
     "maximize": False,
 }
 _ONE = torch.ones(())
-_tanh_backward = torch.ops.aten.tanh_backward.grad_input
-_elu_backward = torch.ops.aten.elu_backward.grad_input
 
 
 class Moments(NamedTuple):
@@ -45,20 +43,26 @@ def lerp_all(targets: list[Tensor], sources: list[Tensor], fraction: float) -> N
     torch._foreach_lerp_(targets, sources, fraction)
 
 
+def has_hooks(module: torch.nn.Module) -> bool:
+    """Tells whether calling a module, or its backward pass, runs any hook."""
+    kinds = "_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks"
+    everywhere = torch.nn.modules.module
+    return any(getattr(module, kind) or getattr(everywhere, f"_global{kind}") for kind in kinds)
+
+
+def is_transforming() -> bool:
+    """Tells whether autocast, forward-mode gradients or a transform of `torch.func` is on."""
+    return (
+        torch.is_autocast_enabled("cpu")
+        or torch._C._are_functorch_transforms_active()
+        or torch.autograd.forward_ad._current_level >= 0
+    )
+
+
 def total_norm(tensors: list[Tensor]) -> Tensor:
     """Returns the Euclidean norm of all their numbers together, as a float32 scalar."""
     norm: Tensor = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(tensors)))
     return norm.float()
-
-
-def through_tanh(gradient: Tensor, output: Tensor) -> None:
-    """Multiplies `gradient` in place by the derivative of the tanh that gave `output`."""
-    _tanh_backward(gradient, output, grad_input=gradient)
-
-
-def through_elu(gradient: Tensor, output: Tensor) -> None:
-    """Multiplies `gradient` in place by the derivative of the ELU that gave `output`."""
-    _elu_backward(gradient, 1, 1, 1, True, output, grad_input=gradient)
 
 
 @torch.no_grad()

@@ -39,6 +39,11 @@ class Optimizer:
         # parameter's memory order, and overwrites it.
         self._gradients = [torch.empty_like(parameter) for parameter in self._parameters]
         self._flat: FlatGradients | None = None
+        if all(
+            p.is_cpu and p.dtype == torch.float32 and p.is_contiguous() for p in self._parameters
+        ):
+            self._flat = FlatGradients(self._parameters)
+            self._gradients = self._flat.views
         self._skips: list[Tensor] = []
 
     @property
@@ -73,16 +78,14 @@ class Optimizer:
         used = [index for index, gradient in enumerate(found) if gradient is not None]
         gradients = [self._gradients[index] for index in used]
         fused.copy_all(gradients, [found[index].to_dense() for index in used])
-        self.apply(loss.detach(), used, weight)
+        is_flat = self._flat is not None and len(used) == len(self._parameters)
+        self.apply(loss.item() if is_flat else loss.detach(), used, weight)
 
     def gradient_buffers(self) -> dict[Tensor, Tensor]:
         """Returns where to put each parameter's gradient before a call of `step_from_buffers`.
 
         The parameters must all be contiguous float32 on the CPU.
         """
-        if self._flat is None:
-            self._flat = FlatGradients(self._parameters)
-            self._gradients = self._flat.views
         return dict(zip(self._parameters, self._gradients, strict=True))
 
     def step_from_buffers(self, loss: float, weight: float = 1.0) -> None:
@@ -93,7 +96,7 @@ class Optimizer:
         """Averages the ranks' gradients, clips them, and takes a step of Adam if all is finite.
 
         Args:
-            loss: A tensor from `step`, or a number from `step_from_buffers`.
+            loss: A tensor, or a plain number if every gradient is in the flat buffer.
             used: The index of each parameter whose buffer holds a gradient.
             weight: As for `step`.
         """

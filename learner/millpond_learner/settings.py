@@ -1,6 +1,7 @@
 """The learner's sections of a config, and the algorithms that they can name."""
 
 from dataclasses import dataclass
+from inspect import get_annotations
 from pathlib import Path
 from typing import ClassVar, NamedTuple, Self
 
@@ -45,6 +46,7 @@ class LearnerSettings(Settings):
         batch_size: The steps or windows in a batch.
         device: Where to train: "auto", "cpu", "cuda" or "cuda:N".
         threads: The threads that torch may use.
+        compile: Whether the policy's methods go through `torch.compile`.
         prefetch: The batches that the server sends ahead.
         checkpoint_seconds: The time between checkpoints.
     """
@@ -62,8 +64,20 @@ class LearnerSettings(Settings):
     batch_size: int = Field(2048, ge=1)
     device: str = Field("auto", pattern=DEVICE_PATTERN)
     threads: int | None = Field(None, ge=1)
+    compile: bool = False
     prefetch: int = Field(DEFAULT_PREFETCH, ge=1, le=64)
     checkpoint_seconds: float = Field(30.0, gt=0)
+
+    @property
+    def drawn_size(self) -> int:
+        """The steps or windows that it takes from its table at once."""
+        return self.batch_size
+
+    @property
+    def compiles_policy(self) -> bool:
+        """Is `compile`, unless an algorithm declares that key with a meaning of its own."""
+        declaring = (kind for kind in type(self).__mro__ if "compile" in get_annotations(kind))
+        return next(declaring) is LearnerSettings and self.compile
 
     @property
     def sampled_tables(self) -> str | dict[str, float]:
@@ -75,7 +89,7 @@ class OptimizerSettings(LearnerSettings):
     """The keys of every built-in algorithm's optimiser."""
 
     may_change = (
-        *("learning_rate", "decay_learning_rate", "desired_kl"),
+        *("learning_rate", "decay_learning_rate", "desired_kl", "batches_per_draw"),
         *("entropy_coef", "value_coef", "contact_coef", "target_entropy"),
     )
 
@@ -142,6 +156,20 @@ class OffPolicySettings(OptimizerSettings):
     batch_size: int = Field(256, ge=1)
     max_grad_norm: float | None = Field(10.0, gt=0)
     gradient_steps: int = Field(16, ge=1)
+    batches_per_draw: int = Field(1, ge=1)
+
+    @property
+    def drawn_size(self) -> int:
+        return self.batch_size * self.batches_per_draw
+
+    @model_validator(mode="after")
+    def _draws_whole_updates(self) -> Self:
+        if self.gradient_steps % self.batches_per_draw:
+            raise ValueError(
+                f"gradient_steps is {self.gradient_steps}, and must be a multiple of "
+                f"batches_per_draw, which is {self.batches_per_draw}"
+            )
+        return self
 
 
 class TDSettings(OffPolicySettings):

@@ -180,7 +180,7 @@ class Config:
             raise ConfigError(f"actors follow {learner_key}, so a world model needs another name")
 
         self.server.check("max_lanes", self.env.lanes, "config's actor", _refuse)
-        self.server.check("max_batch_size", learner.batch_size, f"config's {learner_key}", _refuse)
+        self.server.check("max_batch_size", learner.drawn_size, f"config's {learner_key}", _refuse)
         capacity = f"{table_key}.capacity = {table.capacity}"
         if self.env.lanes > table.capacity:
             raise ConfigError(f"env.lanes = {self.env.lanes} is above {capacity}")
@@ -188,7 +188,7 @@ class Config:
             raise ConfigError(
                 f"{learner_key}.batch_size = {learner.batch_size} is above {capacity}"
             )
-        table.check_batch(learner.batch_size, learner.table)
+        table.check_batch(learner.drawn_size, learner.table)
         if isinstance(table, PathSettings):
             self._check_on_policy(name, table)
         if isinstance(learner, OffPolicySettings):

@@ -28,7 +28,8 @@ from millpond_core.system.run_folder import (
 # These keys may change when a run is resumed. They set its length, its hardware and its limits.
 _FREE_KEYS = re.compile(
     r"run\.(steps|until_return|actors|ranks)|actor\.(?!chunk_length).*|server\..*"
-    r"|(tables|learners)\.[^.]+\.(device|compress|threads|prefetch|checkpoint_seconds|lease_seconds)"
+    r"|(tables|learners)\.[^.]+\."
+    r"(device|compress|threads|compile|prefetch|checkpoint_seconds|lease_seconds)"
 )
 # These may change too, as may each learner's `may_change`. Such a change is logged.
 _LOGGED_KEYS = re.compile(r"evaluation\..*|env\.log_info")

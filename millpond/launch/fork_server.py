@@ -64,7 +64,9 @@ def main() -> None:
     import millpond_core.client.run
     import millpond_core.tensors.convert
     import millpond_core.tensors.weights  # noqa: F401
+    from millpond_core.tensors.kernel import start_compiler
 
+    start_compiler()
     gc.freeze()
     gc.enable()
 

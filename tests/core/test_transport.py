@@ -48,7 +48,9 @@ def test_a_payload_that_was_never_joined_is_framed_as_its_copy_is():
         for each in (payload, payload.copy())
     )
     assert loose == joined
-    assert b"".join(pb.SampleResponse.FromString(each).piece.data for each in loose) == payload.copy()
+    assert (
+        b"".join(pb.SampleResponse.FromString(each).piece.data for each in loose) == payload.copy()
+    )
 
 
 @pytest.mark.parametrize(("size", "reason"), [(2, "longer than its stated"), (2**40, "2 GiB")])

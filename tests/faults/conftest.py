@@ -3,6 +3,14 @@ import pytest
 from service import ServerProcess
 
 
+@pytest.fixture(autouse=True, params=["shared memory", "grpc"])
+def shares_memory(request, monkeypatch):
+    """Every test runs over each transport, in its own process and in those that it starts."""
+    shares = request.param == "shared memory"
+    monkeypatch.setenv("MILLPOND_SHARED_MEMORY", str(shares))
+    return shares
+
+
 @pytest.fixture
 def server(launch, tmp_path):
     return ServerProcess(launch, tmp_path)

@@ -1,24 +1,63 @@
 """Connections that are cut, or that go silent, to a server in a process of its own."""
 
 import random
+import sys
 import time
+from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from subprocess import PIPE, Popen
 
 import numpy as np
 import pytest
 import torch
 
 from millpond import Client, MillpondError, ServerUnavailableError
+from millpond_core.wire.shared_memory import Link, LinkClosedError
 from numbered import Numbered, every_id, stored_windows, whole_lengths
 from proxy import Proxy
 from support import WEIGHTS, eventually, table_status
 
 
-def test_100_000_steps_are_stored_and_served_once_each_through_random_cuts(server):
+@pytest.fixture
+def cut_links(monkeypatch):
+    """Does to this process's links what `Proxy` does to connections. Gives a list of the cuts."""
+
+    def start(budget):
+        bytes_left, cuts = defaultdict(budget), []
+        try_send, receive = Link.try_send, Link.receive
+
+        def spend(link, direction, size):
+            bytes_left[link, direction] -= size
+            if bytes_left[link, direction] < 0:
+                cuts.append(link)
+                link.cut()
+                raise LinkClosedError
+
+        def send_or_cut(link, message):
+            spend(link, "out", sum(map(len, message)))
+            return try_send(link, message)
+
+        def receive_or_cut(link):
+            message = receive(link)
+            spend(link, "in", len(message or b""))
+            return message
+
+        monkeypatch.setattr(Link, "try_send", send_or_cut)
+        monkeypatch.setattr(Link, "receive", receive_or_cut)
+        return cuts
+
+    return start
+
+
+def test_100_000_steps_are_stored_and_served_once_each_through_random_cuts(
+    server, shares_memory, cut_links
+):
     sources, chance = [Numbered(10, 10 * each) for each in range(2)], random.Random(1)
     # Budgets in bytes make cuts land inside chunks, batches, acks and handshakes alike.
     budget = lambda: chance.choice([chance.randrange(1, 3000), chance.randrange(3000, 400_000)])  # noqa: E731
 
+    cuts = cut_links(budget)
     with Proxy(server.address, budget) as proxy, ThreadPoolExecutor() as pool:
 
         def write(source):
@@ -31,7 +70,7 @@ def test_100_000_steps_are_stored_and_served_once_each_through_random_cuts(serve
             served = [next(batches)["id"] for _ in range(200)]
         for each in writing:
             each.result()
-    assert proxy.connections > 100
+    assert (len(set(cuts)) if shares_memory else proxy.connections) > 100
     assert np.array_equal(np.sort(torch.cat(served)), every_id(*sources))
     with Client(server.address) as client:
         paths = table_status(client)
@@ -42,7 +81,8 @@ def test_100_000_steps_are_stored_and_served_once_each_through_random_cuts(serve
     assert np.array_equal(lengths, whole_lengths(starts, 4, last=4999))  # no cut broke a lane
 
 
-def test_a_backlog_gets_through_connections_that_each_carry_only_a_few_chunks(server):
+def test_a_backlog_gets_through_connections_that_each_carry_only_a_few_chunks(server, cut_links):
+    cut_links(lambda: 60_000)
     source = Numbered(10)
     with (
         Proxy(server.address, lambda: 60_000) as proxy,
@@ -73,6 +113,18 @@ def test_both_sides_notice_silence_within_15_seconds(server):
         assert direct.publish(WEIGHTS) == 2
         with pytest.raises(ServerUnavailableError):
             writer.flush()
+
+
+def test_a_killed_actor_leaves_no_memory_behind(server, shares_memory):
+    program = (
+        f"import millpond; w = millpond.Client({server.address!r}).writer('paths'); input('!')"
+    )
+    maps = Path(f"/proc/{server.process.pid}/maps")
+    with Popen([sys.executable, "-c", program], stdin=PIPE, stdout=PIPE) as actor:
+        assert actor.stdout.read(1) == b"!"
+        assert ("memfd:millpond" in maps.read_text()) == shares_memory
+        actor.kill()
+    eventually(lambda: "memfd:millpond" not in maps.read_text(), 15)
 
 
 def test_a_client_gives_up_at_its_deadline_and_says_so(server):

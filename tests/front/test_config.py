@@ -91,7 +91,7 @@ def test_a_wrong_config_is_one_message_before_any_process(overrides, reason, tmp
     [
         ("cartpole-impala", ["actor.chunk_length=5"], "not a whole number of sequences"),
         ("cartpole-impala", ["policy.core=gru"], "cannot train a policy with a core"),
-        ("cartpole-dqn", ["tables.windows.tolerance=50"], "raise the tolerance to 64"),
+        ("cartpole-dqn", ["tables.windows.tolerance=50"], "raise the tolerance to 512"),
         ("ant-world-model", ["learners.main.table=windows"], 'no learner reads table "paths"'),
         ("ant-world-model", ["tables.windows.shares={event=0.7,rare=0.7}"], "add up to 1.4"),
         (

@@ -13,6 +13,7 @@ from millpond_core.policies.settings import ActorCriticSettings
 from millpond_core.policies.spaces import Spaces
 from millpond_learner.algorithms.ppo import PPO
 from millpond_learner.fast_cpu import ppo as fast_ppo
+from millpond_learner.fast_cpu import ppo_terms
 from millpond_learner.optimizer import optimizers_of
 from millpond_learner.settings import PPOSettings
 from support import PATHS
@@ -56,13 +57,16 @@ def test_it_gives_the_weights_moments_and_figures_of_autograd(
     policy, results = policy_of(action, **network), []
     batch = batch_of(policy)
     assert fast_ppo.fits(policy)
-    for direct in (True, False):
-        monkeypatch.setattr(fast_ppo, "fits", lambda _, direct=direct: direct)
+    # All is by hand, then only the loss is, and then nothing.
+    for towers, loss in ((True, True), (False, True), (False, False)):
+        monkeypatch.setattr(fast_ppo, "fits", lambda _, towers=towers: towers)
+        monkeypatch.setattr(ppo_terms, "can_score", lambda *_, loss=loss: loss)
         ppo = PPO(copy.deepcopy(policy), PPOSettings(minibatch_size=32, **learning), PATHS)
         torch.manual_seed(1)
         metrics = ppo.update(iter([batch]), 0)
         results.append((metrics, ppo.policy.state_dict(), ppo.state_dict()))
-    torch.testing.assert_close(*results, rtol=1e-3, atol=2e-6)
+    for by_hand in results[:2]:
+        torch.testing.assert_close(by_hand, results[2], rtol=1e-3, atol=2e-6)
     assert not results[0][1]["actor.0.weight"].equal(policy.actor[0].weight)
 
 
@@ -74,6 +78,7 @@ def test_a_critic_with_inputs_and_a_thread_of_its_own_gets_autograds_weights(mon
         action, fields, _ = policy.act(seen, {})
     info = PathInfo(*torch.randn(2, 4096), torch.ones(4096, dtype=bool), torch.zeros(4096))
     assert fast_ppo.fits(policy)
+    monkeypatch.setattr(ppo_terms, "can_score", lambda *_: False)
     for direct in (True, False):
         monkeypatch.setattr(fast_ppo, "fits", lambda _, direct=direct: direct)
         ppo = PPO(copy.deepcopy(policy), PPOSettings(minibatch_size=2048), PATHS)

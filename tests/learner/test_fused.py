@@ -25,14 +25,6 @@ def test_copying_moving_and_measuring_many_tensors(tensors):
     torch.testing.assert_close(fused.total_norm(sources), norm)
 
 
-def test_the_gradient_through_tanh_is_autograds():
-    torch.manual_seed(0)
-    inputs, gradient = torch.randn(6, requires_grad=True), torch.randn(6)
-    (expected,) = torch.autograd.grad(inputs.tanh(), inputs, gradient)
-    fused.through_tanh(gradient, inputs.detach().tanh())
-    torch.testing.assert_close(gradient, expected)
-
-
 @pytest.mark.parametrize("may_skip", [False, True])
 def test_both_steps_of_adam_are_those_of_torchs_class(tensors, may_skip):
     ours = tensors()

@@ -131,7 +131,10 @@ def test_no_step_is_served_twice_when_a_rank_leaves_or_is_cut_off(serve):
 def test_over_a_slow_link_a_deep_prefetch_serves_paths_without_asking_and_loses_none(serve):
     client = serve()
     write(client, chunk(400))
-    with SlowLink(client.server.address, 0.025) as link, Client(link.address) as far:
+    with (
+        SlowLink(client.server.address, 0.025) as link,
+        Client(link.address, shared_memory=False) as far,
+    ):
         with far.sample("paths", 2, prefetch=16) as batches:
             served = ids(next(batches))
             eventually(lambda: len(batches._granted) >= 15)
@@ -146,7 +149,7 @@ def test_a_batch_that_would_be_stale_in_its_turn_is_not_granted_ahead(serve):
     write(client, chunk(40), version=client.publish(WEIGHTS))
     with (
         SlowLink(client.server.address, 0.025) as link,
-        Client(link.address) as far,
+        Client(link.address, shared_memory=False) as far,
         far.sample("paths", 2, prefetch=16, timeout=0.5) as batches,
     ):
         for _ in range(3):
@@ -159,7 +162,10 @@ def test_a_batch_that_would_be_stale_in_its_turn_is_not_granted_ahead(serve):
 def test_the_status_names_a_slow_link(serve):
     client = serve()
     write(client, chunk(4000))
-    with SlowLink(client.server.address, 0.025) as link, Client(link.address) as far:
+    with (
+        SlowLink(client.server.address, 0.025) as link,
+        Client(link.address, shared_memory=False) as far,
+    ):
         batches = far.sample("paths", 1)
         deadline = time.monotonic() + 30
         while table_status(client)["bottleneck"] != "network":

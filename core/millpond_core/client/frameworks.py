@@ -4,6 +4,7 @@ This is all that the client needs torch for, and it imports torch only on first 
 """
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from importlib.util import find_spec
 from typing import Any, NamedTuple, Protocol
 
@@ -66,6 +67,8 @@ class _Torch:
             with needing_gpu_memory("a batch", "lower the sampler's size or prefetch"):
                 return batch_on_device(batch, target, ahead=True)
 
+        if target.type == "cpu":
+            return Delivery(partial(batch_on_device, device=target))
         # All the tensors of a batch share one buffer, so one of them stands for all.
         return Delivery(make_batch, hand_over=lambda batch: claim(batch.info.mask))
 

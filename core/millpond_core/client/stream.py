@@ -8,21 +8,21 @@ import math
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import closing, suppress
 from typing import Any
 
 import grpc
 from google.protobuf.message import Message
 
 from millpond_core.client.connection import Connection, Outage
+from millpond_core.client.link_reader import LinkReader
 from millpond_core.client.outgoing import Outgoing
 from millpond_core.data.arrays import Array
 from millpond_core.errors import MillpondError
-from millpond_core.wire import fast_protobuf, invitation, transport
+from millpond_core.wire import invitation, transport
 from millpond_core.wire.codec import Payload
-from millpond_core.wire.fast_protobuf import Parts, Received
+from millpond_core.wire.fast_protobuf import Parts, Received, parse
 from millpond_core.wire.messages import MAX_BUNDLED, response_kind
-from millpond_core.wire.shared_memory import Link, LinkClosedError
+from millpond_core.wire.shared_memory import Link
 from millpond_core.wire.transport import Staged
 
 POLL_SECONDS = 0.05
@@ -37,8 +37,8 @@ Relocate = Callable[[Connection, float], Connection | None]
 class Stream:
     """One logical stream, over as many calls as it takes.
 
-    The three callbacks run on a background thread. `on_connect` and `on_message` hold `lock`, which
-    `wait` also holds while it tests its condition.
+    The three callbacks run on a background thread, except in `receive_here`. `on_connect` and
+    `on_message` hold `lock`, which `wait` also holds while it tests its condition.
 
     Args:
         connection: The channel to call on.
@@ -82,6 +82,7 @@ class Stream:
         self._outgoing = Outgoing(self._largest_bundle)
         self._may_share_memory = bundles and connection.shares_memory
         self._assembler = transport.Assembler()
+        self._link_reader: LinkReader | None = None
         self._call: Any = None
         self._error: Exception | None = None
         self._reader = threading.Thread(target=self._run, name="millpond-stream", daemon=True)
@@ -160,12 +161,22 @@ class Stream:
 
         Raises the stream's error if it has failed.
         """
+        if reader := self._link_reader:
+            reader.hand_back()
         with self._changed:
             self._changed.wait_for(lambda: done() or self.ended, timeout)
             if done():
                 return True
             self.check()
             return False
+
+    def receive_here(self, done: Callable[[], object], seconds: float = 0.0) -> None:
+        """Waits this long for `done`. The callbacks may meanwhile run on the caller's thread."""
+        started = time.monotonic()
+        if reader := self._link_reader:
+            reader.receive_until(done, seconds)
+        if seconds and not done():
+            self.wait(done, seconds - (time.monotonic() - started))
 
     def check(self) -> None:
         """Raises the stream's error if it has failed."""
@@ -184,6 +195,8 @@ class Stream:
         with self.lock:
             self._closing.set()
             self._outgoing.end()
+        if reader := self._link_reader:
+            reader.hand_back()
         try:
             while self._reader.is_alive() and time.monotonic() < deadline:
                 if self.interrupted or self.reason_to_give_up(started, timeout):
@@ -266,19 +279,20 @@ class Stream:
         kind = response_kind(self._method)
         if not self._call.add_callback(link.cut):
             link.cut()
-        with closing(link), suppress(LinkClosedError):
-            while True:
-                link.wait(None)
-                if (serialized := link.receive()) is not None:
-                    self._receive(*fast_protobuf.parse(kind, serialized))
-                    link.finish()
+        self._link_reader = LinkReader(link, lambda data: self._receive(*parse(kind, data)))
+        try:
+            self._link_reader.run()
+        finally:
+            self._link_reader = None
 
-    def _receive(self, received: Received) -> None:
+    def _receive(self, received: Received) -> bool:
+        """Says whether the message was whole, or the end of a payload that now is."""
         if (whole := self._assembler.feed(*received)) is None:
-            return
+            return False
         message, payload = whole
         decoded = self._decode(message, payload)
         with self.lock:
             self.interrupted = ""
             self._on_message(message, decoded)
             self._changed.notify_all()
+        return True

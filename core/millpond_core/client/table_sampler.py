@@ -77,8 +77,10 @@ class TableSampler(Sampler):
 
     def __next__(self) -> Batch:
         self._check_open()
-        if self._of_windows and not (self._prefetched or self._granted):
-            held_steps.send(self._opening.table)
+        if self._of_windows:
+            self._stream.receive_here(lambda: self._prefetched or self._granted)
+            if not (self._prefetched or self._granted):
+                held_steps.send(self._opening.table)
         batch = self._next_batch()
         self._delivery.hand_over(batch)
         return batch
@@ -116,7 +118,8 @@ class TableSampler(Sampler):
             refuse_priorities(self._opening.table)
         keys, priorities = checked_update(keys, priorities)
         self._stream.check()
-        self._wait_for_earlier_updates()
+        if self._stream.unsent_bytes + self._unsent_bytes >= _MAX_UNSENT_BYTES:
+            self._wait_for_earlier_updates()
         for start in range(0, len(keys), _KEYS_PER_MESSAGE):
             part = slice(start, start + _KEYS_PER_MESSAGE)
             update = {"keys": keys[part].tobytes(), "priorities": priorities[part].tobytes()}
@@ -170,7 +173,7 @@ class TableSampler(Sampler):
             # One is probably on its way, and asking would cost two more messages.
             since = time.monotonic()
             seconds = min(_QUIET_WAIT_SECONDS, self._timeout or _QUIET_WAIT_SECONDS)
-            self._stream.wait(lambda: self._prefetched, seconds)
+            self._stream.receive_here(lambda: self._prefetched, seconds)
             self._unreported_wait += time.monotonic() - since
         if not self._prefetched:
             return None

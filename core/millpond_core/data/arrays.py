@@ -70,7 +70,7 @@ def frozen(array: Array) -> Array:
     Numba compiles a function again for writable arrays, so this lets one compilation do for all.
     """
     view = np.ascontiguousarray(array).view()
-    view.setflags(False)
+    view.setflags(write=False)
     return view
 
 

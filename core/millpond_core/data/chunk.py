@@ -102,7 +102,9 @@ class Chunk:
         self.version = None if version is None else int(version)
         self.length, self.lanes, self.spec = _measure(
             _outline(self.columns, packed),
-            _outline({path: each.values for path, each in sparse.items()}, packed) if sparse else (),
+            _outline({path: each.values for path, each in sparse.items()}, packed)
+            if sparse
+            else (),
             _outline(self.state, None) if state else (),
         )
         self.real = constant((self.length, self.lanes), True, "bool")

@@ -1,12 +1,12 @@
 """Nested mappings of arrays, and their flat form keyed by `KeyPath`."""
 
 from collections.abc import Callable, Mapping
+from functools import cache
 from typing import Any, NoReturn, TypeAlias
 
 from millpond_core.errors import refuse_config
 
 _DEEPEST = 100
-_NUMBERS = frozenset({bool, int, float})
 
 KeyPath: TypeAlias = tuple[str, ...]
 """The keys that lead to a leaf, such as ("obs", "lidar")."""
@@ -22,14 +22,13 @@ def flatten(
 
     `refuse` is called with the reason if the tree is too deep, as one that holds itself is.
     """
-    if type(tree) is not dict and (hasattr(tree, "ndim") or not isinstance(tree, Mapping)):
+    if _is_a_leaf(tree.__class__):
         return {prefix: tree}
     if len(prefix) >= _DEEPEST:
         refuse(f'"{dotted(prefix[:3])}..." is nested more than {_DEEPEST} deep: flatten it')
     flat = {}
     for key, branch in tree.items():
-        # Most branches are leaves, and this is far quicker than a test for an abstract class.
-        if type(branch) in _NUMBERS or hasattr(branch, "ndim"):
+        if _is_a_leaf(branch.__class__):
             flat[*prefix, key] = branch
         else:
             flat.update(flatten(branch, (*prefix, key), refuse))
@@ -54,12 +53,18 @@ def nest(flat: Mapping[KeyPath, Any]) -> Tree:
 
 def map_tree(function: Callable[..., Any], tree: Tree, *others: Tree) -> Tree:
     """Applies `function` to the matching leaves of trees that have one structure."""
-    if not isinstance(tree, Mapping):
+    if type(tree) is not dict and not isinstance(tree, Mapping):
         return function(tree, *others)
     return {
         key: map_tree(function, branch, *(other[key] for other in others))
         for key, branch in tree.items()
     }
+
+
+@cache
+def _is_a_leaf(kind: Any) -> bool:
+    """Is cached, since a test for an abstract class is slow."""
+    return hasattr(kind, "ndim") or not issubclass(kind, Mapping)
 
 
 def at(tree: Tree, path: KeyPath) -> Tree:

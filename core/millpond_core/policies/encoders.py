@@ -62,7 +62,7 @@ class Encoder(nn.Module):
         """Updates the moments that normalise observations, if there are any."""
         leaves = flatten(obs)
         for path, part in zip(self._paths, self.parts, strict=True):
-            if isinstance(part, _Numbers) and part.moments is not None:
+            if isinstance(part, Numbers) and part.moments is not None:
                 part.moments.update(leaves[path].reshape(len(leaves[path]), part.width))
             elif isinstance(part, ImageEncoder):
                 part.observe(leaves[path])
@@ -73,7 +73,7 @@ class Encoder(nn.Module):
 
 def _part(
     space: spaces.Space[Any], layout: str | None, settings: NetworkSettings
-) -> "_Numbers | _OneHot | ImageEncoder":
+) -> "Numbers | _OneHot | ImageEncoder":
     """Returns the module that encodes one entry. `layout` is None unless that is an image."""
     if isinstance(space, spaces.Discrete):
         return _OneHot(np.array([space.n], np.int64), np.array([space.start], np.int64))
@@ -82,10 +82,10 @@ def _part(
     if layout:
         assert isinstance(space, spaces.Box)
         return ImageEncoder(space, layout, settings)
-    return _Numbers(math.prod(space.shape or ()), is_standardized(space, layout, settings))
+    return Numbers(math.prod(space.shape or ()), is_standardized(space, layout, settings))
 
 
-class _Numbers(nn.Module):
+class Numbers(nn.Module):
     """Flattens an entry, and standardises it if `normalize` is set."""
 
     def __init__(self, width: int, normalize: bool) -> None:

@@ -35,7 +35,8 @@ class RunningMoments(nn.Module):
             return
         samples = samples.double()
         count: int | Tensor = len(samples)
-        variance, mean = torch.var_mean(samples, dim=0, correction=0)
+        mean = samples.mean(0)
+        variance = (samples - mean).square().mean(0)  # On a CPU, `var_mean` is far slower.
         if not (variance + mean.square()).float().isfinite().all():
             usable = samples.abs() < _LARGEST_SAMPLE  # NaN fails this too.
             count = usable.sum(0)

@@ -20,7 +20,7 @@ from millpond_core.policies.entries import real_bounds
 from millpond_core.policies.networks import tower
 from millpond_core.policies.settings import SquashedGaussianSettings
 
-_LOG_STD_RANGE = (-10.0, 2.0)
+LOG_STD_RANGE = (-10.0, 2.0)
 
 
 class SquashedGaussian(EncodedPolicy):
@@ -58,7 +58,7 @@ class SquashedGaussian(EncodedPolicy):
     def draw(self, obs: Tree, deterministic: bool = False) -> tuple[Tensor, Tensor]:
         """Returns [N, size] actions in [-1, 1], with gradients, and their log-densities, [N]."""
         mean, log_std = self.tower(self.encoder(obs)).chunk(2, dim=1)
-        log_std = log_std.clamp(*_LOG_STD_RANGE)
+        log_std = log_std.clamp(*LOG_STD_RANGE)
         noise = torch.zeros_like(mean) if deterministic else torch.randn_like(mean)
         drawn = mean + noise * log_std.exp()
         # This is log(1 - tanh(drawn) ** 2), in a form that stays finite.

@@ -58,12 +58,12 @@ class ServerAccess:
 
 @dataclass(frozen=True)
 class ClientAccess:
-    """A client's token, and whom it trusts. Making one raises `ConfigError` for a bad file."""
+    """How a client reaches its server. Making one raises `ConfigError` for a bad file."""
 
     token: str | None = field(default=None, repr=False)
     tls_ca: str | Path | None = None
     tls_name: str | None = None
-    shared_memory: bool = False
+    shared_memory: bool = True
 
     def __post_init__(self) -> None:
         _check_token(self.token)

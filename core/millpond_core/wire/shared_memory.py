@@ -78,7 +78,8 @@ class Link:
         size = sum(map(len, message))
         if size > _LARGEST_MESSAGE:
             raise MillpondError(f"a message has {size:,} bytes, and {_LARGEST_MESSAGE:,} at most")
-        if (start := self._room_for(size)) is None:
+        room = max(size, 1)  # Messages that start at one place would hide which is the older.
+        if (start := self._room_for(room)) is None:
             return False
         data = self._outgoing.data
         end = start
@@ -92,7 +93,7 @@ class Link:
             return False
         except OSError as error:
             raise LinkClosedError(error) from None
-        self._unfinished.append((start, end))
+        self._unfinished.append((start, start + room))
         self._sent += 1
         return True
 
@@ -151,6 +152,6 @@ class Link:
         newest_start, newest_end = unfinished[-1]
         if newest_start < oldest_start:  # The messages have wrapped round.
             return newest_end if newest_end + size <= oldest_start else None
-        if 0 < size <= oldest_start:
+        if size <= oldest_start:
             return 0
         return newest_end if newest_end + size <= _RING_BYTES else None

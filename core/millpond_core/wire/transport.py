@@ -42,7 +42,8 @@ def _pieces(parts: Parts) -> list[Parts]:
     """Cuts and groups buffers into pieces, without copying them."""
     pieces: list[Parts] = []
     room = 0
-    for rest in map(memoryview, parts):
+    for part in parts:
+        rest = memoryview(part)
         while rest:
             if not room:
                 pieces.append([])

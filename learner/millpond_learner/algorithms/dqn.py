@@ -4,6 +4,7 @@ A network with a core is trained on every step of a window instead, as R2D2 does
 """
 
 import copy
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -14,10 +15,11 @@ from millpond_core.data.batch import Batch
 from millpond_core.data.tree import Tree
 from millpond_core.errors import ConfigError
 from millpond_core.policies.base import Policy, has_state
-from millpond_core.policies.modes import as_when_acting, own_copy
+from millpond_core.policies.modes import as_when_acting, is_built_in, own_copy
 from millpond_core.policies.q_network import QNetwork
 from millpond_core.tensors.convert import where_lanes
-from millpond_learner.algorithms.off_policy import OffPolicyAlgorithm, update_target
+from millpond_learner.algorithms.off_policy import OffPolicyAlgorithm, Outcome, TargetMover
+from millpond_learner.fast_cpu import td
 from millpond_learner.maths.n_step import n_step
 from millpond_learner.maths.sequences import (
     Sequences,
@@ -48,10 +50,24 @@ class DQN(OffPolicyAlgorithm):
             raise ConfigError(f"dqn needs Discrete actions, not {policy.action_space}")
         super().__init__(policy, settings)
         self._target: Any = copy.deepcopy(policy).requires_grad_(False).eval()
+        self._target_mover = TargetMover(self._target, policy, is_built_in(policy))
+        self._direct = None
+        if td.fits(policy) and not settings.compile:
+            self._direct = td.DirectDQN(policy, self._target, self._optimizer)
+
+    def learn_from_draw(self, drawn: Batch) -> Iterator[Outcome]:
+        self._target_mover.start_draw()
+        if self._direct is None:
+            yield from super().learn_from_draw(drawn)
+            return
+        for steps in td.n_step(drawn, self.settings, self._direct.features):
+            errors, metrics = self._direct.learn(steps)
+            self._target_mover.move(self.settings.tau)
+            yield torch.from_numpy(steps.key), torch.from_numpy(errors), metrics
 
     def learn(self, batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
         errors, loss, value = (self._on_sequences if self._is_recurrent else self._on_steps)(batch)
-        update_target(self._target, self.policy, self.settings.tau)
+        self._target_mover.move(self.settings.tau)
         return errors, {"value_loss": loss, "value": value}
 
     def _on_steps(self, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:

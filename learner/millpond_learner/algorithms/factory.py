@@ -7,6 +7,7 @@ import torch
 from millpond_core.data.batch import Batch
 from millpond_core.data.seeding import seed_globals
 from millpond_core.policies.base import Policy, make_policy
+from millpond_core.policies.compiling import compile_methods
 from millpond_core.policies.spaces import Spaces
 from millpond_core.policies.warm_start import start_from
 from millpond_core.system.run_folder import has_checkpoint
@@ -14,6 +15,8 @@ from millpond_learner.algorithms.base import Algorithm
 from millpond_learner.algorithms.on_policy import OnPolicyAlgorithm
 from millpond_learner.algorithms.world_model import dynamics_settings
 from millpond_learner.settings import ALGORITHMS, Job, WorldModelSettings
+
+_TRAINED_METHODS = ("evaluate", "q_values", "draw", "forward")
 
 
 def make_algorithm(
@@ -43,6 +46,8 @@ def algorithm_for(job: Job, policy: Policy, device: torch.device) -> Algorithm:
     """Moves a policy to `device`, and returns the job's algorithm for it."""
     kind: type[Algorithm] = ALGORITHMS.load(job.learner.algorithm)
     policy.to(device)
+    if job.learner.compiles_policy:
+        compile_methods(policy, _TRAINED_METHODS, device, f"learners.{job.name}.compile")
     if issubclass(kind, OnPolicyAlgorithm):
         assert job.paths is not None  # The config has checked that the table is a path table.
         return kind(policy, job.learner, job.paths)  # type: ignore[arg-type]

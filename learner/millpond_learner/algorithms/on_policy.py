@@ -1,7 +1,7 @@
 """What the built-in algorithms that learn from a path table share."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import torch
 from torch import Tensor
@@ -12,6 +12,7 @@ from millpond_core.policies.base import Evaluation, Policy, has_state
 from millpond_core.policies.modes import as_when_acting, is_built_in, own_copy, without_dropout
 from millpond_learner import ranks
 from millpond_learner.algorithms.base import Algorithm
+from millpond_learner.fast_cpu.own_towers import fusing_towers
 from millpond_learner.maths import losses
 from millpond_learner.optimizer import Optimizer
 from millpond_learner.settings import OnPolicySettings, PathParameters
@@ -39,7 +40,8 @@ class OnPolicyAlgorithm(Algorithm):
         A policy gradient compares the policy with the one that acted, so both must run in the same
         mode. Batch norm's statistics therefore move only afterwards, in one pass over `steps`.
         """
-        with as_when_acting(self.policy):
+        towers = nullcontext() if self.settings.compile else fusing_towers(self.policy)
+        with as_when_acting(self.policy), towers:
             yield
         if self._keeps_statistics and steps.info.mask.numel() > 1:
             with torch.no_grad(), without_dropout(self.policy):

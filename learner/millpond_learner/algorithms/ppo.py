@@ -8,11 +8,13 @@ from torch import Tensor
 
 from millpond_core.data.batch import Batch
 from millpond_core.errors import MillpondError
-from millpond_core.policies.base import Policy
+from millpond_core.policies.base import Evaluation, Policy
+from millpond_core.policies.compiling import compiled
 from millpond_core.policies.modes import own_copy
 from millpond_learner import ranks
 from millpond_learner.algorithms.on_policy import OnPolicyAlgorithm, divergences, standardized
 from millpond_learner.fast_cpu import ppo as fast_ppo
+from millpond_learner.fast_cpu import ppo_terms
 from millpond_learner.maths import losses
 from millpond_learner.maths.batches import minibatches, with_advantage
 from millpond_learner.settings import PathParameters, PPOSettings
@@ -29,7 +31,8 @@ class PPO(OnPolicyAlgorithm):
 
     def __init__(self, policy: Policy, settings: PPOSettings, paths: PathParameters) -> None:
         super().__init__(policy, settings, paths)
-        self._skips_autograd = fast_ppo.fits(policy)
+        self._skips_autograd = fast_ppo.fits(policy) and not settings.compile
+        self._loss = compiled(ppo_loss) if settings.compile else _quickest_loss
 
     def sample_options(self) -> dict[str, Any]:
         return {
@@ -92,18 +95,32 @@ class PPO(OnPolicyAlgorithm):
             batch = Batch({**batch, _LOG_PROB_BEFORE: log_prob, "value": value}, batch.info)
         for _ in range(self.settings.epochs):
             for minibatch, steps in minibatches(batch, self.settings.minibatch_size):
-                loss, metrics = ppo_loss(self.policy, minibatch, self.settings)
-                metrics = {name: value.detach() for name, value in metrics.items()}
-                yield loss, metrics, steps
+                yield *self._loss(self.policy, minibatch, self.settings), steps
 
 
-def ppo_loss(
-    policy: Policy, batch: Batch, settings: PPOSettings
-) -> tuple[Tensor, dict[str, Tensor]]:
+def ppo_loss(policy: Policy, batch: Batch, settings: PPOSettings) -> tuple[Tensor, dict[str, Any]]:
     """Returns the loss of one minibatch, and its metrics."""
+    return _loss_of(policy.evaluate(own_copy(policy, batch)), batch, settings)
+
+
+def _quickest_loss(
+    policy: Policy, batch: Batch, settings: PPOSettings
+) -> tuple[Tensor, dict[str, Any]]:
+    """Is `ppo_loss`, which on a CPU it works out by hand from the policy's outputs."""
+    evaluation = policy.evaluate(own_copy(policy, batch))
+    outputs = tuple(evaluation)
+    if "log_prob_parts" in batch or not ppo_terms.can_score(outputs, batch):
+        return _loss_of(evaluation, batch, settings)
+    before = batch.get(_LOG_PROB_BEFORE, batch["log_prob"])
+    recorded = ppo_terms.Recorded(*ppo_terms.recorded_columns(batch, before, batch["value"]))
+    return ppo_terms.loss_of(outputs, recorded, settings)
+
+
+def _loss_of(
+    evaluation: Evaluation, batch: Batch, settings: PPOSettings
+) -> tuple[Tensor, dict[str, Any]]:
     info = batch.info
     loss_weight = losses.loss_weights(info.mask)
-    evaluation = policy.evaluate(own_copy(policy, batch))
     log_prob, entropies, value = evaluation
     if value is None:
         raise MillpondError("PPO needs a critic, but the policy's evaluate() gave no value")
@@ -124,4 +141,5 @@ def ppo_loss(
     if _LOG_PROB_BEFORE in batch:
         moved = losses.log_ratio(log_prob.detach(), batch[_LOG_PROB_BEFORE], info.mask)
         metrics["update_kl"] = losses.approximate_kl(moved, loss_weight)
+    metrics = {name: each.detach() for name, each in metrics.items()}
     return loss, metrics | divergences(evaluation, batch, loss_weight)

@@ -2,6 +2,7 @@
 
 import copy
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -13,12 +14,13 @@ from millpond_core.data.tree import Tree, map_tree
 from millpond_core.errors import ConfigError, MillpondError
 from millpond_core.policies.base import Policy, has_state
 from millpond_core.policies.encoders import Encoder
-from millpond_core.policies.modes import as_when_acting, own_copy
+from millpond_core.policies.modes import as_when_acting, is_built_in, own_copy
 from millpond_core.policies.networks import tower
 from millpond_core.policies.own_encoder import OwnEncoder
 from millpond_core.policies.settings import NetworkSettings
 from millpond_core.policies.squashed_gaussian import SquashedGaussian
-from millpond_learner.algorithms.off_policy import OffPolicyAlgorithm, update_target
+from millpond_learner.algorithms.off_policy import OffPolicyAlgorithm, Outcome, TargetMover
+from millpond_learner.fast_cpu import td
 from millpond_learner.in_step import common_statistics
 from millpond_learner.maths.n_step import n_step
 from millpond_learner.optimizer import Optimizer
@@ -94,13 +96,24 @@ class SAC(OffPolicyAlgorithm):
         self._temperature_optimizer = Optimizer(self._log_temperature, settings)
         entropy = settings.target_entropy
         self._target_entropy = -len(low) if entropy is None else entropy
+        self._target_mover = TargetMover(self._target, self._critics, is_built_in(policy))
+        self._direct = None
+        if td.fits(policy) and not settings.compile:
+            optimizers = self._optimizer, self._critic_optimizer
+            self._direct = td.DirectSAC(policy, self._critics, self._target, *optimizers)
+
+    def learn_from_draw(self, drawn: Batch) -> Iterator[Outcome]:
+        if isinstance(self._critics, Critics):
+            with common_statistics(self._critics.encoder):
+                self._critics.encoder.observe(map_tree(lambda leaf: leaf[:, 0], drawn["obs"]))
+        self._target_mover.start_draw()
+        if self._direct:
+            return self._learn_directly(self._direct, drawn)
+        return super().learn_from_draw(drawn)
 
     def learn(self, batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
         steps = n_step(batch, self.settings.gamma)
         log_temperature = self._log_temperature[0]
-        if isinstance(self._critics, Critics):
-            with common_statistics(self._critics.encoder):
-                self._critics.encoder.observe(steps.obs)
         with torch.no_grad(), as_when_acting(self.policy):
             temperature = log_temperature.exp()
             action, log_density = self._draw(steps.next_obs)
@@ -117,10 +130,27 @@ class SAC(OffPolicyAlgorithm):
         self._optimizer.step(policy_loss)
         entropy = -log_density.detach().mean()
         self._temperature_optimizer.step(log_temperature * (entropy - self._target_entropy))
-        update_target(self._target, self._critics, self.settings.tau)
+        self._target_mover.move(self.settings.tau)
 
         metrics = {"value_loss": value_loss, "policy_loss": policy_loss, "entropy": entropy}
         return errors.abs().mean(0) * batch.info.mask[:, 0], metrics | {"temperature": temperature}
+
+    def _learn_directly(self, direct: td.DirectSAC, drawn: Batch) -> Iterator[Outcome]:
+        """Takes the steps that `learn` would, without autograd."""
+        in_units = Batch(
+            {**drawn, "action": self.to_unit(drawn["action"][:, 0])[:, None]}, drawn.info
+        )
+        log_temperature = self._log_temperature[0]
+        temperature_grad = self._temperature_optimizer.gradient_buffers()[log_temperature].numpy()
+        for steps in td.n_step(in_units, self.settings, direct.features):
+            temperature = math.exp(log_temperature.item())
+            errors, metrics = direct.learn(steps, temperature)
+            surplus = metrics["entropy"] - self._target_entropy
+            temperature_grad.fill(surplus)
+            self._temperature_optimizer.step_from_buffers(log_temperature.item() * surplus)
+            self._target_mover.move(self.settings.tau)
+            metrics["temperature"] = temperature
+            yield torch.from_numpy(steps.key), torch.from_numpy(errors), metrics
 
     def to_unit(self, action: Tensor) -> Tensor:
         """Returns recorded actions as `draw` gives them: [N, size], in [-1, 1]."""

@@ -5,10 +5,18 @@ With it, an optimiser's step takes a quarter of the time of the one that is writ
 
 import math
 from collections.abc import Sequence
+from typing import Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
+
+
+class Stepper(Protocol):
+    """What this folder needs of an `Optimizer`."""
+
+    def gradient_buffers(self) -> dict[Tensor, Tensor]: ...
+    def step_from_buffers(self, loss: float, weight: float = 1.0) -> None: ...
 
 
 class FlatGradients:

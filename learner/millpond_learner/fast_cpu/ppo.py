@@ -15,11 +15,12 @@ from torch import Tensor
 
 from millpond_core.data.arrays import Array
 from millpond_core.data.batch import Batch
-from millpond_core.policies.actor_critic import ActorCritic
 from millpond_core.policies.base import Policy
-from millpond_core.policies.heads import Categoricals, Gaussian
-from millpond_core.policies.modes import is_built_in
+from millpond_core.policies.fast_features import features_of, has_two_plain_towers
+from millpond_core.policies.heads import Gaussian
 from millpond_learner import ranks
+from millpond_learner.fast_cpu import ppo_terms
+from millpond_learner.fast_cpu.ppo_terms import Recorded
 from millpond_learner.fast_cpu.tower import DirectTower
 from millpond_learner.settings import PPOSettings
 
@@ -52,21 +53,8 @@ _Distribution = Callable[[Array, Array], _Scores]
 
 
 def fits(policy: Policy) -> bool:
-    """Tells whether this is the built-in policy, with only two towers and a plain head to learn."""
-    if type(policy) is not ActorCritic or policy.critic is None or not is_built_in(policy):
-        return False
-    head = policy.head
-    is_categorical = isinstance(head, Categoricals) and head.used is None
-    is_plain = isinstance(head, Gaussian) or (is_categorical and not policy.masks_actions)
-    covered = {*policy.actor.parameters(), *policy.critic.parameters(), *head.parameters()}
-    return (
-        is_plain
-        and {*policy.parameters()} == covered
-        and all(
-            p.is_cpu and p.dtype == torch.float32 and p.requires_grad and p.is_contiguous()
-            for p in policy.parameters()
-        )
-    )
+    """Tells whether `minibatch_losses` can train this policy."""
+    return has_two_plain_towers(policy)
 
 
 def minibatch_losses(
@@ -76,12 +64,10 @@ def minibatch_losses(
 
     Before each yield, it overwrites `gradients` with that loss's gradient for each parameter.
     """
-    info = batch.info
-    with torch.no_grad():
-        features = policy.encoder(batch["obs"]).numpy()
-        critic_features = None
-        if policy.critic_encoder:
-            critic_features = np.hstack([features, policy.critic_encoder(batch["obs"]).numpy()])
+    features = features_of(policy.encoder)(batch["obs"])
+    critic_features = None
+    if policy.critic_encoder:
+        critic_features = np.hstack([features, features_of(policy.critic_encoder)(batch["obs"])])
 
     actor = DirectTower(policy.actor, gradients)
     critic = DirectTower(policy.critic, gradients)
@@ -101,10 +87,8 @@ def minibatch_losses(
         values = _start_critic_work(partial(critic.forward, seen), len(seen), settings)
         with np.errstate(all="ignore"):
             before = distribution(actor.forward(features), actions).log_prob
-        log_prob_before, old_value = torch.from_numpy(before), torch.from_numpy(values()[:, 0])
-    # One array, so that one call picks a minibatch from all of these.
-    columns = batch["log_prob"], log_prob_before, old_value, info.advantage, info.returns, info.mask
-    recorded = torch.stack([column.float() for column in columns]).numpy()
+            log_prob_before, old_value = torch.from_numpy(before), torch.from_numpy(values()[:, 0])
+    recorded = ppo_terms.recorded_columns(batch, log_prob_before, old_value)
 
     for _ in range(settings.epochs):
         for part in ranks.shuffled_parts(len(features), settings.minibatch_size):
@@ -123,7 +107,7 @@ def minibatch_losses(
                     features=rows,
                     critic_features=critic_rows,
                     actions=actions.take(index, 0),
-                    recorded=own,
+                    recorded=Recorded(*own),
                 )
             yield *result, int(np.count_nonzero(own[-1]))
 
@@ -136,71 +120,34 @@ def _forward_and_backward(
     features: Array,
     critic_features: Array,
     actions: Array,
-    recorded: Array,
+    recorded: Recorded,
 ) -> tuple[float, dict[str, float]]:
     """Returns one minibatch's loss and metrics, and leaves its gradients in the towers' buffers.
 
     Each tower's backward pass follows its forward pass at once, while its rows are in the cache.
     """
-    old_log_prob, log_prob_before, old_value, advantage, returns, mask = recorded
-    loss_weight = mask / max(int(np.count_nonzero(mask)), 1)
-    fit_critic = partial(
-        _critic_pass, critic, settings, critic_features, old_value, returns, loss_weight
-    )
-    value_loss = _start_critic_work(fit_critic, len(mask), settings)
 
+    def fit_critic() -> float:
+        value = critic.forward(critic_features)[:, 0]
+        loss, value_grad = ppo_terms.value_terms(value, recorded, settings)
+        critic.backward(value_grad[:, None])
+        return loss
+
+    value_loss = _start_critic_work(fit_critic, len(features), settings)
     scores = distribution(actor.forward(features), actions)
-    log_ratio = np.where(mask, scores.log_prob - old_log_prob, 0)
-    ratio = np.exp(log_ratio)
-    surrogate = ratio * advantage
-    clipped = ratio.clip(1 - settings.clip, 1 + settings.clip) * advantage
-    log_prob_grad = -loss_weight * surrogate * (surrogate <= clipped)
-    entropy_grad = -settings.entropy_coef * loss_weight
-    actor.backward(scores.backward(log_prob_grad, entropy_grad))
-
-    metrics = {
-        "policy_loss": -float(np.minimum(surrogate, clipped).dot(loss_weight)),
-        "value_loss": value_loss(),
-        "entropy": float(scores.entropy.dot(loss_weight)),
-        "kl": float((np.expm1(log_ratio) - log_ratio).dot(loss_weight)),
-    }
-    if settings.desired_kl is not None:
-        moved = np.where(mask, scores.log_prob - log_prob_before, 0)
-        metrics["update_kl"] = float((np.expm1(moved) - moved).dot(loss_weight))
-    loss = (
-        metrics["policy_loss"]
-        + settings.value_coef * metrics["value_loss"]
-        - settings.entropy_coef * metrics["entropy"]
+    metrics, *gradients = ppo_terms.policy_terms(
+        scores.log_prob, scores.entropy, recorded, settings
     )
-    return loss, metrics
-
-
-def _critic_pass(
-    critic: DirectTower,
-    settings: PPOSettings,
-    features: Array,
-    old_value: Array,
-    returns: Array,
-    loss_weight: Array,
-) -> float:
-    """Returns the value loss, and leaves its gradients in the critic's buffers."""
-    value = critic.forward(features)[:, 0]
-    error = value - returns
-    squared_error = error**2
-    if (reach := settings.value_clip) is not None:
-        clipped_squared_error = (value.clip(old_value - reach, old_value + reach) - returns) ** 2
-        error = error * (squared_error >= clipped_squared_error)
-        squared_error = np.maximum(squared_error, clipped_squared_error)
-    critic.backward((2 * settings.value_coef * loss_weight * error)[:, None])
-    return float(squared_error.dot(loss_weight))
+    actor.backward(scores.backward(*gradients))
+    metrics["value_loss"] = value_loss()
+    return ppo_terms.total_loss(metrics, settings), metrics
 
 
 def _start_critic_work(work: Callable[[], T], rows: int, settings: PPOSettings) -> Callable[[], T]:
     """Starts the critic's work on its own thread, if that pays. Returns what gives the result."""
-    quietly = np.errstate(all="ignore")(work)
     if rows >= _LEAST_PARALLEL_ROWS and settings.threads != 1 and torch.get_num_threads() == 1:
-        return _critic_thread().submit(quietly).result
-    return quietly
+        return _critic_thread().submit(np.errstate(all="ignore")(work)).result
+    return work
 
 
 @cache

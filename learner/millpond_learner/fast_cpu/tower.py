@@ -1,30 +1,13 @@
 """The forward and backward passes of a stack of linear layers on a CPU, without autograd."""
 
 from collections.abc import Mapping
-from typing import NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 
 from millpond_core.data.arrays import Array
-from millpond_core.policies.fast_tower import elu_in_place
-from millpond_learner import fused
-
-_NARROW = 16
-"""NumPy is several times as quick as torch at a matrix product with a side shorter than this."""
-
-
-_TALL = 2048
-"""On one thread and this many rows, NumPy's products took 0.6 to 0.9 of torch's time on an EPYC."""
-
-
-class _Layer(NamedTuple):
-    weight: Tensor
-    transposed: Tensor
-    bias: Tensor
-    weight_grad: Tensor
-    bias_grad: Tensor
+from millpond_core.policies.fast_layers import ELU, LINEAR, RELU, TANH, Layers, product
+from millpond_core.tensors.kernel import float_kernel
 
 
 class DirectTower:
@@ -35,63 +18,76 @@ class DirectTower:
         gradients: For each parameter, the tensor that `backward` overwrites with its gradient.
     """
 
-    def __init__(self, tower: nn.Sequential, gradients: Mapping[Tensor, Tensor]) -> None:
-        self._uses_tanh = any(isinstance(module, nn.Tanh) for module in tower)
-        self._uses_elu = any(isinstance(module, nn.ELU) for module in tower)
-        self._layers = [
-            _Layer(
-                weight=module.weight.detach(),
-                transposed=module.weight.detach().T,
-                bias=module.bias.detach(),
-                weight_grad=gradients[module.weight],
-                bias_grad=gradients[module.bias],
-            )
-            for module in tower
-            if isinstance(module, nn.Linear)
-        ]
-        self._inputs: list[Tensor] = []
-        self._is_tall = False
+    def __init__(
+        self, tower: nn.Sequential, gradients: Mapping[Tensor, Tensor] | None = None
+    ) -> None:
+        self.layers = Layers(tower)
+        # A tower's parameters alternate: each layer has a weight, and then a bias.
+        self._gradients = (
+            [gradients[each].numpy() for each in tower.parameters()] if gradients else []
+        )
+        self._inputs: list[Array] = []
 
     def forward(self, features: Array) -> Array:
-        """Maps [N, inputs] to [N, outputs], and keeps each layer's input for `backward`."""
-        rows = torch.from_numpy(features)
+        """Maps [N, inputs] to [N, outputs], and keeps each layer's input for a backward pass."""
         self._inputs = []
-        self._is_tall = len(rows) >= _TALL and torch.get_num_threads() == 1
-        for layer in self._layers:
-            is_hidden = bool(self._inputs)
-            if is_hidden and self._uses_tanh:
-                numbers = rows.numpy()
-                np.tanh(numbers, out=numbers)  # On some CPUs torch's is slower than the layers.
-            elif is_hidden and self._uses_elu:
-                elu_in_place(rows.numpy())
-            elif is_hidden:
-                rows.relu_()
-            self._inputs.append(rows)
-            if self._is_tall:
-                rows = torch.from_numpy(rows.numpy() @ layer.transposed.numpy()).add_(layer.bias)
-            else:
-                rows = torch.addmm(layer.bias, rows, layer.transposed)
-        return rows.numpy()
+        return self.layers.forward(features, self._inputs)
 
     def backward(self, output_grad: Array) -> None:
         """Works out the parameters' gradients from that of the last `forward`'s result."""
-        gradient = torch.from_numpy(output_grad)
-        for layer in reversed(self._layers):
-            rows = self._inputs.pop()
-            if self._is_tall or min(layer.weight.shape) < _NARROW:
-                np.dot(gradient.numpy().T, rows.numpy(), out=layer.weight_grad.numpy())
-            else:
-                torch.mm(gradient.t(), rows, out=layer.weight_grad)
-            torch.sum(gradient, 0, out=layer.bias_grad)
-            if not self._inputs:
-                return
-            if self._is_tall:
-                gradient = torch.from_numpy(np.dot(gradient.numpy(), layer.weight.numpy()))
-            else:
-                gradient = torch.mm(gradient, layer.weight)
-            if self._uses_tanh:
-                fused.through_tanh(gradient, rows)
-            elif self._uses_elu:
-                fused.through_elu(gradient, rows)
-            else:
-                gradient *= rows.sign()
+        self._backward(output_grad, self._gradients)
+
+    def new_gradients(self, output_grad: Array, of_input: bool) -> list[Array | None]:
+        """Returns the gradient in the input, or None, and then those of each weight and bias."""
+        pairs = zip(self.layers.weights, self.layers.biases, strict=True)
+        gradients = [np.empty(each.shape, np.float32) for pair in pairs for each in pair]
+        first_grad = self._backward(output_grad, gradients)
+        return [product(first_grad, self.layers.weights[0]) if of_input else None, *gradients]
+
+    def input_gradient(self, output_grad: Array) -> Array:
+        """Returns the gradient in the last `forward`'s input, and leaves the parameters' alone."""
+        gradient = np.ascontiguousarray(output_grad, np.float32)
+        for layer in reversed(range(len(self._inputs))):
+            gradient = product(gradient, self.layers.weights[layer])
+            if layer:
+                unused = np.empty(gradient.shape[1], np.float32)
+                _through_activation(gradient, self._inputs[layer], self.layers.activation, unused)
+        return gradient
+
+    def _backward(self, output_grad: Array, gradients: list[Array]) -> Array:
+        """Overwrites `gradients`. Returns the gradient in the first linear layer's output."""
+        weight_grads, bias_grads = gradients[::2], gradients[1::2]
+        gradient = np.ascontiguousarray(output_grad, np.float32)
+        _through_activation(gradient, gradient, LINEAR, bias_grads[-1])
+        for layer in reversed(range(len(self._inputs))):
+            rows = self._inputs[layer]
+            product(gradient.T, rows, out=weight_grads[layer])
+            if layer:
+                gradient = product(gradient, self.layers.weights[layer])
+                _through_activation(gradient, rows, self.layers.activation, bias_grads[layer - 1])
+        return gradient
+
+
+@float_kernel
+def _through_activation(gradient: Array, output: Array, activation: int, bias_grad: Array) -> None:
+    """Multiplies `gradient` in place by the slope of the activation that gave `output`.
+
+    It overwrites `bias_grad` with the sum of the rows that result.
+    """
+    zero, one = np.float32(0), np.float32(1)
+    slopes = gradient.reshape(-1)
+    values = output.reshape(-1)
+    if activation == TANH:
+        for each in range(len(slopes)):
+            slopes[each] *= one - values[each] * values[each]
+    elif activation == RELU:
+        for each in range(len(slopes)):
+            slopes[each] = slopes[each] if values[each] > zero else zero
+    elif activation == ELU:
+        for each in range(len(slopes)):
+            slopes[each] *= one if values[each] > zero else values[each] + one
+    for column in range(len(bias_grad)):
+        bias_grad[column] = zero
+    for row in range(len(gradient)):
+        for column in range(len(bias_grad)):
+            bias_grad[column] += gradient[row, column]

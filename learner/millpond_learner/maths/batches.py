@@ -7,7 +7,7 @@ from functools import partial
 import torch
 
 from millpond_core.data.batch import Batch, real_steps
-from millpond_core.data.tree import map_tree
+from millpond_core.data.tree import flatten, map_tree, nest
 from millpond_core.tensors.convert import rearranged
 from millpond_learner import ranks
 
@@ -35,6 +35,23 @@ def single_steps(batch: Batch) -> Batch:
     return Batch(map_tree(without_padding, batch), dataclasses.replace(batch.info, **per_step))
 
 
+def dealt(batch: Batch, count: int) -> list[Batch]:
+    """Deals a batch of windows out into `count` batches, so that each has a mix of its sources."""
+    if count == 1:
+        return [batch]
+    info = {name: each for name, each in vars(batch.info).items() if isinstance(each, torch.Tensor)}
+    if batch.info.state is not None:
+        info["state"] = batch.info.state
+    places = torch.arange(len(batch.info.key), device=batch.info.key.device)
+    order = (places % count).argsort(stable=True)
+    hands = {
+        path: _select(leaf, 0, order).tensor_split(count)
+        for path, leaf in flatten({"columns": dict(batch), "info": info}).items()
+    }
+    trees = (nest({path: each[hand] for path, each in hands.items()}) for hand in range(count))
+    return [Batch(t["columns"], dataclasses.replace(batch.info, **t["info"])) for t in trees]
+
+
 def with_advantage(batch: Batch, advantage: torch.Tensor) -> Batch:
     """Returns the same batch with other advantages."""
     return Batch(dict(batch), dataclasses.replace(batch.info, advantage=advantage))
@@ -56,8 +73,13 @@ def minibatches(batch: Batch, size: int) -> Iterator[tuple[Batch, torch.Tensor]]
     shares = ranks.shuffled_parts(mask.shape[axis], max(size // length, 1))
     filled = [each if len(each) else each.new_zeros(1) for each in shares]
     indices = torch.cat(filled).to(mask.device).split([len(each) for each in filled])
+    columns = flatten(dict(steps))
+    info = {name: each for name, each in vars(steps.info).items() if each is not None}
     for share, index in zip(shares, indices, strict=True):
-        part = _map(partial(_select, dim=axis, index=index), steps)
+        part = Batch(
+            nest({path: _select(each, axis, index) for path, each in columns.items()}),
+            type(steps.info)(**{name: _select(each, axis, index) for name, each in info.items()}),
+        )
         if state is not None:
             chosen = map_tree(partial(_select, dim=0, index=index), state)
             part.info = dataclasses.replace(part.info, state=chosen)
@@ -65,6 +87,8 @@ def minibatches(batch: Batch, size: int) -> Iterator[tuple[Batch, torch.Tensor]]
 
 
 def _select(leaf: torch.Tensor, dim: int, index: torch.Tensor) -> torch.Tensor:
+    if leaf.is_floating_point():
+        return leaf.index_select(dim, index)
     return rearranged(lambda entries: entries.index_select(dim, index), leaf)
 
 

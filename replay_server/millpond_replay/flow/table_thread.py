@@ -1,8 +1,8 @@
 """The one thread that does all table work, so that nothing in a table needs a lock."""
 
 import logging
-import socket
 import selectors
+import socket
 import threading
 import time
 from collections import deque

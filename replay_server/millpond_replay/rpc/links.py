@@ -12,11 +12,11 @@ from google.protobuf.message import DecodeError
 from millpond_core.errors import MillpondError, ServerUnavailableError
 from millpond_core.proto import replay_pb2 as pb
 from millpond_core.wire import fast_protobuf, invitation, transport
+from millpond_core.wire.fast_protobuf import Parts, Received
+from millpond_core.wire.shared_memory import FIRST_PAUSE, LONGEST_PAUSE, Link, LinkClosedError
 from millpond_replay.flow.conversations import Conversation
 from millpond_replay.flow.sessions import on_failure
 from millpond_replay.flow.table_thread import TableThread
-from millpond_core.wire.fast_protobuf import Parts, Received
-from millpond_core.wire.shared_memory import FIRST_PAUSE, LONGEST_PAUSE, Link, LinkClosedError
 
 MOST_LINKS = 128
 """Further calls go over gRPC, which bounds the memory that a server shares."""
@@ -69,7 +69,7 @@ class Links:
             with on_failure(end):
                 for _ in range(_BUNDLES_A_TURN):
                     if (bundle := _receive(link, pb.SampleRequest)) is None:
-                        return
+                        return None
                     if not bundle:
                         return end(None)
                     conversation.receive(filter(None, starmap(assembler.feed, bundle)))

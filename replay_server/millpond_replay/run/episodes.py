@@ -7,7 +7,7 @@ import numpy as np
 from millpond_core.data.arrays import Array, constant, frozen
 from millpond_core.data.chunk import GAME_CONTINUES, Chunk
 from millpond_core.system.run_info import RECENT_EPISODES
-from millpond_replay.kernel import kernel
+from millpond_core.tensors.kernel import kernel
 
 
 class Episodes:

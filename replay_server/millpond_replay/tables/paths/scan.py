@@ -7,7 +7,7 @@ import numpy as np
 from millpond_core.data.arrays import Array, constant, frozen
 from millpond_core.data.chunk import Chunk
 from millpond_core.data.spec import RESERVED
-from millpond_replay.kernel import kernel
+from millpond_core.tensors.kernel import kernel
 
 STEP = np.dtype(
     [

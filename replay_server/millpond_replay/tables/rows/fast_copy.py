@@ -18,7 +18,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from millpond_core.data.arrays import Array
-from millpond_replay.kernel import kernel, long_kernel
+from millpond_core.tensors.kernel import kernel, long_kernel
 
 _FIELDS = 8  # Each call gets exactly this many, since numba compiles again for each tuple length.
 _NO_FIELD = (0, np.frombuffer(b"", np.uint8))

@@ -96,7 +96,7 @@ class HostRows(Rows):
             else:
                 assert steps.nbytes == len(slots) * field.nbytes
                 column_bytes = as_bytes(steps)
-                column_bytes.setflags(False)
+                column_bytes.setflags(write=False)
                 raw.append((self._starts[path], column_bytes))
         fast_copy.scatter(self._bytes, slots, raw)
 

@@ -10,7 +10,7 @@ from millpond_core.data.batch import Column
 from millpond_core.data.chunk import Chunk, Sparse
 from millpond_core.data.spec import Field, Spec
 from millpond_core.data.tree import KeyPath
-from millpond_replay.kernel import kernel
+from millpond_core.tensors.kernel import kernel
 from millpond_replay.tables.rows.base import PADDING, Backing, Rows, grown
 from millpond_replay.tables.rows.pool import Pool
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from millpond_core.data.arrays import Array
 from millpond_core.data.priorities import NOT_GIVEN
-from millpond_replay.kernel import kernel
+from millpond_core.tensors.kernel import kernel
 from millpond_replay.tables.windows.sum_tree import SumTree
 
 NOT_READY = -1.0

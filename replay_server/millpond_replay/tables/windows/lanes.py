@@ -9,7 +9,7 @@ import numpy as np
 
 from millpond_core.data.arrays import Array, constant
 from millpond_core.data.chunk import Chunk
-from millpond_replay.kernel import kernel
+from millpond_core.tensors.kernel import kernel
 from millpond_replay.tables.windows.links import FIRST, STARTS_A_WINDOW, Links
 from millpond_replay.tables.windows.settings import WindowSettings
 

@@ -6,7 +6,7 @@ Slot 0 is PADDING. It stands for "none", and leads to itself.
 import numpy as np
 
 from millpond_core.data.arrays import Array
-from millpond_replay.kernel import kernel, long_kernel
+from millpond_core.tensors.kernel import kernel, long_kernel
 
 FIRST = 1
 """This flag marks an episode's first step, or the first after a gap."""

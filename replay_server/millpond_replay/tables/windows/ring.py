@@ -12,7 +12,7 @@ from millpond_core.data.batch import Column
 from millpond_core.data.chunk import Chunk
 from millpond_core.data.spec import Field, Spec
 from millpond_core.data.tree import KeyPath
-from millpond_replay.kernel import kernel
+from millpond_core.tensors.kernel import kernel
 from millpond_replay.tables.frames import Frame, grouped, require
 from millpond_replay.tables.rows.base import PADDING, Backing
 from millpond_replay.tables.rows.next_field import NextField, dense_fields

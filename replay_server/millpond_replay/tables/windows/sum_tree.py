@@ -3,7 +3,7 @@
 import numpy as np
 
 from millpond_core.data.arrays import Array
-from millpond_replay.kernel import kernel
+from millpond_core.tensors.kernel import kernel
 
 FAN = 16
 """Each node has this many children. As leaves they fill one cache line."""

@@ -6,7 +6,7 @@ from millpond_core.data.arrays import Array, as_words, constant
 from millpond_core.data.chunk import Chunk, Sparse
 from millpond_core.data.compression import is_packed
 from millpond_core.data.tree import KeyPath
-from millpond_replay.kernel import kernel
+from millpond_core.tensors.kernel import kernel
 
 
 class Tails:

@@ -1,0 +1,142 @@
+"""PPO's loss on a CPU, with its gradient in a policy's outputs worked out by hand.
+
+That spares any policy some forty small operations of autograd's. The loss is `ppo_loss` of
+`algorithms/ppo.py`, and a test holds the two to the same weights.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from millpond_core.data.arrays import Array
+from millpond_core.data.batch import Batch
+from millpond_core.tensors.kernel import float_kernel
+from millpond_learner.settings import PPOSettings
+
+
+class Recorded(NamedTuple):
+    """What the loss needs of N steps, besides the policy's outputs. Each is [N] float32.
+
+    Attributes:
+        log_prob_before: That of the policy as the update found it, where moves count from there.
+    """
+
+    log_prob: Array
+    log_prob_before: Array
+    value: Array
+    advantage: Array
+    returns: Array
+    mask: Array
+
+
+def recorded_columns(batch: Batch, log_prob_before: Tensor, value: Tensor) -> Array:
+    """Returns a `Recorded` as one [6, N] array, so that one call picks a minibatch from it."""
+    info = batch.info
+    columns = batch["log_prob"], log_prob_before, value, info.advantage, info.returns, info.mask
+    return np.array([each.numpy() for each in columns], np.float32).reshape(len(columns), -1)
+
+
+def policy_terms(
+    log_prob: Array, entropy: Array, recorded: Recorded, settings: PPOSettings
+) -> tuple[dict[str, float], Array, Array]:
+    """Returns the policy's metrics, and the loss's gradients in `log_prob` and in `entropy`."""
+    weights = loss_weights(recorded)
+    policy_loss, kl, update_kl, log_prob_grad = _surrogate(
+        log_prob, *recorded[:2], recorded.advantage, weights, settings.clip
+    )
+    metrics = {"policy_loss": policy_loss, "entropy": float(entropy.dot(weights)), "kl": kl}
+    if settings.desired_kl is not None:
+        metrics["update_kl"] = update_kl
+    return metrics, log_prob_grad, -settings.entropy_coef * weights
+
+
+def value_terms(value: Array, recorded: Recorded, settings: PPOSettings) -> tuple[float, Array]:
+    """Returns the value loss, and the whole loss's gradient in `value`."""
+    weights = loss_weights(recorded)
+    error = value - recorded.returns
+    squared_error = error**2
+    if (reach := settings.value_clip) is not None:
+        clipped = value.clip(recorded.value - reach, recorded.value + reach)
+        clipped_squared_error = (clipped - recorded.returns) ** 2
+        error = error * (squared_error >= clipped_squared_error)
+        squared_error = np.maximum(squared_error, clipped_squared_error)
+    return float(squared_error.dot(weights)), 2 * settings.value_coef * weights * error
+
+
+def loss_weights(recorded: Recorded) -> Array:
+    return recorded.mask / max(int(np.count_nonzero(recorded.mask)), 1)
+
+
+def total_loss(metrics: dict[str, float], settings: PPOSettings) -> float:
+    loss = metrics["policy_loss"] + settings.value_coef * metrics["value_loss"]
+    return loss - settings.entropy_coef * metrics["entropy"] if settings.entropy_coef else loss
+
+
+def can_score(outputs: tuple[Any, ...], batch: Batch) -> bool:
+    """Tells whether a policy gave float32 tensors on the CPU, with one number for each step."""
+    shape = batch.info.mask.shape
+    return batch["log_prob"].dtype == batch["value"].dtype == torch.float32 and all(
+        type(each) is Tensor and each.is_cpu and each.dtype == torch.float32 and each.shape == shape
+        for each in outputs
+    )
+
+
+def loss_of(
+    outputs: tuple[Tensor, ...], recorded: Recorded, settings: PPOSettings
+) -> tuple[Tensor, dict[str, Any]]:
+    """Returns the loss of a policy's log-probabilities, entropies and values, and its metrics."""
+    log_prob, entropy, value = (each.detach().numpy().ravel() for each in outputs)
+    with np.errstate(all="ignore"):
+        metrics, log_prob_grad, entropy_grad = policy_terms(log_prob, entropy, recorded, settings)
+        metrics["value_loss"], value_grad = value_terms(value, recorded, settings)
+    gradients = log_prob_grad, entropy_grad, value_grad
+    used = (0, 1, 2) if settings.entropy_coef else (0, 2)
+    loss = _KnownLoss.apply(  # type: ignore[no-untyped-call]
+        total_loss(metrics, settings), [gradients[i] for i in used], *[outputs[i] for i in used]
+    )
+    return loss, metrics
+
+
+class _KnownLoss(torch.autograd.Function):
+    """Is a loss whose value, and whose gradient in each of its inputs, are given."""
+
+    @staticmethod
+    def forward(context: Any, loss: float, gradients: list[Array], *inputs: Tensor) -> Tensor:
+        shape = inputs[0].shape
+        context.gradients = [torch.from_numpy(each.reshape(shape)) for each in gradients]
+        return torch.scalar_tensor(loss)
+
+    @staticmethod
+    def backward(context: Any, loss_grad: Tensor) -> Any:
+        return None, None, *(loss_grad * each for each in context.gradients)
+
+
+@float_kernel
+def _surrogate(
+    log_prob: Array, acted: Array, before: Array, advantage: Array, weights: Array, clip: float
+) -> tuple[float, float, float, Array]:
+    """Returns the policy loss, the KLs from `acted` and from `before`, and the loss's gradient."""
+    loss = 0.0
+    kl = 0.0
+    update_kl = 0.0
+    gradient = np.zeros(len(log_prob), np.float32)
+    for step in range(len(log_prob)):
+        if weights[step] == 0:
+            continue
+        log_ratio = np.float64(log_prob[step] - acted[step])
+        ratio = math.exp(log_ratio)
+        surrogate = ratio * advantage[step]
+        clipped = min(max(ratio, 1 - clip), 1 + clip) * advantage[step]
+        if surrogate > clipped:
+            surrogate = clipped
+        else:
+            gradient[step] = -weights[step] * surrogate
+        loss -= weights[step] * surrogate
+        kl += weights[step] * (ratio - 1 - log_ratio)
+        moved = np.float64(log_prob[step] - before[step])
+        moved_ratio = ratio if moved == log_ratio else math.exp(moved)
+        update_kl += weights[step] * (moved_ratio - 1 - moved)
+    return loss, kl, update_kl, gradient

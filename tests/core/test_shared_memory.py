@@ -1,0 +1,205 @@
+"""Calls that go through shared memory. `make test-grpc` runs the other tests without it."""
+
+import mmap
+import os
+import pickle
+import socket
+import struct
+import time
+from collections import deque
+from contextlib import closing, suppress
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from millpond import Client, ConfigError, WindowTable
+from millpond_core.wire import invitation
+from millpond_core.wire.shared_memory import SEGMENT_BYTES, Link, LinkClosedError
+from millpond_replay.rpc import links
+from support import chunk, eventually, table_status
+
+
+@pytest.fixture(autouse=True)
+def _allowed(monkeypatch):
+    monkeypatch.delenv("MILLPOND_SHARED_MEMORY", raising=False)
+
+
+@pytest.fixture
+def ends():
+    """A client's end of a link, and its server's."""
+    with invitation.Invitation(True) as invited:
+        server = invitation.accept(invited.metadata[0][1])
+        with closing(server), closing(invited.take_link()) as client:
+            yield client, server
+
+
+def transports(client):
+    """Passes steps through the server. Says whether the writer and the sampler shared memory."""
+    with client.writer("paths", name="w") as writer, client.sample("paths", 8) as batches:
+        writer.write(chunk(4, 2))
+        assert sorted(next(batches)["id"].tolist()) == list(range(8))
+        status = client.status()
+    return status["fleet"]["w"]["shared_memory"], status["tables"]["paths"][
+        "shared_memory_samplers"
+    ]
+
+
+def segments():
+    """The inode of each segment that this process has mapped."""
+    lines = Path("/proc/self/maps").read_text().splitlines()
+    return {line.split()[4] for line in lines if "memfd:millpond" in line}
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_messages_of_any_size_arrive_whole_and_in_order_however_late_they_are_read(ends, seed):
+    (sender, receiver), rng = ends, np.random.default_rng(seed)
+    on_the_way, refusals = deque(), 0
+    for number in range(400):
+        message = bytes([number % 251]) * int(rng.choice([0, 1, 300, 70_000, 1 << 20, 4 << 20]))
+        while not sender.try_send([message[:5], memoryview(message)[5:]]):
+            refusals += 1
+            assert receiver.receive().tobytes() == on_the_way.popleft()
+            receiver.finish()
+        on_the_way.append(message)
+        while on_the_way and rng.random() < 0.4:
+            assert receiver.receive().tobytes() == on_the_way.popleft()
+            receiver.finish()
+    assert refusals > 10
+
+
+def test_what_was_sent_before_a_close_arrives_even_if_the_sender_left_messages_unread(ends):
+    client, server = ends
+    client.try_send([b"unread"])
+    server.try_send([b"last words"])
+    server.close()
+    assert client.receive() == b"last words"
+    with pytest.raises(LinkClosedError):
+        client.receive()
+
+
+def test_a_client_on_the_same_machine_shares_memory_unless_told_not_to(serve, monkeypatch):
+    client = serve()
+    assert transports(client) == (True, 1)
+    with Client(client.server.address, shared_memory=False) as plain:
+        assert transports(plain) == (False, 0)
+        with pickle.loads(pickle.dumps(plain)) as copy:
+            assert transports(copy) == (False, 0)
+    monkeypatch.setenv("MILLPOND_SHARED_MEMORY", "false")
+    with Client(client.server.address) as plain:
+        assert transports(plain) == (False, 0)
+    unwilling = serve().server
+    monkeypatch.setenv("MILLPOND_SHARED_MEMORY", "true")
+    with Client(unwilling.address) as willing:
+        assert transports(willing) == (False, 0)
+
+
+def test_a_wrong_switch_is_refused(serve, monkeypatch):
+    address = serve().server.address
+    with pytest.raises(ConfigError, match="shared_memory is True or False"):
+        Client(address, shared_memory="no")
+    monkeypatch.setenv("MILLPOND_SHARED_MEMORY", "maybe")
+    with pytest.raises(ConfigError, match='MILLPOND_SHARED_MEMORY is "true" or "false"'):
+        Client(address)
+
+
+@pytest.mark.parametrize("lacking", ["server's memory", "client's memory", "links", "folder"])
+def test_calls_fall_back_to_grpc_for_lack_of(lacking, serve, monkeypatch, tmp_path):
+    def fail(*_):
+        raise OSError("Cannot allocate memory")
+
+    if lacking == "server's memory":
+        monkeypatch.setattr(os, "memfd_create", fail)
+    elif lacking == "client's memory":
+        monkeypatch.setattr(invitation.Invitation, "take_link", fail)
+    elif lacking == "links":
+        monkeypatch.setattr(links, "MOST_LINKS", 0)
+    else:
+        monkeypatch.setenv("MILLPOND_SOCKET_FOLDER", str(tmp_path / "missing"))
+    assert transports(serve()) == (False, 0)
+
+
+def test_a_folder_for_the_sockets_is_left_empty(serve, monkeypatch, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("s")
+    monkeypatch.setenv("MILLPOND_SOCKET_FOLDER", str(folder))
+    assert transports(serve()) == (True, 1)
+    assert not list(folder.iterdir())
+
+
+def test_only_the_holder_of_the_secret_is_taken_for_the_server():
+    with invitation.Invitation(True) as invited:
+        name, secret = invited.metadata[0][1].split()
+        with closing(invitation.accept(f"{name} {'0' * 32}")) as stranger:
+            stranger.try_send([b"stranger"])
+            with closing(invitation.accept(f"{name} {secret}")) as server:
+                server.try_send([b"server"])
+                with closing(invited.take_link()) as link:
+                    assert link.receive() == b"server"
+    assert invitation.accept(f"../{name} {secret}") is None
+
+
+def test_batches_stay_as_they_were_for_as_long_as_they_are_kept(serve):
+    client = serve(WindowTable("t", 4096, window=1, device="cpu"))
+    ids = np.arange(4096).reshape(64, 64)
+    with client.writer("t") as writer:
+        writer.write(chunk(64, 64, wide=np.repeat(ids[..., None], 60, axis=2)))
+    with client.sample("t", 256) as batches:
+        kept = [next(batches) for _ in range(200)]  # These are three times the segment's room.
+    client.close()
+    assert all((batch["wide"] == batch["id"][..., None]).all() for batch in kept)
+
+
+def test_a_segment_goes_with_its_call(serve):
+    client, before = serve(), segments()
+    with client.writer("paths"):
+        (segment,) = segments() - before
+    eventually(lambda: segment not in segments(), 10)
+
+
+@pytest.mark.parametrize("method", ["writer", "sampler"])
+def test_a_client_that_scribbles_on_its_segment_spoils_only_its_own_calls(
+    method, serve, monkeypatch
+):
+    client, held = serve(WindowTable("t", 1000, window=1, device="cpu")), []
+    make_link = Link.__init__
+
+    def keep_a_way_in(link, wire, segment, is_server):
+        make_link(link, wire, segment, is_server)
+        if not is_server:
+            with pytest.raises(PermissionError):
+                os.ftruncate(segment, 0)
+            held.append((wire.dup(), mmap.mmap(segment, SEGMENT_BYTES)))
+
+    monkeypatch.setattr(Link, "__init__", keep_a_way_in)
+    with client.writer("t") as writer:
+        writer.write(chunk(4))
+    rng = np.random.default_rng(0)
+    places = [(0, 100), (0, 100_000), (9, 3), (2**63, 2**63 + 5), (0, SEGMENT_BYTES), (7, 8)]
+    for place in places:
+        stream = client.writer("t") if method == "writer" else client.sample("t", 2)
+        wire, memory = held[-1]
+        memory[:200_000] = rng.bytes(200_000)
+        memory[SEGMENT_BYTES // 2 : SEGMENT_BYTES // 2 + 8] = rng.bytes(8)
+        with suppress(OSError):
+            wire.send(struct.pack("<QQ", *place), socket.MSG_NOSIGNAL)
+        eventually(
+            lambda: not client.status()["actors"] + table_status(client, "t")["samplers"], 10
+        )
+        stream.__exit__(Exception, None, None)
+    for wire, _ in held:
+        wire.close()
+    with client.sample("t", 50) as batches:
+        assert set(next(batches)["id"].flatten().tolist()) == {0, 1, 2, 3}
+
+
+def test_a_sampler_that_pauses_still_gets_its_batches_ahead_and_learns_of_the_end(serve):
+    client = serve(WindowTable("t", 1000, window=1, device="cpu"))
+    with client.writer("t") as writer:
+        writer.write(chunk(4))
+    with client.sample("t", 2) as batches:
+        for pause in (0, 0.05) * 5:
+            assert all(len(next(batches)["id"]) == 2 for _ in range(20))
+            time.sleep(pause)
+        client.finish()
+        assert len(list(batches)) <= 2
+    assert 200 <= table_status(client, "t")["served_windows"]["ring"] / 2 <= 202

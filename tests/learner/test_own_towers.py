@@ -1,0 +1,78 @@
+"""A user's MLPs as one operation each, against the same modules left alone."""
+
+import pytest
+import torch
+from torch import nn
+
+from millpond_learner.fast_cpu.own_towers import fusing_towers
+
+
+def mlp(activation=nn.Tanh, *after):
+    torch.manual_seed(0)
+    layers = nn.Linear(3, 8), activation(), nn.Linear(8, 8), activation(), nn.Linear(8, 2)
+    return nn.Sequential(*layers, *after)
+
+
+def changed(change):
+    network = mlp()
+    change(network)
+    return network
+
+
+def with_gradient_penalty(network, inputs):
+    (slope,) = torch.autograd.grad(network(inputs).sum(), inputs, create_graph=True)
+    return slope
+
+
+def with_autocast(network, inputs):
+    with torch.autocast("cpu"):
+        return network(inputs).float()
+
+
+def tied(network):
+    network[2] = nn.Linear(8, 8)
+    network[4] = nn.Linear(8, 8)
+    network[4].weight = network[2].weight
+
+
+NETWORKS = {
+    "tanh": mlp,
+    "relu, and more after": lambda: mlp(nn.ReLU, nn.ReLU(inplace=True), nn.Softplus()),
+    "frozen": lambda: changed(lambda net: net[0].requires_grad_(False)),
+    "tied": lambda: changed(tied),
+    "mixed": lambda: changed(lambda net: net.__setitem__(3, nn.ReLU())),
+    "one activation twice": lambda: changed(lambda net: net.__setitem__(3, net[1])),
+    "no bias": lambda: changed(lambda net: net.__setitem__(2, nn.Linear(8, 8, bias=False))),
+    "hook": lambda: changed(lambda net: net[3].register_forward_hook(lambda m, i, out: 2 * out)),
+    "weight norm": lambda: changed(lambda net: nn.utils.parametrizations.weight_norm(net[4])),
+}
+USES = {
+    "once": lambda network, inputs: network(inputs),
+    "twice, strided": lambda network, inputs: network(inputs[::2]) * network(inputs[1::2]).mul_(3),
+    "three axes": lambda network, inputs: network(inputs.view(2, 5, 3)),
+    "vmap": lambda network, inputs: torch.vmap(network)(inputs.view(2, 5, 3)),
+    "gradient penalty": with_gradient_penalty,
+    "autocast": with_autocast,
+}
+
+
+@pytest.mark.parametrize("use", USES)
+@pytest.mark.parametrize("kind", NETWORKS)
+def test_outputs_and_gradients_are_the_modules_own(kind, use):
+    network, inputs = NETWORKS[kind](), torch.randn(10, 3, requires_grad=True)
+    wanted = [inputs, *(each for each in network.parameters() if each.requires_grad)]
+
+    def run():
+        output = USES[use](network, inputs)
+        return output, torch.autograd.grad(output.sin().sum(), wanted, materialize_grads=True)
+
+    with fusing_towers(network):
+        fused = run()
+    torch.testing.assert_close(fused, run(), rtol=1e-4, atol=1e-5)
+
+
+def test_a_plain_mlp_is_one_operation_but_only_inside_the_block():
+    policy, inputs = nn.ModuleDict({"actor": mlp()}), torch.randn(4, 3)
+    with fusing_towers(policy):
+        assert "Tower" in policy.actor(inputs).grad_fn.name()
+    assert "Addmm" in policy.actor(inputs).grad_fn.name()
