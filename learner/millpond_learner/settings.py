@@ -69,11 +69,6 @@ class LearnerSettings(Settings):
     checkpoint_seconds: float = Field(30.0, gt=0)
 
     @property
-    def drawn_size(self) -> int:
-        """The steps or windows that it takes from its table at once."""
-        return self.batch_size
-
-    @property
     def compiles_policy(self) -> bool:
         """Is `compile`, unless an algorithm declares that key with a meaning of its own."""
         declaring = (kind for kind in type(self).__mro__ if "compile" in get_annotations(kind))
@@ -158,18 +153,14 @@ class OffPolicySettings(OptimizerSettings):
     gradient_steps: int = Field(16, ge=1)
     batches_per_draw: int = Field(1, ge=1)
 
-    @property
-    def drawn_size(self) -> int:
-        return self.batch_size * self.batches_per_draw
-
-    @model_validator(mode="after")
-    def _draws_whole_updates(self) -> Self:
-        if self.gradient_steps % self.batches_per_draw:
-            raise ValueError(
-                f"gradient_steps is {self.gradient_steps}, and must be a multiple of "
-                f"batches_per_draw, which is {self.batches_per_draw}"
-            )
-        return self
+    def drawing_at_most(self, windows: float) -> Self:
+        """Lowers `batches_per_draw` until it divides `gradient_steps` and a draw fits `windows`."""
+        fitting = [
+            count
+            for count in range(1, min(self.batches_per_draw, self.gradient_steps) + 1)
+            if self.gradient_steps % count == 0 and count * self.batch_size <= windows
+        ]
+        return self.model_copy(update={"batches_per_draw": max(fitting, default=1)})
 
 
 class TDSettings(OffPolicySettings):

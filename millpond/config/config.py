@@ -123,13 +123,19 @@ class Config:
 
     def job(self, name: str, folder: Path) -> Job:
         """Returns what the named learner needs to know of the config."""
-        table = self.tables[self.learners[name].table]
+        learner = self.learners[name]
+        table = self.tables[learner.table]
+        if isinstance(learner, OffPolicySettings):
+            # A draw must leave a limiter room for the next, and the server must serve it.
+            tolerances = [getattr(self.tables[t], "tolerance", None) for t in _read_by(learner)]
+            halves = [each / 2 for each in tolerances if each]
+            learner = learner.drawing_at_most(min([self.server.max_batch_size, *halves]))
         paths = None
         if isinstance(table, PathSettings):
             paths = PathParameters(gamma=table.gamma, lam=table.lam, length=self.actor.chunk_length)
         return Job(
             name=name,
-            learner=self.learners[name],
+            learner=learner,
             policy=self.policy,
             run=self.run,
             serves_once=table.serves_once,
@@ -180,7 +186,7 @@ class Config:
             raise ConfigError(f"actors follow {learner_key}, so a world model needs another name")
 
         self.server.check("max_lanes", self.env.lanes, "config's actor", _refuse)
-        self.server.check("max_batch_size", learner.drawn_size, f"config's {learner_key}", _refuse)
+        self.server.check("max_batch_size", learner.batch_size, f"config's {learner_key}", _refuse)
         capacity = f"{table_key}.capacity = {table.capacity}"
         if self.env.lanes > table.capacity:
             raise ConfigError(f"env.lanes = {self.env.lanes} is above {capacity}")
@@ -188,7 +194,7 @@ class Config:
             raise ConfigError(
                 f"{learner_key}.batch_size = {learner.batch_size} is above {capacity}"
             )
-        table.check_batch(learner.drawn_size, learner.table)
+        table.check_batch(learner.batch_size, learner.table)
         if isinstance(table, PathSettings):
             self._check_on_policy(name, table)
         if isinstance(learner, OffPolicySettings):

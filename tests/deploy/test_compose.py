@@ -139,6 +139,9 @@ def test_a_run_of_a_users_plugin_is_scaled_watched_crashed_and_finished(project,
     soon(lambda: any(rate > 0 for _, rate in compose.query("millpond:sample_rate")))
     assert [query for query in dashboard_queries() if not compose.query(query)] == []
     soon(lambda: compose.status()["tables"]["paths"]["bottleneck"] == "actors")
+    status = compose.status()
+    assert {actor["shared_memory"] for actor in status["fleet"].values()} == {True}
+    assert status["tables"]["paths"]["shared_memory_samplers"] == 1
 
     for service in ("actor", "learner", "replay-server"):
         compose.crash(service)

@@ -91,7 +91,7 @@ def test_a_wrong_config_is_one_message_before_any_process(overrides, reason, tmp
     [
         ("cartpole-impala", ["actor.chunk_length=5"], "not a whole number of sequences"),
         ("cartpole-impala", ["policy.core=gru"], "cannot train a policy with a core"),
-        ("cartpole-dqn", ["tables.windows.tolerance=50"], "raise the tolerance to 512"),
+        ("cartpole-dqn", ["tables.windows.tolerance=50"], "raise the tolerance to 64"),
         ("ant-world-model", ["learners.main.table=windows"], 'no learner reads table "paths"'),
         ("ant-world-model", ["tables.windows.shares={event=0.7,rare=0.7}"], "add up to 1.4"),
         (
@@ -173,3 +173,18 @@ def test_the_manual_names_every_config_key_and_public_name():
             keys.update(part.to_section())
     keys.update(ContactSettings.model_fields, EventSettings.model_fields)
     assert [key for key in keys if not re.search(rf"[`.]{key}\b", manual)] == []
+
+
+@pytest.mark.parametrize(
+    ("assignment", "expected"),
+    [
+        ("run.seed=0", 8),
+        ("learners.main.gradient_steps=12", 6),
+        ("learners.main.gradient_steps=11", 1),
+        ("learners.main.batch_size=512", 2),
+        ("tables.windows.tolerance=64", 1),
+    ],
+)
+def test_batches_per_draw_gives_way_to_the_other_keys(assignment, expected, tmp_path):
+    job = parse(assignment, source="cartpole-dqn").job("main", tmp_path)
+    assert job.learner.batches_per_draw == expected

@@ -10,6 +10,7 @@ from millpond_core.wire.fast_protobuf import Parts, bundle
 from millpond_core.wire.shared_memory import FIRST_PAUSE, LONGEST_PAUSE, Link, LinkClosedError
 
 _BUNDLE_BYTES = 2 << 20  # With one more piece, a bundle is still under the 4 MiB that gRPC takes.
+_LINGER_SECONDS = 0.005
 
 
 class Outgoing:
@@ -34,6 +35,8 @@ class Outgoing:
         self._lock = threading.RLock()
         self._changed = threading.Condition(self._lock)
         self._is_open = True
+        self._expects_lingering = False
+        self._is_lingering = False  # gRPC's thread will look again soon, without being woken.
         self._taken = 0
         self._awaits_route = awaits_route
         self._link: Link | None = None
@@ -46,13 +49,17 @@ class Outgoing:
             self._link = link
             self._changed.notify()
 
-    def put_first(self, message: Message, flush: bool = True) -> None:
-        """Queues a small message, ahead of any that `put` has queued."""
+    def put_first(self, message: Message, may_linger: bool = False) -> None:
+        """Queues a small message, ahead of any that `put` has queued.
+
+        Over gRPC, one that `may_linger` can wait a few milliseconds to leave with the next.
+        """
         serialized = message.SerializeToString()
         with self._lock:
             self._urgent.append(serialized)
             self.urgent_bytes += len(serialized)
-            if flush:
+            self._expects_lingering |= may_linger
+            if not (may_linger and self._is_lingering):
                 self.flush()
 
     def put(self, messages: Iterator[Parts], flush: bool) -> None:
@@ -83,6 +90,10 @@ class Outgoing:
     def __iter__(self) -> Iterator[Parts]:
         while True:
             with self._lock:
+                if self._expects_lingering and not self._has_work():
+                    self._is_lingering = True
+                    self._changed.wait(_LINGER_SECONDS)
+                    self._is_lingering = False
                 self._changed.wait_for(self._has_work)
                 if self._link:
                     return self._serve_link()

@@ -127,10 +127,13 @@ class Stream:
         """Copies a payload to where it can be sent from, as often as it has to be."""
         return transport.stage(payload)
 
-    def send(self, message: Message) -> None:
-        """Sends one small message, ahead of any payload that is still queued."""
+    def send(self, message: Message, may_linger: bool = False) -> None:
+        """Sends one small message, ahead of any payload that is still queued.
+
+        One that `may_linger` can wait a few milliseconds to leave with the next.
+        """
         with self.lock:
-            self._outgoing.put_first(message)
+            self._outgoing.put_first(message, may_linger)
 
     def send_last(self, message: Message) -> None:
         """Sends one small message, behind all that is queued."""

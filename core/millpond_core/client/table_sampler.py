@@ -126,7 +126,7 @@ class TableSampler(Sampler):
             message = pb.SampleRequest(update=update)
             with self._stream.lock:
                 if self._opened and not self._stream.interrupted:
-                    self._stream.send(message)
+                    self._stream.send(message, may_linger=True)
                 else:
                     self._unsent_updates.append(message)
                     self._unsent_bytes += message.ByteSize()

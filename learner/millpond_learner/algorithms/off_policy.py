@@ -37,7 +37,7 @@ class OffPolicyAlgorithm(Algorithm):
         self._optimizer = Optimizer(policy, settings)
 
     def sample_options(self) -> dict[str, Any]:
-        return {"size": self.settings.drawn_size}
+        return {"size": self.settings.batch_size * self.settings.batches_per_draw}
 
     def update(self, batches: Batches, progress: float) -> dict[str, float]:
         for optimizer in optimizers_of(self):

@@ -11,6 +11,7 @@ import math
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Self
 from weakref import WeakValueDictionary
 
@@ -22,7 +23,7 @@ _MOST_COUNTED_OF_ONE_CALL = 1 / 2  # What a call holds beyond this is not counte
 class Budget:
     """A limit on the bytes that a group of calls hold together.
 
-    Any thread may charge it. Only the event loop gives bytes back.
+    Any thread may charge it, and give bytes back.
 
     Attributes:
         held: The bytes that all its accounts hold.
@@ -67,13 +68,13 @@ class Account:
 
     Args:
         budget: The budget that it shares with other calls.
-        on_room: Is called on the event loop when there may be room, after `has_room` said no.
+        on_room: Is called, on any thread, when there may be room after `has_room` said no.
     """
 
     def __init__(self, budget: Budget, on_room: Callable[[], None] = lambda: None) -> None:
         self._budget = budget
-        self._on_room = on_room
-        self._may_have_room = asyncio.Event()
+        self.on_room = on_room
+        self._wake_waiter: Callable[[], object] = lambda: None
         self._sizes: deque[int] = deque()  # These are its messages, with the oldest first.
         self._held = 0
         self._is_closed = False
@@ -93,8 +94,11 @@ class Account:
 
     async def wait_for_room(self) -> None:
         while not self.has_room():
-            self._may_have_room.clear()
-            await self._may_have_room.wait()
+            may_have_room = asyncio.Event()
+            loop = asyncio.get_running_loop()
+            self._wake_waiter = partial(loop.call_soon_threadsafe, may_have_room.set)
+            if not self.has_room():  # Another thread may have made room just before that.
+                await may_have_room.wait()
 
     def charge(self, size: int) -> None:
         """Counts a message of this many bytes."""
@@ -112,8 +116,8 @@ class Account:
             waiting = budget.turned_away
             budget.turned_away = {}
         for account in waiting:
-            account._may_have_room.set()
-            account._on_room()
+            account._wake_waiter()
+            account.on_room()
 
     def close(self) -> None:
         with self._budget.lock:

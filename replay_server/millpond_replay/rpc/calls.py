@@ -17,9 +17,8 @@ from millpond_core.wire import codec, fast_protobuf, transport
 from millpond_core.wire.errors import encode_error
 from millpond_core.wire.fast_protobuf import Parts, Received
 from millpond_core.wire.messages import MAX_BUNDLED
-from millpond_core.wire.shared_memory import Link, LinkClosedError
+from millpond_core.wire.shared_memory import FIRST_PAUSE, LONGEST_PAUSE, Link, LinkClosedError
 from millpond_replay.flow.sessions import on_failure
-from millpond_replay.rpc import links
 from millpond_replay.rpc.budget import Account
 
 T = TypeVar("T")
@@ -39,10 +38,14 @@ class LoopOutbox:
     The table thread calls the methods of `Outbox`, which put things on the loop. But if the call
     has a `link`, and nothing is waiting to go before it, a message goes straight there. The
     `account` is for a sampler's batches or for a writer's chunks.
+
+    Attributes:
+        on_progress: Is called on the event loop each time that it has written something.
     """
 
     def __init__(self, account: Account, link: Link | None = None) -> None:
         self.shares_memory = link is not None
+        self.on_progress: Callable[[], None] = lambda: None
         self._account = account
         self._link = link
         self._loop = asyncio.get_running_loop()
@@ -51,6 +54,11 @@ class LoopOutbox:
         self._items_written = 0
         self._unanswered_chunks = 0
         self._progress = asyncio.Event()
+
+    @property
+    def is_backed_up(self) -> bool:
+        """Whether the client has left so many answers unread that it should get no more."""
+        return self._items_put - self._items_written > _MOST_UNWRITTEN
 
     def send(self, message: Message, payload: transport.Staged | None = None) -> None:
         if payload is None:
@@ -78,11 +86,15 @@ class LoopOutbox:
 
     def answer_chunks(self, message: Message, chunks: int) -> None:
         def write_and_count() -> Iterator[Parts]:
-            yield [message.SerializeToString()]
+            yield serialized
             self._unanswered_chunks -= chunks
             self._account.refund(chunks)
 
-        self._put(write_and_count())
+        serialized: Parts = [message.SerializeToString()]
+        if self._send_at_once([serialized]):
+            self._put(write_and_count())
+        else:
+            self._account.refund(chunks)
 
     def end(self, error: Exception | None) -> None:
         self._put(error)
@@ -93,9 +105,7 @@ class LoopOutbox:
         A client is far ahead while a few such bundles have had no answer, or while it leaves its
         answers unread. The server then stops reading, and that is what holds the client back.
         """
-        while self._queue.qsize() > _MOST_UNWRITTEN or (
-            chunks and self._unanswered_chunks >= _BUNDLES_AHEAD * chunks
-        ):
+        while self.is_backed_up or (chunks and self._unanswered_chunks >= _BUNDLES_AHEAD * chunks):
             self._progress.clear()
             await self._progress.wait()
         self._unanswered_chunks += chunks
@@ -106,7 +116,7 @@ class LoopOutbox:
         Raises:
             TimeoutError: The client has stalled.
         """
-        write = partial(links.write, self._link) if self._link else context.write
+        write = partial(_write_to_link, self._link) if self._link else context.write
         while (item := await self._queue.get()) is not None:
             if isinstance(item, Exception):
                 await abort(context, item)
@@ -115,6 +125,7 @@ class LoopOutbox:
                     await write(message)
             self._items_written += 1
             self._progress.set()
+            self.on_progress()
 
     def discard(self) -> None:
         """Lets go of all that was not written."""
@@ -154,7 +165,7 @@ async def unless_stalled(
         except StopAsyncIteration:
             return
         except TimeoutError:
-            raise _stalled() from None
+            raise stalled() from None
         yield request
 
 
@@ -163,11 +174,10 @@ async def whole_messages(
 ) -> AsyncIterator[list[tuple[Any, Array]]]:
     """Yields the messages of each bundle with their payloads. Chunks are charged to `account`."""
     async for bundle in unless_stalled(requests, assembler):
-        if len(bundle) > MAX_BUNDLED:
-            raise MillpondError(f"a bundle has up to {MAX_BUNDLED} messages")
+        check_bundle(bundle)
         messages: list[tuple[Any, Array]] = []
         for message, data in bundle:
-            if account and _begins_a_chunk(message):
+            if account and begins_a_chunk(message):
                 if messages and not account.has_room():
                     yield messages  # Storing these may be what makes the room.
                     messages = []
@@ -200,9 +210,9 @@ async def converse(
     except (asyncio.InvalidStateError, grpc.aio.InternalError):
         pass  # The client has gone.
     except LinkClosedError:
-        raise links.was_cut() from None
+        raise link_was_cut() from None
     except TimeoutError:
-        raise _stalled() from None
+        raise stalled() from None
     finally:
         reader.cancel()
         outbox.discard()
@@ -214,7 +224,12 @@ async def abort(context: Context, error: Exception) -> NoReturn:
     await context.abort(*encode_error(error))
 
 
-def _begins_a_chunk(message: Any) -> bool:
+def check_bundle(bundle: list[Received]) -> None:
+    if len(bundle) > MAX_BUNDLED:
+        raise MillpondError(f"a bundle has up to {MAX_BUNDLED} messages")
+
+
+def begins_a_chunk(message: Any) -> bool:
     if message.HasField("chunk"):
         return True
     if message.piece.payload_size:
@@ -222,5 +237,16 @@ def _begins_a_chunk(message: Any) -> bool:
     return False
 
 
-def _stalled() -> ServerUnavailableError:
+def stalled() -> ServerUnavailableError:
     return ServerUnavailableError(f"this call moved no data for {STALL_SECONDS:g} s")
+
+
+def link_was_cut() -> ServerUnavailableError:
+    return ServerUnavailableError("its link through shared memory was cut")
+
+
+async def _write_to_link(link: Link, message: Parts) -> None:
+    pause = FIRST_PAUSE
+    while not link.try_send(message):
+        await asyncio.sleep(pause)
+        pause = min(2 * pause, LONGEST_PAUSE)

@@ -1,27 +1,31 @@
 """The server's side of the links, which carry calls through shared memory."""
 
 import asyncio
+import time
+from collections import deque
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from functools import partial
-from itertools import starmap
 from typing import Any
 
 from google.protobuf.message import DecodeError
 
-from millpond_core.errors import MillpondError, ServerUnavailableError
-from millpond_core.proto import replay_pb2 as pb
+from millpond_core.errors import MillpondError
 from millpond_core.wire import fast_protobuf, invitation, transport
-from millpond_core.wire.fast_protobuf import Parts, Received
-from millpond_core.wire.shared_memory import FIRST_PAUSE, LONGEST_PAUSE, Link, LinkClosedError
+from millpond_core.wire.fast_protobuf import Received
+from millpond_core.wire.messages import MAX_BUNDLED
+from millpond_core.wire.shared_memory import Link, LinkClosedError
 from millpond_replay.flow.conversations import Conversation
 from millpond_replay.flow.sessions import on_failure
 from millpond_replay.flow.table_thread import TableThread
+from millpond_replay.rpc import calls
+from millpond_replay.rpc.budget import Account
 
 MOST_LINKS = 128
 """Further calls go over gRPC, which bounds the memory that a server shares."""
 
 _BUNDLES_A_TURN = 4
+_CHECKS_FOR_A_STALL = 4
 
 
 class Links:
@@ -33,9 +37,10 @@ class Links:
         self._count = 0
 
     @asynccontextmanager
-    async def for_call(self, context: Any) -> AsyncIterator[Link | None]:
+    async def for_call(self, context: calls.Context) -> AsyncIterator[Link | None]:
         """Answers the call's invitation, if it has one. Yields its link, or None."""
-        invited = dict(context.invocation_metadata() or ()).get(invitation.METADATA_KEY)
+        metadata: Any = context.invocation_metadata() or ()
+        invited = dict(metadata).get(invitation.METADATA_KEY)
         has_room = self._is_allowed and self._count < MOST_LINKS
         link = invitation.accept(invited) if invited and has_room else None
         if link is None:
@@ -47,74 +52,124 @@ class Links:
             yield link
         finally:
             self._count -= 1
-            asyncio.get_running_loop().remove_reader(link)
             link.cut()
             # The table thread may be watching it, so it is that thread that closes it.
             self._table_thread.post(partial(self._table_thread.unwatch, link))
             self._table_thread.post(link.close)
 
-    def serve_sampler(self, link: Link, conversation: Conversation) -> None:
-        """Has the table thread read a sampler's requests itself, between its other jobs.
 
-        They are small and never wait for room, so the event loop would only delay them.
-        """
-        thread = self._table_thread
-        assembler = transport.Assembler()
+class LinkRequests:
+    """Has the table thread read a call's requests itself, since the loop would only delay them.
 
-        def end(error: Exception | None) -> None:
-            thread.unwatch(link)
-            conversation.close(error)
+    As over gRPC, it stops reading while the client leaves its answers unread, or while a writer's
+    `account` has no room for its next chunk.
+    """
 
-        def handle_what_has_come() -> None:
-            with on_failure(end):
-                for _ in range(_BUNDLES_A_TURN):
-                    if (bundle := _receive(link, pb.SampleRequest)) is None:
-                        return None
-                    if not bundle:
-                        return end(None)
-                    conversation.receive(filter(None, starmap(assembler.feed, bundle)))
+    def __init__(
+        self,
+        link: Link,
+        kind: Any,
+        assembler: transport.Assembler,
+        conversation: Conversation,
+        *,
+        outbox: calls.LoopOutbox,
+        account: Account | None,
+        table_thread: TableThread,
+    ) -> None:
+        self._link = link
+        self._kind = kind
+        self._assembler = assembler
+        self._conversation = conversation
+        self._outbox = outbox
+        self._account = account
+        self._thread = table_thread
+        self._unhandled: deque[Received] = deque()
+        self._is_watched = False
+        self._has_ended = False
+        self._heard_at = time.monotonic()
 
-        thread.post(partial(thread.watch, link, handle_what_has_come))
+    async def serve(self, opening: Any) -> None:
+        """Starts the reading, and raises if it stalls. The call cancels this as it ends."""
+        self._outbox.on_progress = self._resume_soon
+        if self._account:
+            self._account.on_room = self._resume_soon
+        self._thread.post(partial(self._conversation.receive, [(opening, transport.NO_PAYLOAD)]))
+        self._resume_soon()
+        try:
+            while True:
+                await asyncio.sleep(calls.STALL_SECONDS / _CHECKS_FOR_A_STALL)
+                is_overdue = time.monotonic() - self._heard_at > calls.STALL_SECONDS
+                if is_overdue and self._is_watched and self._assembler.is_midway:
+                    raise calls.stalled()
+        finally:
+            self._thread.post(self._stop)
 
+    def _resume_soon(self) -> None:
+        self._thread.post(self._resume)
 
-async def read(link: Link, kind: Any) -> AsyncIterator[list[Received]]:
-    """Yields the client's requests, which are of the class `kind`, until it half-closes."""
-    loop = asyncio.get_running_loop()
-    is_readable = asyncio.Event()
-    while True:
-        # This waits even if a message is there, so that a fast client cannot keep the loop.
-        is_readable.clear()
-        loop.add_reader(link, is_readable.set)
-        await is_readable.wait()
-        loop.remove_reader(link)
-        bundle = _receive(link, kind)
-        if bundle == []:
-            return
-        if bundle:
-            yield bundle
+    # What follows runs on the table thread.
 
+    def _resume(self) -> None:
+        if not (self._is_watched or self._has_ended):
+            with on_failure(self._fail):
+                self._thread.watch(self._link, self._read)
+                self._is_watched = True
+                self._read()
 
-def _receive(link: Link, kind: Any) -> list[Received] | None:
-    """Returns the next bundle, or None if none has come. An empty one is the half-close."""
-    try:
-        if (shared := link.receive()) is None:
-            return None
-        # The client could change the shared bytes after they were checked, but not this copy.
-        serialized = bytes(shared)
-        link.finish()
-        return fast_protobuf.parse(kind, serialized) if serialized else []
-    except LinkClosedError:
-        raise was_cut() from None
-    except DecodeError:
-        raise MillpondError("a message in shared memory is malformed") from None
+    def _pause(self) -> None:
+        self._is_watched = False
+        self._thread.unwatch(self._link)
 
+    def _stop(self) -> None:
+        self._has_ended = True
+        self._unhandled.clear()
+        self._pause()
 
-def was_cut() -> ServerUnavailableError:
-    return ServerUnavailableError("its link through shared memory was cut")
+    def _fail(self, error: Exception) -> None:
+        self._stop()
+        self._conversation.close(error)
 
+    def _read(self) -> None:
+        # A writer's chunks are stored while they are in the cache, so it gets one bundle a turn.
+        with on_failure(self._fail):
+            for _ in range(1 if self._account else _BUNDLES_A_TURN):
+                if not (self._is_watched and (self._unhandled or self._fetch())):
+                    return
+                self._handle_what_may_be()
 
-async def write(link: Link, message: Parts) -> None:
-    pause = FIRST_PAUSE
-    while not link.try_send(message):
-        await asyncio.sleep(pause)
-        pause = min(2 * pause, LONGEST_PAUSE)
+    def _fetch(self) -> bool:
+        """Parses the next bundle, and says whether there was one. An empty one half-closes."""
+        try:
+            if (shared := self._link.receive()) is None:
+                return False
+            # The client could change the shared bytes after they were checked, but not this copy.
+            serialized = bytes(shared)
+            self._link.finish()
+            bundle = fast_protobuf.parse(self._kind, serialized) if serialized else []
+        except LinkClosedError:
+            raise calls.link_was_cut() from None
+        except DecodeError:
+            raise MillpondError("a message in shared memory is malformed") from None
+        calls.check_bundle(bundle)
+        self._heard_at = time.monotonic()
+        self._unhandled.extend(bundle)
+        if not bundle:
+            self._stop()
+            self._conversation.half_close()
+        return bool(bundle)
+
+    def _handle_what_may_be(self) -> None:
+        account = self._account
+        whole_messages = []
+        while self._unhandled and not self._outbox.is_backed_up:
+            message, data = self._unhandled[0]
+            if account and calls.begins_a_chunk(message):
+                if not account.has_room(MAX_BUNDLED):
+                    break
+                account.charge(message.piece.payload_size)
+            self._unhandled.popleft()
+            if whole := self._assembler.feed(message, data):
+                whole_messages.append(whole)
+        self._conversation.receive(whole_messages)
+        if self._unhandled:
+            self._pause()

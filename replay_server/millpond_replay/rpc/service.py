@@ -14,6 +14,7 @@ from millpond_core.proto import replay_pb2 as pb
 from millpond_core.system.settings import MAIN
 from millpond_core.wire import transport
 from millpond_core.wire.messages import run_from_message, run_to_message
+from millpond_core.wire.shared_memory import Link
 from millpond_replay.flow import table_requests
 from millpond_replay.flow.broker import Broker
 from millpond_replay.flow.conversations import Conversation, SampleConversation, WriteConversation
@@ -104,9 +105,7 @@ class Service:
         async with self._links.for_call(context) as link:
             outbox = LoopOutbox(account, link)
             conversation = WriteConversation(self._broker, outbox, _host_of(context.peer()))
-            rest = links.read(link, pb.WriteRequest) if link else requests
-            bundles = whole_messages(rest, self._assembler("chunk"), account)
-            read = partial(self._read, opening, bundles, outbox, conversation)
+            read = partial(self._read, opening, link or requests, outbox, conversation, account)
             await self._converse(context, outbox, read, conversation)
 
     @_streaming_method
@@ -116,15 +115,7 @@ class Service:
         async with self._links.for_call(context) as link:
             outbox = LoopOutbox(account, link)
             conversation = SampleConversation(self._broker, outbox)
-
-            async def read() -> None:
-                if link:
-                    self._post(conversation.receive, [(opening, transport.NO_PAYLOAD)])
-                    self._links.serve_sampler(link, conversation)
-                else:
-                    bundles = whole_messages(requests, transport.Assembler())
-                    await self._read(opening, bundles, outbox, conversation)
-
+            read = partial(self._read, opening, link or requests, outbox, conversation)
             await self._converse(context, outbox, read, conversation)
 
     @_streaming_method
@@ -264,14 +255,30 @@ class Service:
     async def _read(
         self,
         opening: Any,
-        bundles: AsyncIterator[list[tuple[Any, Array]]],
+        requests: Requests | Link,
         outbox: LoopOutbox,
         conversation: Conversation,
+        account: Account | None = None,
     ) -> None:
-        """Hands a call's messages to the table thread, no faster than that can handle them."""
+        """Hands a call's messages to the table thread, no faster than that can handle them.
+
+        A writer has an `account` for its chunks.
+        """
+        assembler = self._assembler("chunk") if account else transport.Assembler()
+        if isinstance(requests, Link):
+            reader = links.LinkRequests(
+                requests,
+                type(opening),
+                assembler,
+                conversation,
+                outbox=outbox,
+                account=account,
+                table_thread=self._table_thread,
+            )
+            return await reader.serve(opening)
         self._post(conversation.receive, [(opening, transport.NO_PAYLOAD)])
         bundles_without_chunks = 0
-        async for messages in bundles:
+        async for messages in whole_messages(requests, assembler, account):
             chunks = sum(message.WhichOneof("kind") == "chunk" for message, _ in messages)
             await outbox.admit(chunks)
             # `admit` holds back only chunks. So that priority updates cannot pile up, every few

@@ -1,5 +1,6 @@
 """The returns and the lengths of the episodes that pass through the server."""
 
+import math
 from collections import deque
 
 import numpy as np
@@ -47,7 +48,7 @@ class Episodes:
 
 def _mean_with(recent: deque[float], numbers: Array) -> float | None:
     """Adds the numbers that are finite to the recent ones, and returns their mean."""
-    recent.extend(numbers[np.isfinite(numbers)][-RECENT_EPISODES:].tolist())
+    recent.extend(filter(math.isfinite, numbers.tolist()))
     return sum(recent) / len(recent) if recent else None
 
 
