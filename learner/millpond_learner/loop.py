@@ -29,7 +29,7 @@ from millpond_learner.guard import Guard
 from millpond_learner.reporting.evaluations import Evaluations, Evaluator
 from millpond_learner.reporting.report import Report
 from millpond_learner.saving import LOSS, restore_run, save_last, save_run
-from millpond_learner.settings import Job
+from millpond_learner.settings import Job, OffPolicySettings
 from millpond_learner.updates import Updater, sample_options
 
 log = logging.getLogger("millpond")
@@ -97,6 +97,8 @@ def _train(
     ):
         _publish_first(client, job, algorithm.policy, report.latest.get("policy_version", 0))
         log.info("training with %s on %s", job.learner.algorithm, device)
+        if isinstance(job.learner, OffPolicySettings):
+            log.info("batches_per_fetch is %d in effect", job.learner.batches_per_fetch)
         stopped_by = "failure"
         try:
             stopped_by = _update_until_done(job, algorithm, updater, report, guard, evaluations)

@@ -84,7 +84,7 @@ class OptimizerSettings(LearnerSettings):
     """The keys of every built-in algorithm's optimiser."""
 
     may_change = (
-        *("learning_rate", "decay_learning_rate", "desired_kl", "batches_per_draw"),
+        *("learning_rate", "decay_learning_rate", "desired_kl", "batches_per_fetch"),
         *("entropy_coef", "value_coef", "contact_coef", "target_entropy"),
     )
 
@@ -151,16 +151,16 @@ class OffPolicySettings(OptimizerSettings):
     batch_size: int = Field(256, ge=1)
     max_grad_norm: float | None = Field(10.0, gt=0)
     gradient_steps: int = Field(16, ge=1)
-    batches_per_draw: int = Field(1, ge=1)
+    batches_per_fetch: int = Field(1, ge=1)
 
-    def drawing_at_most(self, windows: float) -> Self:
-        """Lowers `batches_per_draw` until it divides `gradient_steps` and a draw fits `windows`."""
+    def fetching_at_most(self, windows: float) -> Self:
+        """Lowers `batches_per_fetch` until it divides `gradient_steps` and a fetch fits."""
         fitting = [
             count
-            for count in range(1, min(self.batches_per_draw, self.gradient_steps) + 1)
+            for count in range(1, min(self.batches_per_fetch, self.gradient_steps) + 1)
             if self.gradient_steps % count == 0 and count * self.batch_size <= windows
         ]
-        return self.model_copy(update={"batches_per_draw": max(fitting, default=1)})
+        return self.model_copy(update={"batches_per_fetch": max(fitting, default=1)})
 
 
 class TDSettings(OffPolicySettings):

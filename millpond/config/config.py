@@ -126,10 +126,10 @@ class Config:
         learner = self.learners[name]
         table = self.tables[learner.table]
         if isinstance(learner, OffPolicySettings):
-            # A draw must leave a limiter room for the next, and the server must serve it.
+            # A fetch must leave a limiter room for the next, and the server must serve it.
             tolerances = [getattr(self.tables[t], "tolerance", None) for t in _read_by(learner)]
             halves = [each / 2 for each in tolerances if each]
-            learner = learner.drawing_at_most(min([self.server.max_batch_size, *halves]))
+            learner = learner.fetching_at_most(min([self.server.max_batch_size, *halves]))
         paths = None
         if isinstance(table, PathSettings):
             paths = PathParameters(gamma=table.gamma, lam=table.lam, length=self.actor.chunk_length)

@@ -1,5 +1,6 @@
 """Calls that go through shared memory. `make test-grpc` runs the other tests without it."""
 
+import gc
 import mmap
 import os
 import pickle
@@ -104,7 +105,7 @@ def test_a_wrong_switch_is_refused(serve, monkeypatch):
 
 
 @pytest.mark.parametrize("lacking", ["server's memory", "client's memory", "links", "folder"])
-def test_calls_fall_back_to_grpc_for_lack_of(lacking, serve, monkeypatch, tmp_path):
+def test_calls_fall_back_to_grpc_for_lack_of(lacking, serve, monkeypatch, tmp_path, caplog):
     def fail(*_):
         raise OSError("Cannot allocate memory")
 
@@ -117,6 +118,7 @@ def test_calls_fall_back_to_grpc_for_lack_of(lacking, serve, monkeypatch, tmp_pa
     else:
         monkeypatch.setenv("MILLPOND_SOCKET_FOLDER", str(tmp_path / "missing"))
     assert transports(serve()) == (False, 0)
+    assert caplog.text.count("set MILLPOND_SOCKET_FOLDER") == (lacking == "folder")
 
 
 def test_a_folder_for_the_sockets_is_left_empty(serve, monkeypatch, tmp_path_factory):
@@ -128,14 +130,15 @@ def test_a_folder_for_the_sockets_is_left_empty(serve, monkeypatch, tmp_path_fac
 
 def test_only_the_holder_of_the_secret_is_taken_for_the_server():
     with invitation.Invitation(True) as invited:
-        name, secret = invited.metadata[0][1].split()
-        with closing(invitation.accept(f"{name} {'0' * 32}")) as stranger:
+        name, secret, layout = invited.metadata[0][1].split()
+        assert invitation.accept(f"../{name} {secret} {layout}") is None
+        assert invitation.accept(f"{name} {secret} {int(layout) + 1}") is None
+        with closing(invitation.accept(f"{name} {'0' * 32} {layout}")) as stranger:
             stranger.try_send([b"stranger"])
-            with closing(invitation.accept(f"{name} {secret}")) as server:
+            with closing(invitation.accept(f"{name} {secret} {layout}")) as server:
                 server.try_send([b"server"])
                 with closing(invited.take_link()) as link:
                     assert link.receive() == b"server"
-    assert invitation.accept(f"../{name} {secret}") is None
 
 
 def test_batches_stay_as_they_were_for_as_long_as_they_are_kept(serve):
@@ -149,7 +152,9 @@ def test_batches_stay_as_they_were_for_as_long_as_they_are_kept(serve):
     assert all((batch["wide"] == batch["id"][..., None]).all() for batch in kept)
 
 
-def test_a_segment_goes_with_its_call(serve):
+def test_a_segment_goes_with_its_call_and_waits_for_no_collector(serve, request):
+    gc.disable()
+    request.addfinalizer(gc.enable)
     client, before = serve(), segments()
     with client.writer("paths"):
         (segment,) = segments() - before

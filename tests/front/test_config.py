@@ -185,6 +185,6 @@ def test_the_manual_names_every_config_key_and_public_name():
         ("tables.windows.tolerance=64", 1),
     ],
 )
-def test_batches_per_draw_gives_way_to_the_other_keys(assignment, expected, tmp_path):
+def test_batches_per_fetch_gives_way_to_the_other_keys(assignment, expected, tmp_path):
     job = parse(assignment, source="cartpole-dqn").job("main", tmp_path)
-    assert job.learner.batches_per_draw == expected
+    assert job.learner.batches_per_fetch == expected

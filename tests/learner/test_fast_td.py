@@ -70,11 +70,13 @@ def test_it_gives_the_weights_moments_errors_and_metrics_of_autograd(
     for direct in (True, False):
         monkeypatch.setattr(td, "fits", lambda _, direct=direct: direct)
         torch.manual_seed(1)
-        learner = algorithm(copy.deepcopy(policy), settings(gamma=0.9, tau=0.3, batches_per_draw=2))
+        learner = algorithm(
+            copy.deepcopy(policy), settings(gamma=0.9, tau=0.3, batches_per_fetch=2)
+        )
         outcomes = []
         for batch in batches_of(action, nested):
             update_normalizers(learner.policy, single_steps(batch))
-            for keys, errors, metrics in learner.learn_from_draw(batch):
+            for keys, errors, metrics in learner.learn_from_fetch(batch):
                 numbers = {name: torch.as_tensor(each).item() for name, each in metrics.items()}
                 outcomes.append((keys, errors.detach(), numbers))
         assert len(outcomes) == 8
@@ -91,7 +93,7 @@ def test_an_action_outside_the_space_is_refused(wrong):
     batch = batches_of(action, nested=False)[0]
     batch["action"][:] = wrong
     with pytest.raises(MillpondError, match="not in Discrete"):
-        next(learner.learn_from_draw(batch))
+        next(learner.learn_from_fetch(batch))
 
 
 def test_other_networks_are_left_to_autograd():

@@ -26,8 +26,9 @@ class LinkReader:
     def __init__(self, link: Link, handle: Callable[[memoryview], bool]) -> None:
         self._link = link
         self._handle = handle
-        self._receiving = threading.Lock()
+        self._receiving = threading.RLock()  # Unlike a `Lock`, only its holder can release it.
         self._is_midway = False
+        self._is_spoilt = False
         self._are_messages_quick = False
         self._is_owner_reading = False
         self._is_needed = threading.Event()
@@ -39,16 +40,16 @@ class LinkReader:
                 self._receive_in_the_background()
         finally:
             self._link.cut()
-            self._receiving.acquire()  # It is kept, so that the owner receives no more.
-            self._link.close()
+            with self._receiving:
+                self._link.close()
 
     def receive_until(self, done: Callable[[], object], seconds: float) -> None:
         """Receives on the caller's thread, if that pays, until `done` holds or the time is up."""
         self._is_owner_reading = self._are_messages_quick
-        if not (self._is_owner_reading and self._receiving.acquire(blocking=False)):
-            return
         deadline = time.monotonic() + seconds
         try:
+            if not (self._is_owner_reading and self._receiving.acquire(blocking=False)):
+                return
             while self._are_messages_quick and not done():
                 if not self._receive_one():
                     if (left := deadline - time.monotonic()) <= 0:
@@ -56,14 +57,12 @@ class LinkReader:
                     self._link.wait(left)
         except LinkClosedError:
             pass  # The stream's thread finds that out too.
-        except BaseException:
-            self._link.cut()  # A message is lost, which a new call makes up for.
-            raise
         finally:
-            self._receiving.release()
+            self._let_go()
 
     def hand_back(self) -> None:
         """Has the stream's thread receive again at once."""
+        self._let_go()
         self._is_owner_reading = False
         if not self._is_needed.is_set():
             self._is_needed.set()
@@ -78,13 +77,27 @@ class LinkReader:
             with self._receiving:
                 self._receive_one()
 
+    def _let_go(self) -> None:
+        """Releases the lock as often as this thread holds it. Ctrl-C may have skipped a release."""
+        with suppress(RuntimeError):
+            while True:
+                self._receiving.release()
+
     def _receive_one(self) -> bool:
-        if (serialized := self._link.receive()) is None:
-            return False
-        started = time.thread_time()
+        if self._is_spoilt:
+            raise LinkClosedError
         was_midway = self._is_midway
-        self._is_midway = not self._handle(serialized)
-        self._link.finish()
+        try:
+            if (serialized := self._link.receive()) is None:
+                return False
+            started = time.thread_time()
+            self._is_midway = not self._handle(serialized)
+            self._link.finish()
+        except BaseException:
+            # A message may be lost, so none after it may be handled. A new call makes up for them.
+            self._is_spoilt = True
+            self._link.cut()
+            raise
         is_alone = not (was_midway or self._is_midway)
         self._are_messages_quick = is_alone and time.thread_time() - started < _QUICK_SECONDS
         return True

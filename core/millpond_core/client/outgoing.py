@@ -11,6 +11,7 @@ from millpond_core.wire.shared_memory import FIRST_PAUSE, LONGEST_PAUSE, Link, L
 
 _BUNDLE_BYTES = 2 << 20  # With one more piece, a bundle is still under the 4 MiB that gRPC takes.
 _LINGER_SECONDS = 0.005
+_HALF_CLOSE: Parts = []  # On a link, an empty message says that no more will come.
 
 
 class Outgoing:
@@ -40,7 +41,7 @@ class Outgoing:
         self._taken = 0
         self._awaits_route = awaits_route
         self._link: Link | None = None
-        self._did_not_fit: Parts | None = None
+        self._did_not_fit: Parts | None = None  # It has left the queues, but is not yet sent.
 
     def route(self, link: Link | None) -> None:
         """Has the remaining messages go over this link, or with None over gRPC."""
@@ -111,7 +112,7 @@ class Outgoing:
     # The caller of each of the following holds the lock.
 
     def _serve_link(self) -> None:
-        """Sends what found no room at first. At the end, an empty message half-closes the link."""
+        """Sends what found no room at first, and at the end half-closes the link."""
         pause = FIRST_PAUSE
         while link := self._link:
             taken = self._taken
@@ -121,7 +122,7 @@ class Outgoing:
             elif self._is_open:
                 self._changed.wait()
             else:
-                self._did_not_fit = []
+                self._did_not_fit = _HALF_CLOSE
                 if self._send_what_fits(link):
                     return
 

@@ -19,7 +19,6 @@ from millpond_core.client.outgoing import Outgoing
 from millpond_core.data.arrays import Array
 from millpond_core.errors import MillpondError
 from millpond_core.wire import invitation, transport
-from millpond_core.wire.codec import Payload
 from millpond_core.wire.fast_protobuf import Parts, Received, parse
 from millpond_core.wire.messages import MAX_BUNDLED, response_kind
 from millpond_core.wire.shared_memory import Link
@@ -123,10 +122,6 @@ class Stream:
             return self._connection.no_answer_reason
         return None
 
-    def stage(self, payload: Payload) -> Staged:
-        """Copies a payload to where it can be sent from, as often as it has to be."""
-        return transport.stage(payload)
-
     def send(self, message: Message, may_linger: bool = False) -> None:
         """Sends one small message, ahead of any payload that is still queued.
 
@@ -180,6 +175,10 @@ class Stream:
             reader.receive_until(done, seconds)
         if seconds and not done():
             self.wait(done, seconds - (time.monotonic() - started))
+
+    def start_again(self) -> None:
+        """Breaks the call, so that a new one is made. That puts both ends in step again."""
+        self._call.cancel()
 
     def check(self) -> None:
         """Raises the stream's error if it has failed."""
@@ -258,8 +257,7 @@ class Stream:
             link = self._link_for(invited) if invited.metadata else None
         self._outgoing.route(link)
         if link:
-            connection.end_outage(outage)
-            self._read_link(link)
+            self._read_link(link, outage)
         # A call that has had a link has no messages, and only says how it ends.
         for (received,) in self._call:
             connection.end_outage(outage)
@@ -277,12 +275,17 @@ class Stream:
             self._call.cancel()
             return None
 
-    def _read_link(self, link: Link) -> None:
+    def _read_link(self, link: Link, outage: Outage) -> None:
         """Receives messages until the link ends, as it does when the call has."""
         kind = response_kind(self._method)
+
+        def handle(serialized: memoryview) -> bool:
+            self._connection.end_outage(outage)
+            return self._receive(*parse(kind, serialized))
+
         if not self._call.add_callback(link.cut):
             link.cut()
-        self._link_reader = LinkReader(link, lambda data: self._receive(*parse(kind, data)))
+        self._link_reader = LinkReader(link, handle)
         try:
             self._link_reader.run()
         finally:

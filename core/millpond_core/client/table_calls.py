@@ -56,7 +56,7 @@ def update_fields(connection: Connection, table: str, update: FieldUpdate) -> in
     envelope, payload = codec.encode_update(update)
     check_size(payload.size)
     head = pb.UpdateFieldsRequest(table=table, envelope=envelope)
-    serialized = map(fast_protobuf.serialize, transport.frame(head, transport.stage(payload)))
+    serialized = map(fast_protobuf.serialize, transport.frame(head, payload))
     messages = map(pb.UpdateFieldsRequest.FromString, serialized)
     return int(connection.stub.UpdateFields(messages, metadata=connection.metadata).stale)
 

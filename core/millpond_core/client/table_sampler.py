@@ -177,9 +177,15 @@ class TableSampler(Sampler):
             self._unreported_wait += time.monotonic() - since
         if not self._prefetched:
             return None
-        self._stream.send(pb.SampleRequest(used={"waited_seconds": self._unreported_wait}))
+        used = pb.SampleRequest(used={"waited_seconds": self._unreported_wait})
         self._unreported_wait = 0.0
-        return self._prefetched.popleft().batch
+        try:
+            batch = self._prefetched.popleft().batch
+            self._stream.send(used)
+        except BaseException:
+            self._stream.start_again()  # After Ctrl-C, the server may have another count.
+            raise
+        return batch
 
     def _send_take(self, waited: float) -> None:
         take = pb.SampleRequest.Take(batch_id=self._prefetched[0].id if self._prefetched else 0)
@@ -209,7 +215,7 @@ class TableSampler(Sampler):
             stream.check()
             raise StopIteration
 
-    # What follows runs on the stream's thread.
+    # The stream calls what follows, on its own thread or inside `receive_here`.
 
     def _on_connect(self) -> None:
         self._opened = False

@@ -367,7 +367,7 @@ class Writer:
     def _enqueue(self, chunk: Chunk) -> None:
         envelope, payload = codec.encode_chunk(chunk, self._compress)
         self._limits.check("max_message_bytes", payload.size, "chunk", refuse)
-        staged = self._stream.stage(payload)
+        staged = payload.copy()
         with self._stream.lock:
             self._sequence += 2 if self._is_after_a_gap else 1
             self._is_after_a_gap = False

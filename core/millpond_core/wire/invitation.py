@@ -8,12 +8,14 @@ The segment has no name, so no other user can open it, and it goes when its two 
 sealed against shrinking, since reading past its end would kill the reader.
 """
 
+import logging
 import os
 import re
 import secrets
 import socket
 import sys
 from contextlib import ExitStack, suppress
+from functools import cache
 from pathlib import Path
 from typing import Self
 
@@ -28,7 +30,10 @@ FOLDER_VARIABLE = "MILLPOND_SOCKET_FOLDER"
 VARIABLES = (SWITCH_VARIABLE, FOLDER_VARIABLE)
 
 _TOKEN_BYTES = 16
-_NAME_AND_SECRET = re.compile(r"([0-9a-f]{32}) ([0-9a-f]{32})")
+_LAYOUT = 1  # Raise this with any change to a segment's layout. Ends that differ in it use gRPC.
+_NAME_AND_SECRET = re.compile(rf"([0-9a-f]{{32}}) ([0-9a-f]{{32}}) {_LAYOUT}")
+
+log = logging.getLogger("millpond")
 
 
 def is_allowed() -> bool:
@@ -53,8 +58,11 @@ class Invitation:
         self._secret = secrets.token_hex(_TOKEN_BYTES)
         self._cleanup = ExitStack()
         if is_wanted:
-            with suppress(OSError):
+            try:
                 self._listen(secrets.token_hex(_TOKEN_BYTES))
+            except OSError as error:
+                if folder := os.environ.get(FOLDER_VARIABLE):
+                    _warn_once(folder, error.strerror or str(error))
 
     def take_link(self) -> Link:
         """Returns the link that the server says it has sent, or raises `OSError`."""
@@ -83,7 +91,7 @@ class Invitation:
         if not address.startswith("\0"):
             self._cleanup.callback(Path(address).unlink, missing_ok=True)
         self._listener.listen()
-        self.metadata = ((METADATA_KEY, f"{name} {self._secret}"),)
+        self.metadata = ((METADATA_KEY, f"{name} {self._secret} {_LAYOUT}"),)
 
 
 def accept(invitation: str) -> Link | None:
@@ -106,6 +114,17 @@ def accept(invitation: str) -> Link | None:
         on_failure.pop_all()
         return link
     return None
+
+
+@cache
+def _warn_once(folder: str, cause: str) -> None:
+    log.warning(
+        "using gRPC and not shared memory, since no socket can be made in %s (%s): "
+        "set %s to a folder with a short path that this user can write to",
+        folder,
+        cause,
+        FOLDER_VARIABLE,
+    )
 
 
 def _new_socket() -> socket.socket:

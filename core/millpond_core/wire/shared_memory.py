@@ -44,6 +44,12 @@ class _Ring:
         self.data = half[_HEADER_BYTES:]
 
 
+def _unless_closed(ring: _Ring | None) -> _Ring:
+    if ring is None:
+        raise LinkClosedError("the link is closed")
+    return ring
+
+
 class Link:
     """One end of a link. No method waits, except for `wait`.
 
@@ -56,8 +62,8 @@ class Link:
         whole = memoryview(mmap.mmap(segment, SEGMENT_BYTES))
         requests = _Ring(whole[: SEGMENT_BYTES // 2])
         responses = _Ring(whole[SEGMENT_BYTES // 2 :])
-        self._outgoing = responses if is_server else requests
-        self._incoming = requests if is_server else responses
+        self._outgoing: _Ring | None = responses if is_server else requests
+        self._incoming: _Ring | None = requests if is_server else responses
         self._socket = wire
         self._socket.setblocking(False)
         self._socket_lock = threading.Lock()  # A closed socket's number may go to another file.
@@ -79,9 +85,10 @@ class Link:
         if size > _LARGEST_MESSAGE:
             raise MillpondError(f"a message has {size:,} bytes, and {_LARGEST_MESSAGE:,} at most")
         room = max(size, 1)  # Messages that start at one place would hide which is the older.
-        if (start := self._room_for(room)) is None:
+        ring = _unless_closed(self._outgoing)
+        if (start := self._room_for(room, ring)) is None:
             return False
-        data = self._outgoing.data
+        data = ring.data
         end = start
         for part in message:
             data[end : end + len(part)] = part
@@ -103,6 +110,7 @@ class Link:
         Raises:
             LinkClosedError: All that was sent has been received, and nothing more will come.
         """
+        ring = _unless_closed(self._incoming)
         try:
             place = self._socket.recv(_PLACE.size)
         except BlockingIOError:
@@ -115,12 +123,12 @@ class Link:
         start, end = _PLACE.unpack(place)
         if not start <= end <= min(start + _LARGEST_MESSAGE, _RING_BYTES):
             raise MillpondError("a message lies outside the shared memory")
-        return self._incoming.data[start:end]
+        return ring.data[start:end]
 
     def finish(self) -> None:
         """Gives the bytes of the message that was last received back to its sender."""
         self._received += 1
-        self._incoming.finished[0] = self._received
+        _unless_closed(self._incoming).finished[0] = self._received
 
     def wait(self, seconds: float | None) -> None:
         """Waits until `receive` has something to say, or the time is up."""
@@ -135,15 +143,17 @@ class Link:
             self._socket.shutdown(socket.SHUT_RDWR)
 
     def close(self) -> None:
-        """Cuts the link. The segment is freed once neither end has a reference to it."""
+        """Cuts the link, and lets go of the segment. No other thread may be in `receive`."""
         self.cut()
+        self._outgoing = None
+        self._incoming = None
         with self._socket_lock:
             self._socket.close()
 
-    def _room_for(self, size: int) -> int | None:
+    def _room_for(self, size: int, ring: _Ring) -> int | None:
         """Returns where a message can go. A low place comes first, so that few pages are used."""
         unfinished = self._unfinished
-        waiting = max(self._sent - self._outgoing.finished[0], 0)
+        waiting = max(self._sent - ring.finished[0], 0)
         while len(unfinished) > waiting:
             unfinished.popleft()
         if not unfinished:

@@ -24,11 +24,6 @@ Staged: TypeAlias = bytes | memoryview
 NO_PAYLOAD = np.empty(0, np.uint8)
 
 
-def stage(payload: Payload) -> Staged:
-    """Encodes a payload into a buffer of the transport's. Its arrays are then free to change."""
-    return payload.copy()
-
-
 def frame(head: Message, payload: Staged | Payload) -> Iterator[Parts]:
     """Yields `head` with the first piece of `payload`, and then a message for each other piece."""
     parts: Parts = payload.parts if isinstance(payload, Payload) else [payload]

@@ -55,10 +55,10 @@ class DQN(OffPolicyAlgorithm):
         if td.fits(policy) and not settings.compile:
             self._direct = td.DirectDQN(policy, self._target, self._optimizer)
 
-    def learn_from_draw(self, drawn: Batch) -> Iterator[Outcome]:
-        self._target_mover.start_draw()
+    def learn_from_fetch(self, drawn: Batch) -> Iterator[Outcome]:
+        self._target_mover.start_fetch()
         if self._direct is None:
-            yield from super().learn_from_draw(drawn)
+            yield from super().learn_from_fetch(drawn)
             return
         for steps in td.n_step(drawn, self.settings, self._direct.features):
             errors, metrics = self._direct.learn(steps)

@@ -37,15 +37,15 @@ class OffPolicyAlgorithm(Algorithm):
         self._optimizer = Optimizer(policy, settings)
 
     def sample_options(self) -> dict[str, Any]:
-        return {"size": self.settings.batch_size * self.settings.batches_per_draw}
+        return {"size": self.settings.batch_size * self.settings.batches_per_fetch}
 
     def update(self, batches: Batches, progress: float) -> dict[str, float]:
         for optimizer in optimizers_of(self):
             learning_rate = optimizer.schedule(progress)
         history = []
         unsent: list[tuple[Tensor, Tensor]] = []
-        for _ in range(self.settings.gradient_steps // self.settings.batches_per_draw):
-            for keys, errors, metrics in self.learn_from_draw(next(batches)):
+        for _ in range(self.settings.gradient_steps // self.settings.batches_per_fetch):
+            for keys, errors, metrics in self.learn_from_fetch(next(batches)):
                 history.append(_as_row([*metrics.values()]))
                 unsent.append((keys, errors.detach()))
             if not errors.is_cuda or len(unsent) >= GPU_STEPS_PER_WAIT:
@@ -55,9 +55,9 @@ class OffPolicyAlgorithm(Algorithm):
         means = [sum(column) / len(rows) for column in zip(*rows, strict=True)]
         return dict(zip(metrics, means, strict=True)) | {"learning_rate": learning_rate}
 
-    def learn_from_draw(self, drawn: Batch) -> Iterator[Outcome]:
-        """Takes a gradient step on each of the batches that were drawn together."""
-        for batch in dealt(drawn, self.settings.batches_per_draw):
+    def learn_from_fetch(self, drawn: Batch) -> Iterator[Outcome]:
+        """Takes a gradient step on each of the batches that were fetched together."""
+        for batch in dealt(drawn, self.settings.batches_per_fetch):
             yield batch.info.key, *self.learn(batch)
 
     def learn(self, batch: Batch) -> tuple[Tensor, Mapping[str, Tensor]]:
@@ -83,7 +83,7 @@ class TargetMover:
     """Moves a target network towards its source.
 
     A user's network may change its buffers on any step. A built-in one has only its normalisers,
-    which move once for each draw.
+    which move once for each fetch.
     """
 
     def __init__(self, target: nn.Module, source: nn.Module, is_built_in: bool) -> None:
@@ -93,7 +93,7 @@ class TargetMover:
         self._target_weights: list[Tensor] = [*target.parameters()]
         self._source_weights: list[Tensor] = [*source.parameters()]
 
-    def start_draw(self) -> None:
+    def start_fetch(self) -> None:
         if self._is_built_in:
             self._copy_buffers()
 

@@ -102,14 +102,14 @@ class SAC(OffPolicyAlgorithm):
             optimizers = self._optimizer, self._critic_optimizer
             self._direct = td.DirectSAC(policy, self._critics, self._target, *optimizers)
 
-    def learn_from_draw(self, drawn: Batch) -> Iterator[Outcome]:
+    def learn_from_fetch(self, drawn: Batch) -> Iterator[Outcome]:
         if isinstance(self._critics, Critics):
             with common_statistics(self._critics.encoder):
                 self._critics.encoder.observe(map_tree(lambda leaf: leaf[:, 0], drawn["obs"]))
-        self._target_mover.start_draw()
+        self._target_mover.start_fetch()
         if self._direct:
             return self._learn_directly(self._direct, drawn)
-        return super().learn_from_draw(drawn)
+        return super().learn_from_fetch(drawn)
 
     def learn(self, batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
         steps = n_step(batch, self.settings.gamma)

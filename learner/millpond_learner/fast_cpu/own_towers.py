@@ -60,7 +60,8 @@ def _is_plain(tensor: Any) -> bool:
 
 
 def _forward(plain: nn.Sequential, rest: list[nn.Module], input: Any) -> Any:
-    if fused.is_transforming() or not (_is_plain(input) and input.ndim == 2):
+    fits = _is_plain(input) and input.shape[1:] == (plain[0].in_features,)
+    if fused.is_transforming() or not fits:
         output = plain(input)
     else:
         weights = [each for layer in [*plain][::2] for each in (layer.weight, layer.bias)]

@@ -47,7 +47,7 @@ def fits(policy: Policy) -> bool:
 
 
 def n_step(batch: Batch, settings: TDSettings, features: Features) -> Iterator[Steps]:
-    """Does what `maths/n_step.py` does for a whole draw, and deals that out into its batches."""
+    """Does what `maths/n_step.py` does for a whole fetch, and deals that out into its batches."""
     mask = batch.info.mask.numpy()
     if batch["reward"].shape != mask.shape:
         raise MillpondError('field "reward" must be one number a step for this algorithm')
@@ -73,7 +73,7 @@ def n_step(batch: Batch, settings: TDSettings, features: Features) -> Iterator[S
         mask=mask[:, 0],
         key=batch.info.key.numpy(),
     )
-    count = settings.batches_per_draw
+    count = settings.batches_per_fetch
     for hand in range(count):
         steps = Steps(*[each[hand::count].copy() for each in whole])
         steps.loss_weight[:] /= len(steps.key)

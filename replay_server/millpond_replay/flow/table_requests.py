@@ -73,4 +73,4 @@ def episodes(feeds: Feeds, request: pb.ReadEpisodesRequest) -> Iterator[Answer]:
 def _encoded(batch: FlatBatch, store: Store, uncompressed: bool) -> Answer:
     compress = None if uncompressed else store.settings.compress
     envelope, payload = codec.encode_batch(batch_on_host(batch, compress))
-    return pb.SampleResponse(batch={"envelope": envelope}), transport.stage(payload)
+    return pb.SampleResponse(batch={"envelope": envelope}), payload.copy()

@@ -113,6 +113,7 @@ class LinkRequests:
         if not (self._is_watched or self._has_ended):
             with on_failure(self._fail):
                 self._thread.watch(self._link, self._read)
+                self._heard_at = time.monotonic()
                 self._is_watched = True
                 self._read()
 
