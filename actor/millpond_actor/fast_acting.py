@@ -88,7 +88,10 @@ class _ActorCritic:
 
     def _draw_choices(self, logits: Array, /) -> tuple[Array, Array]:
         chances = self._generator.random((len(logits), len(self._start)))
-        return _choose(logits, chances, self._start)
+        action = np.empty(chances.shape, np.int64)
+        log_prob = np.zeros(len(logits), np.float32)
+        _choose(logits, chances, self._start, action, log_prob)
+        return action, log_prob
 
     def _draw_numbers(self, mean: Array, /) -> tuple[Array, Array]:
         std = np.exp(self._log_std)
@@ -103,12 +106,10 @@ class _ActorCritic:
 
 
 @float_kernel
-def _choose(logits: Array, chances: Array, start: Array) -> tuple[Array, Array]:
-    """Makes each of [N, choices] choices by its uniform chance. Returns them, and `log_prob`."""
+def _choose(logits: Array, chances: Array, start: Array, action: Array, log_prob: Array) -> None:
+    """Fills `action`, [N, choices], by the uniform `chances`, and adds to `log_prob`, [N]."""
     lanes, choices = chances.shape
     options = logits.shape[1] // choices
-    action = np.empty((lanes, choices), np.int64)
-    log_prob = np.zeros(lanes, np.float32)
     running = np.empty(options)
     for lane in range(lanes):
         for choice in range(choices):
@@ -125,4 +126,3 @@ def _choose(logits: Array, chances: Array, start: Array) -> tuple[Array, Array]:
                 chosen += 1
             action[lane, choice] = start[choice] + chosen
             log_prob[lane] += logits[lane, first + chosen] - highest - math.log(total)
-    return action, log_prob

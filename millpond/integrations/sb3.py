@@ -246,6 +246,8 @@ class _Remote:
 
     def sample(self, size: int) -> Batch:
         if size not in self._samplers:
+            if self._writer:
+                self._writer.flush()  # A new sampler draws at once, and should see every step.
             self._samplers[size] = self._client.sample(
                 self._table, size, fields=_FIELDS, timeout=_PATIENCE_SECONDS
             )

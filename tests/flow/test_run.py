@@ -42,6 +42,12 @@ def test_a_client_of_a_run_that_the_server_has_not_heard_of_is_told_to_try_again
         Run(Ledger(None)).update(RunInfo(fingerprint="abc"))
 
 
+def test_that_client_is_told_of_the_end_if_the_learner_came_back_only_to_finish_the_run():
+    run = Run(Ledger(None))
+    run.update(RunInfo(finished=True))
+    assert run.update(RunInfo(fingerprint="abc")).finished
+
+
 def test_listeners_hear_of_each_change_and_of_nothing_else():
     run, heard = running(), []
     run.subscribe(lambda: heard.append((run.info.finished, len(run.policies.newest()))))

@@ -9,6 +9,7 @@ from gymnasium import spaces
 from millpond import Batch, ConfigError, LearnerSettings
 from millpond_core.data.batch import PathInfo
 from millpond_core.policies import compiling
+from millpond_core.policies.actor_critic import ActorCritic
 from millpond_core.policies.base import make_policy
 from millpond_core.policies.q_network import QNetwork
 from millpond_core.policies.settings import ActorCriticSettings, QNetworkSettings
@@ -39,8 +40,14 @@ def graphs(monkeypatch):
     torch.compiler.reset()
 
 
-def test_ppos_loss_is_one_graph_for_all_its_steps_and_gives_the_same_weights(graphs):
-    policy, obs = make_policy(ActorCriticSettings(normalize_obs=True), SPACES), torch.randn(64, 3)
+class Own(ActorCritic):
+    pass
+
+
+@pytest.mark.parametrize("kind", [ActorCritic, Own])
+def test_ppos_loss_is_one_graph_for_all_its_steps_and_gives_the_same_weights(kind, graphs):
+    policy = kind(SPACES.observation, SPACES.action, ActorCriticSettings(normalize_obs=True))
+    obs = torch.randn(64, 3)
     with torch.no_grad():
         action, fields, _ = policy.act(obs, {})
     info = PathInfo(*torch.randn(2, 64), torch.rand(64) > 0.1, torch.zeros(64))
@@ -79,8 +86,8 @@ def test_a_compiler_that_does_not_work_is_named_with_the_cure(monkeypatch):
 
 
 def test_an_algorithm_that_has_a_key_of_that_name_keeps_its_meaning():
-    class Own(LearnerSettings):
+    class OwnSettings(LearnerSettings):
         compile: bool = True
 
     assert PPOSettings(compile=True).compiles_policy
-    assert not Own().compiles_policy
+    assert not OwnSettings().compiles_policy

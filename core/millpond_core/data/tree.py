@@ -1,7 +1,6 @@
 """Nested mappings of arrays, and their flat form keyed by `KeyPath`."""
 
 from collections.abc import Callable, Mapping
-from functools import cache
 from typing import Any, NoReturn, TypeAlias
 
 from millpond_core.errors import refuse_config
@@ -22,13 +21,13 @@ def flatten(
 
     `refuse` is called with the reason if the tree is too deep, as one that holds itself is.
     """
-    if _is_a_leaf(tree.__class__):
+    if type(tree) is not dict and _is_a_leaf(tree):
         return {prefix: tree}
     if len(prefix) >= _DEEPEST:
         refuse(f'"{dotted(prefix[:3])}..." is nested more than {_DEEPEST} deep: flatten it')
     flat = {}
     for key, branch in tree.items():
-        if _is_a_leaf(branch.__class__):
+        if _is_a_leaf(branch):
             flat[*prefix, key] = branch
         else:
             flat.update(flatten(branch, (*prefix, key), refuse))
@@ -61,10 +60,9 @@ def map_tree(function: Callable[..., Any], tree: Tree, *others: Tree) -> Tree:
     }
 
 
-@cache
-def _is_a_leaf(kind: Any) -> bool:
-    """Is cached, since a test for an abstract class is slow."""
-    return hasattr(kind, "ndim") or not issubclass(kind, Mapping)
+def _is_a_leaf(tree: Tree) -> bool:
+    """Tests for arrays and numbers first, which is far quicker than for an abstract class."""
+    return hasattr(tree, "ndim") or isinstance(tree, (int, float)) or not isinstance(tree, Mapping)
 
 
 def at(tree: Tree, path: KeyPath) -> Tree:

@@ -41,5 +41,11 @@ def compile_methods(policy: Policy, names: tuple[str, ...], device: torch.device
     kind = type(policy)
     for name in names:
         if hasattr(kind, name) and (kind, name) not in _already_compiled:
-            setattr(kind, name, compiled(getattr(kind, name)))
+            setattr(kind, name, _compiled_method(getattr(kind, name)))
             _already_compiled.add((kind, name))
+
+
+def _compiled_method(method: Callable[..., Any]) -> Callable[..., Any]:
+    """Wraps it once more, since a graph break loses the `self` of a method that is compiled."""
+    function = compiled(method)
+    return lambda self, *arguments, **keywords: function(self, *arguments, **keywords)

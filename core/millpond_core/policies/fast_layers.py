@@ -59,7 +59,13 @@ def standardizer(moments: RunningMoments) -> Callable[[Array], Array]:
     """Returns what does `moments.standardize` for [N, width] float32, as the moments then are."""
     mean = moments.mean.numpy()
     variance = moments.variance.numpy()
-    return lambda rows: _standardized(rows, mean, variance)
+
+    def standardize(rows: Array) -> Array:
+        result = np.empty(rows.shape, np.float32)
+        _standardize(rows, mean, variance, result)
+        return result
+
+    return standardize
 
 
 def _elu_in_place(rows: Array) -> None:
@@ -120,11 +126,9 @@ def _add_and_activate(rows: Array, bias: Array, activation: int) -> None:
 
 
 @float_kernel
-def _standardized(rows: Array, mean: Array, variance: Array) -> Array:
-    result = np.empty(rows.shape, np.float32)
+def _standardize(rows: Array, mean: Array, variance: Array, result: Array) -> None:
     for column in range(len(mean)):
         scale = _ONE / np.sqrt(variance[column] + np.float32(1e-8))
         for row in range(len(rows)):
             value = (rows[row, column] - mean[column]) * scale
             result[row, column] = 0.0 if np.isnan(value) else min(max(value, -LIMIT), LIMIT)
-    return result

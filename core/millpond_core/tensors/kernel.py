@@ -1,11 +1,43 @@
-"""Compiles loops with numba. Each is cached, if some folder can be written."""
+"""Compiles loops with numba. Each is cached, if some folder can be written.
 
+Numba runs Python code to return a new array, and turns a stop signal there into a `SystemError`.
+So the kernels of an actor's or a learner's main thread fill arrays that they are given.
+"""
+
+import threading
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any, TypeVar, cast
 
 import numba
+from numba.core import event
+
+from millpond_core.system.stopping import saving
 
 F = TypeVar("F", bound=Callable[..., Any])
+
+
+class _HoldsStopSignals(event.Listener):  # type: ignore[misc]
+    """Holds stop signals back while numba compiles, since LLVM's callbacks would swallow them."""
+
+    def __init__(self) -> None:
+        self._holding = ExitStack()
+        self._depth = 0
+
+    def on_start(self, _: object) -> None:
+        if threading.current_thread() is threading.main_thread():
+            self._depth += 1
+            if self._depth == 1:
+                self._holding.enter_context(saving(loss=None))
+
+    def on_end(self, _: object) -> None:
+        if threading.current_thread() is threading.main_thread():
+            self._depth -= 1
+            if self._depth == 0:
+                self._holding.close()
+
+
+event.register("numba:compiler_lock", _HoldsStopSignals())
 
 
 def kernel(function: F) -> F:

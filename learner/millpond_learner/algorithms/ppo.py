@@ -95,19 +95,22 @@ class PPO(OnPolicyAlgorithm):
             batch = Batch({**batch, _LOG_PROB_BEFORE: log_prob, "value": value}, batch.info)
         for _ in range(self.settings.epochs):
             for minibatch, steps in minibatches(batch, self.settings.minibatch_size):
-                yield *self._loss(self.policy, minibatch, self.settings), steps
+                shown = own_copy(self.policy, minibatch)
+                yield *self._loss(self.policy, shown, minibatch, self.settings), steps
 
 
-def ppo_loss(policy: Policy, batch: Batch, settings: PPOSettings) -> tuple[Tensor, dict[str, Any]]:
-    """Returns the loss of one minibatch, and its metrics."""
-    return _loss_of(policy.evaluate(own_copy(policy, batch)), batch, settings)
+def ppo_loss(
+    policy: Policy, shown: Batch, batch: Batch, settings: PPOSettings
+) -> tuple[Tensor, dict[str, Any]]:
+    """Returns the loss of one minibatch, and its metrics. `shown` is the policy's own copy."""
+    return _loss_of(policy.evaluate(shown), batch, settings)
 
 
 def _quickest_loss(
-    policy: Policy, batch: Batch, settings: PPOSettings
+    policy: Policy, shown: Batch, batch: Batch, settings: PPOSettings
 ) -> tuple[Tensor, dict[str, Any]]:
     """Is `ppo_loss`, which on a CPU it works out by hand from the policy's outputs."""
-    evaluation = policy.evaluate(own_copy(policy, batch))
+    evaluation = policy.evaluate(shown)
     outputs = tuple(evaluation)
     if "log_prob_parts" in batch or not ppo_terms.can_score(outputs, batch):
         return _loss_of(evaluation, batch, settings)

@@ -44,8 +44,9 @@ def policy_terms(
 ) -> tuple[dict[str, float], Array, Array]:
     """Returns the policy's metrics, and the loss's gradients in `log_prob` and in `entropy`."""
     weights = loss_weights(recorded)
-    policy_loss, kl, update_kl, log_prob_grad = _surrogate(
-        log_prob, *recorded[:2], recorded.advantage, weights, settings.clip
+    log_prob_grad = np.zeros(len(log_prob), np.float32)
+    policy_loss, kl, update_kl = _surrogate(
+        log_prob, *recorded[:2], recorded.advantage, weights, settings.clip, log_prob_grad
     )
     metrics = {"policy_loss": policy_loss, "entropy": float(entropy.dot(weights)), "kl": kl}
     if settings.desired_kl is not None:
@@ -116,13 +117,21 @@ class _KnownLoss(torch.autograd.Function):
 
 @float_kernel
 def _surrogate(
-    log_prob: Array, acted: Array, before: Array, advantage: Array, weights: Array, clip: float
-) -> tuple[float, float, float, Array]:
-    """Returns the policy loss, the KLs from `acted` and from `before`, and the loss's gradient."""
+    log_prob: Array,
+    acted: Array,
+    before: Array,
+    advantage: Array,
+    weights: Array,
+    clip: float,
+    gradient: Array,
+) -> tuple[float, float, float]:
+    """Returns the policy loss, and the KLs from `acted` and from `before`.
+
+    The loss's gradient goes into `gradient`, which must start as zeros.
+    """
     loss = 0.0
     kl = 0.0
     update_kl = 0.0
-    gradient = np.zeros(len(log_prob), np.float32)
     for step in range(len(log_prob)):
         if weights[step] == 0:
             continue
@@ -139,4 +148,4 @@ def _surrogate(
         moved = np.float64(log_prob[step] - before[step])
         moved_ratio = ratio if moved == log_ratio else math.exp(moved)
         update_kl += weights[step] * (moved_ratio - 1 - moved)
-    return loss, kl, update_kl, gradient
+    return loss, kl, update_kl

@@ -52,9 +52,11 @@ def n_step(batch: Batch, settings: TDSettings, features: Features) -> Iterator[S
     if batch["reward"].shape != mask.shape:
         raise MillpondError('field "reward" must be one number a step for this algorithm')
     ticks = batch["ticks"].numpy() if "ticks" in batch else np.ones(mask.shape, np.int32)
-    reward, discount, last_step, bootstraps = _returns(
-        batch["reward"].numpy(), batch["terminated"].numpy(), mask, ticks, settings.gamma
-    )
+    terminated = batch["terminated"].numpy() & mask
+    reward, discount = np.zeros((2, len(mask)), np.float32)
+    _discount(batch["reward"].numpy(), terminated, mask, ticks, settings.gamma, reward, discount)
+    last_step = np.maximum(mask.sum(1) - 1, 0)
+    bootstraps = mask[:, 0] & ~terminated.any(1)
     obs = map_tree(lambda leaf: to_numpy(leaf)[:, 0], batch["obs"])
     windows = np.arange(len(mask))
 
@@ -205,25 +207,20 @@ class DirectSAC:
 
 
 @kernel
-def _returns(
-    rewards: Array, terminated: Array, mask: Array, ticks: Array, gamma: float
-) -> tuple[Array, Array, Array, Array]:
-    """Returns each window's reward, discount and last step, and whether it bootstraps."""
-    reward = np.zeros(len(mask), np.float32)
-    discount = np.empty(len(mask), np.float32)
-    last_step = np.empty(len(mask), np.int64)
-    bootstraps = np.empty(len(mask), np.bool_)
+def _discount(
+    rewards: Array,
+    terminated: Array,
+    mask: Array,
+    ticks: Array,
+    gamma: float,
+    total: Array,
+    discount: Array,
+) -> None:
+    """Adds each window's discounted rewards to `total`, and fills in the `discount` after them."""
     for window in range(len(mask)):
         decay = 1.0
-        steps = 0
-        has_terminated = False
         for t in range(mask.shape[1]):
             if mask[window, t]:
-                reward[window] += decay * rewards[window, t]
+                total[window] += decay * rewards[window, t]
                 decay *= gamma ** ticks[window, t]
-                has_terminated |= terminated[window, t]
-                steps += 1
-        discount[window] = 0.0 if has_terminated else decay
-        last_step[window] = max(steps - 1, 0)
-        bootstraps[window] = mask[window, 0] and not has_terminated
-    return reward, discount, last_step, bootstraps
+        discount[window] = 0.0 if terminated[window].any() else decay

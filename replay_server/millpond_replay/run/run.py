@@ -77,7 +77,8 @@ class Run:
     def update(self, change: RunInfo) -> RunInfo:
         """Takes the parts that `change` has, and returns the run. A refusal changes nothing."""
         run = self.info
-        if not self._may_reopen or run.fingerprint:
+        # No learner will come to a run that has finished, so its clients must not wait for one.
+        if not (self._may_reopen or run.finished) or run.fingerprint or run.settings:
             _check_same_run(run, change)
         if run.environment and change.environment:
             _check_same_environment(run.environment, change.environment)
