@@ -12,7 +12,7 @@ from millpond_core.data.priorities import refuse_priorities
 from millpond_core.errors import ConfigError
 from millpond_core.tensors.convert import as_tensors, batch_on_device
 from millpond_learner import ranks
-from millpond_learner.settings import Job
+from millpond_learner.settings import Job, OffPolicySettings
 
 
 def open_batches(
@@ -24,9 +24,10 @@ def open_batches(
     if ranks.count() == 1:
         return client.sample(tables, device=device, **options)
     size, unit = options.get("size"), ranks.count() * (options.get("length") or 1)
-    if size and size % unit:
+    per_fetch = job.learner.batches_per_fetch if isinstance(job.learner, OffPolicySettings) else 1
+    if size and size // per_fetch % unit:
         raise ConfigError(
-            f"a batch of {size} cannot be split evenly among {ranks.count()} ranks: "
+            f"a batch of {size // per_fetch} cannot be split evenly among {ranks.count()} ranks: "
             f"set learners.{job.name}.batch_size to a multiple of {unit}"
         )
     if client.shards > 1 and job.serves_once:

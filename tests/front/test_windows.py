@@ -19,7 +19,10 @@ def test_dqn_learns_cartpole_at_its_limiters_pace(tmp_path):
     assert 25_000 <= summary["env_steps"] <= table["inserted_steps"]
     served = table["served_windows"]["ring"]
     assert served == table["priority_updates"] == summary["updates"] * 16 * 128
-    assert served == pytest.approx(4 * (table["ready_steps"] - 2000), abs=2048 + 4 * 512 + 256)
+    # These are the tolerance, one chunk's draws, two prefetches that were given back, and the
+    # draws of the two windows in each lane that became ready only as the actor left.
+    most_owed = 2048 + 4 * 512 + 2 * 8 * 128 + 4 * 2 * 32
+    assert -2048 <= 4 * (table["ready_steps"] - 2000) - served <= most_owed
 
 
 def test_one_run_trains_a_policy_from_paths_and_a_world_model_from_scored_windows(tmp_path):

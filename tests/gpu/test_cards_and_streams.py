@@ -29,6 +29,7 @@ def filled(serve, device="cpu"):
 
 def dqn_on_the_gpu(folder, steps=2):
     overrides = {"learners.main.device": "cuda", "learners.main.gradient_steps": steps}
+    overrides |= {"learners.main.batches_per_fetch": 1}
     job = Config.parse(sources.read("cartpole-dqn", overrides)).job("main", folder)
     both = Spaces(spaces.Box(-1, 1, (2,)), spaces.Discrete(2))
     return job, make_algorithm(job, both, torch.device("cuda", 0), example=None)
@@ -87,4 +88,4 @@ def test_off_policy_steps_share_their_waits_and_every_priority_is_sent(machine, 
     machine.waits = []
     algorithm.update(Batches(), 0.0)
     # Priorities come back after steps 16, 32 and 40, and the metrics at the end.
-    assert (len(machine.waits), sent) == (4, [(True, True, 8)] * 40)
+    assert (len(machine.waits), sent) == (4, [(True, True, 8 * steps) for steps in (16, 16, 8)])

@@ -197,7 +197,7 @@ class DirectSAC:
         size = output.shape[1] // 2
         mean, unclamped = output[:, :size], output[:, size:]
         log_std = unclamped.clip(*LOG_STD_RANGE)
-        noise = torch.randn(mean.shape).numpy()
+        noise = torch.randn_like(torch.from_numpy(mean)).numpy()
         deviation = noise * np.exp(log_std)
         drawn = mean + deviation
         # This is log(1 - tanh(drawn) ** 2), in a form that stays finite.
