@@ -7,6 +7,7 @@ import subprocess
 import typer.main
 
 from millpond.cli import app
+from millpond_core.wire import invitation
 from support import ROOT
 
 DEPLOY = ROOT / "deploy"
@@ -28,5 +29,7 @@ def metrics_named_in(text):
 
 
 def flag_variables():
+    """The variables that the commands read: those of their flags, and two for shared memory."""
     commands = typer.main.get_command(app).commands.values()
-    return {parameter.envvar for command in commands for parameter in command.params}
+    of_flags = {parameter.envvar for command in commands for parameter in command.params}
+    return of_flags | set(invitation.VARIABLES)
