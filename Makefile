@@ -100,6 +100,7 @@ bench: .venv/.dev .venv-reverb/.peer .venv-torchrl/.peer benchmarks/n_body.so
 bench: .venv-released/$(RELEASED)/.installed
 	$(BIN)/python benchmarks/speed/compare.py --device $(DEVICE) $(if $(CHART),--chart $(CHART))
 	$(BIN)/python benchmarks/speed/scaling.py --device $(DEVICE)
+	$(BIN)/python benchmarks/speed/compiling.py
 	$(BIN)/python benchmarks/runners.py
 	$(BIN)/python benchmarks/actor_scaling.py
 
