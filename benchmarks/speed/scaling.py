@@ -86,6 +86,32 @@ def by_writers_and_under_load(device: str) -> None:
                 print(f"{name} beside {writers} writers: 99% of {len(each)} within {slow:.0f} ms")
 
 
+def batches_that_are_waiting(device: str) -> None:
+    """Times `next` for a learner that is slower than its sampler, with very large batches."""
+    source, stored = itertools.cycle(work.chunks("frames")), 8 * work.STEPS
+    with with_millpond.served("windows", stored, device) as (_, addresses, _):
+        for suffix, shared_memory in with_millpond.TRANSPORTS.items():
+            with millpond.Client(addresses[0], shared_memory=shared_memory) as client:
+                with client.writer("t") as writer:
+                    with_millpond.fill(writer, source, stored)
+                waits = []
+                with client.sample("t", 256) as batches:
+                    size = next(batches)["obs"].nbytes
+                    for _ in range(20):
+                        time.sleep(1)
+                        # The second call comes while the first one's successor is on its way.
+                        for pause in (0.02, 0):
+                            started = time.perf_counter()
+                            batch = next(batches)
+                            waits.append(1000 * (time.perf_counter() - started))
+                            del batch
+                            time.sleep(pause)
+            print(
+                f"next() of a waiting batch of {size / 1e6:.0f} MB{suffix}: "
+                f"{statistics.median(waits):.2f} ms, and {max(waits):.2f} at most; the target is 5"
+            )
+
+
 def resident() -> int:
     (size,) = re.findall(r"RssAnon:\s+(\d+)", Path("/proc/self/status").read_text())
     return 1024 * int(size)
@@ -141,6 +167,7 @@ def main() -> None:
         for kind, (data, steps) in itertools.product(("windows", "paths"), work.STORED.items()):
             share = work.call("scaling", "memory", kind, data, steps)
             print(f"{kind} of {data} on the CPU take {share:.3f} times their bytes")
+        batches_that_are_waiting(device)
         draws_beside_copies(device)
 
 

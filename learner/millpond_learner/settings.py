@@ -1,7 +1,6 @@
 """The learner's sections of a config, and the algorithms that they can name."""
 
 from dataclasses import dataclass
-from inspect import get_annotations
 from pathlib import Path
 from typing import ClassVar, NamedTuple, Self
 
@@ -67,12 +66,6 @@ class LearnerSettings(Settings):
     compile: bool = False
     prefetch: int = Field(DEFAULT_PREFETCH, ge=1, le=64)
     checkpoint_seconds: float = Field(30.0, gt=0)
-
-    @property
-    def compiles_policy(self) -> bool:
-        """Is `compile`, unless an algorithm declares that key with a meaning of its own."""
-        declaring = (kind for kind in type(self).__mro__ if "compile" in get_annotations(kind))
-        return next(declaring) is LearnerSettings and self.compile
 
     @property
     def sampled_tables(self) -> str | dict[str, float]:

@@ -14,6 +14,7 @@ from millpond_core.policies.base import make_policy
 from millpond_core.policies.q_network import QNetwork
 from millpond_core.policies.settings import ActorCriticSettings, QNetworkSettings
 from millpond_core.policies.spaces import Spaces
+from millpond_learner.algorithms.factory import compiles_policy
 from millpond_learner.algorithms.ppo import PPO
 from millpond_learner.settings import PPOSettings
 from support import PATHS
@@ -89,5 +90,5 @@ def test_an_algorithm_that_has_a_key_of_that_name_keeps_its_meaning():
     class OwnSettings(LearnerSettings):
         compile: bool = True
 
-    assert PPOSettings(compile=True).compiles_policy
-    assert not OwnSettings().compiles_policy
+    assert compiles_policy(PPOSettings(compile=True))
+    assert not compiles_policy(OwnSettings())
