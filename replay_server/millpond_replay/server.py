@@ -17,7 +17,7 @@ from millpond_core.system.metrics import serve_metrics
 from millpond_core.system.run_folder import SNAPSHOTS, folder_of_shard
 from millpond_core.system.shard import Shard
 from millpond_core.system.stopping import saving
-from millpond_core.wire.messages import message_to_dict
+from millpond_core.wire.messages import status_to_dict
 from millpond_replay.flow.broker import Broker
 from millpond_replay.flow.table_thread import TableThread
 from millpond_replay.monitor.metrics import StatusCollector
@@ -148,7 +148,7 @@ class Server:
 
     def status(self) -> dict[str, Any]:
         """Returns the server's counters and rates, as `Client.status` does."""
-        return message_to_dict(self._monitor.read())
+        return status_to_dict(self._monitor.read())
 
     def snapshot(self) -> Path:
         """Takes a snapshot now, while writers and samplers go on.

@@ -83,6 +83,24 @@ def test_a_shard_with_no_writers_does_not_name_the_bottleneck(shards):
         assert status["tables"]["p"]["bottleneck"] == alone.status()["tables"]["p"]["bottleneck"]
 
 
+def test_the_mean_return_is_of_100_episodes_however_the_writers_are_spread(shards):
+    client = shards(windows())
+    for server, newest in zip(client.servers, (2, 6), strict=True):
+        rewards = lane(*[0] * 50, *[newest] * 50).astype(np.float32)
+        write_to(server, chunk(100, reward=rewards, terminated=np.ones((100, 1), bool)))
+    eventually(lambda: client.status()["actors"] == 0)
+    assert client.status()["mean_return"] == (50 * 2 + 50 * 6) / 100
+    assert (client.status()["mean_length"], client.status()["episodes"]) == (1, 200)
+    with ExitStack() as stack:
+        first, second = (stack.enter_context(Client(each.address)) for each in client.servers)
+        stack.enter_context(first.writer("w"))
+        assert client.status()["mean_return"] == (50 * 0 + 50 * 2) / 100
+        for _ in range(3):
+            stack.enter_context(second.writer("w"))
+        assert client.status()["mean_return"] == (25 * 2 + 25 * 0 + 50 * 6) / 100
+        assert "recent_episodes" not in client.status() | first.status()
+
+
 @pytest.mark.parametrize(("before", "now"), [("1/2", "1/3"), ("1/2", None), (None, "0/2")])
 def test_a_folder_is_refused_to_another_number_of_shards(before, now, tmp_path):
     Server(windows()(), "127.0.0.1:0", shard=before, out=tmp_path).close()

@@ -27,9 +27,9 @@ from millpond_core.wire.errors import decode_error
 from millpond_core.wire.messages import (
     KEEPALIVE,
     SERVICE,
-    message_to_dict,
     response_kind,
     run_to_message,
+    status_to_dict,
 )
 
 T = TypeVar("T")
@@ -145,7 +145,7 @@ class Connection:
             status = self._call("GetStatus", pb.GetStatusRequest(brief=True), _PROBE_SECONDS)
         except grpc.RpcError:
             return None
-        return message_to_dict(status)
+        return status_to_dict(status)
 
     # The calls whose results are remembered
 
@@ -175,10 +175,11 @@ class Connection:
 
     # These are tried once, and raise gRPC's own errors.
 
-    def totals(self, brief: bool = True) -> dict[str, Any]:
-        status = self._call("GetStatus", pb.GetStatusRequest(brief=brief))
+    def totals(self, brief: bool = True, with_episodes: bool = False) -> dict[str, Any]:
+        request = pb.GetStatusRequest(brief=brief, with_episodes=with_episodes)
+        status = self._call("GetStatus", request)
         self.remember(seeds_used=status.reserved_seeds)
-        return message_to_dict(status)
+        return status_to_dict(status)
 
     def take_ticket(self) -> int:
         return int(

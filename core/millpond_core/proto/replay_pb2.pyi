@@ -547,15 +547,17 @@ class TakeSnapshotResponse(_message.Message):
     def __init__(self, path: _Optional[str] = ...) -> None: ...
 
 class GetStatusRequest(_message.Message):
-    __slots__ = ("brief", "take_ticket")
+    __slots__ = ("brief", "take_ticket", "with_episodes")
     BRIEF_FIELD_NUMBER: _ClassVar[int]
     TAKE_TICKET_FIELD_NUMBER: _ClassVar[int]
+    WITH_EPISODES_FIELD_NUMBER: _ClassVar[int]
     brief: bool
     take_ticket: bool
-    def __init__(self, brief: bool = ..., take_ticket: bool = ...) -> None: ...
+    with_episodes: bool
+    def __init__(self, brief: bool = ..., take_ticket: bool = ..., with_episodes: bool = ...) -> None: ...
 
 class Status(_message.Message):
-    __slots__ = ("tables", "policy_versions", "actors", "waiting_actors", "episodes", "mean_return", "finished", "fleet", "busy_seconds", "busy_ratio", "snapshots", "failed_snapshots", "snapshot_age_seconds", "reserved_seeds", "in_flight_bytes", "mean_length", "info", "shard", "ticket")
+    __slots__ = ("tables", "policy_versions", "actors", "waiting_actors", "episodes", "mean_return", "finished", "fleet", "busy_seconds", "busy_ratio", "snapshots", "failed_snapshots", "snapshot_age_seconds", "reserved_seeds", "in_flight_bytes", "mean_length", "info", "shard", "ticket", "recent_episodes")
     class Table(_message.Message):
         __slots__ = ("kind", "device", "capacity", "spec_fingerprint", "inserted_steps", "open_steps", "ready_steps", "prefetched_steps", "sampled_steps", "dropped_steps", "credited_steps", "expired_leases", "refused_chunks", "fill_ratio", "policy_lag", "samplers", "writer_blocked_seconds", "sampler_blocked_seconds", "insert_rate", "sample_rate", "writer_blocked_ratio", "sampler_blocked_ratio", "bottleneck", "served_windows", "archive_fill_ratio", "priority_updates", "stale_updates", "limiter_waits", "unscored_windows", "waiting_for", "marked_windows", "stored_bytes", "field_updates", "stale_field_updates", "writer_lanes", "round_trip_seconds", "network_seconds", "shared_memory_samplers")
         class DroppedStepsEntry(_message.Message):
@@ -697,6 +699,13 @@ class Status(_message.Message):
         env_failures: int
         shared_memory: bool
         def __init__(self, host: _Optional[str] = ..., tables: _Optional[_Iterable[str]] = ..., lanes: _Optional[int] = ..., steps: _Optional[int] = ..., policy_version: _Optional[int] = ..., waiting_for: _Optional[str] = ..., blocked_seconds: _Optional[float] = ..., silent_seconds: _Optional[float] = ..., step_rate: _Optional[float] = ..., blocked_ratio: _Optional[float] = ..., env_failures: _Optional[int] = ..., shared_memory: bool = ...) -> None: ...
+    class RecentEpisodes(_message.Message):
+        __slots__ = ("returns", "lengths")
+        RETURNS_FIELD_NUMBER: _ClassVar[int]
+        LENGTHS_FIELD_NUMBER: _ClassVar[int]
+        returns: _containers.RepeatedScalarFieldContainer[float]
+        lengths: _containers.RepeatedScalarFieldContainer[float]
+        def __init__(self, returns: _Optional[_Iterable[float]] = ..., lengths: _Optional[_Iterable[float]] = ...) -> None: ...
     class TablesEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -744,6 +753,7 @@ class Status(_message.Message):
     INFO_FIELD_NUMBER: _ClassVar[int]
     SHARD_FIELD_NUMBER: _ClassVar[int]
     TICKET_FIELD_NUMBER: _ClassVar[int]
+    RECENT_EPISODES_FIELD_NUMBER: _ClassVar[int]
     tables: _containers.MessageMap[str, Status.Table]
     policy_versions: _containers.ScalarMap[str, int]
     actors: int
@@ -763,4 +773,5 @@ class Status(_message.Message):
     info: _containers.ScalarMap[str, float]
     shard: str
     ticket: int
-    def __init__(self, tables: _Optional[_Mapping[str, Status.Table]] = ..., policy_versions: _Optional[_Mapping[str, int]] = ..., actors: _Optional[int] = ..., waiting_actors: _Optional[int] = ..., episodes: _Optional[int] = ..., mean_return: _Optional[float] = ..., finished: bool = ..., fleet: _Optional[_Mapping[str, Status.Actor]] = ..., busy_seconds: _Optional[float] = ..., busy_ratio: _Optional[float] = ..., snapshots: _Optional[int] = ..., failed_snapshots: _Optional[int] = ..., snapshot_age_seconds: _Optional[float] = ..., reserved_seeds: _Optional[int] = ..., in_flight_bytes: _Optional[int] = ..., mean_length: _Optional[float] = ..., info: _Optional[_Mapping[str, float]] = ..., shard: _Optional[str] = ..., ticket: _Optional[int] = ...) -> None: ...
+    recent_episodes: Status.RecentEpisodes
+    def __init__(self, tables: _Optional[_Mapping[str, Status.Table]] = ..., policy_versions: _Optional[_Mapping[str, int]] = ..., actors: _Optional[int] = ..., waiting_actors: _Optional[int] = ..., episodes: _Optional[int] = ..., mean_return: _Optional[float] = ..., finished: bool = ..., fleet: _Optional[_Mapping[str, Status.Actor]] = ..., busy_seconds: _Optional[float] = ..., busy_ratio: _Optional[float] = ..., snapshots: _Optional[int] = ..., failed_snapshots: _Optional[int] = ..., snapshot_age_seconds: _Optional[float] = ..., reserved_seeds: _Optional[int] = ..., in_flight_bytes: _Optional[int] = ..., mean_length: _Optional[float] = ..., info: _Optional[_Mapping[str, float]] = ..., shard: _Optional[str] = ..., ticket: _Optional[int] = ..., recent_episodes: _Optional[_Union[Status.RecentEpisodes, _Mapping]] = ...) -> None: ...

@@ -50,6 +50,14 @@ def run_from_message(message: pb.Run) -> RunInfo:
     )
 
 
+def status_to_dict(message: pb.Status) -> dict[str, Any]:
+    """Returns a status as plain data, which has `recent_episodes` only if they were asked for."""
+    status = message_to_dict(message)
+    if status["recent_episodes"] is None:
+        del status["recent_episodes"]
+    return status
+
+
 def message_to_dict(message: Message) -> dict[str, Any]:
     """Returns a message as plain data. Unlike protobuf's JSON, 64-bit counts stay numbers."""
     return {

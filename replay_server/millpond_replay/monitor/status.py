@@ -111,6 +111,12 @@ class Monitor:
             table.bottleneck = bottleneck(status, table, len(blocked_ratios), network_ratio)
         return status
 
+    def recent_episodes(self) -> pb.Status.RecentEpisodes:
+        episodes = self._broker.run.episodes
+        # They are copied first, because the table thread adds to them.
+        returns, lengths = episodes.recent_returns.copy(), episodes.recent_lengths.copy()
+        return pb.Status.RecentEpisodes(returns=returns, lengths=lengths)
+
     def _now(self) -> _Moment:
         writers = self._broker.writers.connected.copy().values()
         counts = {writer: _WriterCounts(writer.steps, writer.blocked_seconds) for writer in writers}

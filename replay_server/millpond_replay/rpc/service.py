@@ -250,6 +250,8 @@ class Service:
         status = self._monitor.totals() if request.brief else self._monitor.read()
         if request.take_ticket:
             status.ticket = next(self._tickets)
+        if request.with_episodes:
+            status.recent_episodes.CopyFrom(self._monitor.recent_episodes())
         return status
 
     async def _read(

@@ -19,7 +19,7 @@ class Episodes:
         self.mean_return: float | None = None
         self.recent_returns: deque[float] = deque(maxlen=RECENT_EPISODES)
         self.mean_length: float | None = None
-        self._recent_lengths: deque[float] = deque(maxlen=RECENT_EPISODES)
+        self.recent_lengths: deque[float] = deque(maxlen=RECENT_EPISODES)
         # The loop is compiled now, so that the first chunk does not wait for that.
         never = constant((1, 1), False, "bool")
         for dtype in ("float32", "float64"):
@@ -31,7 +31,7 @@ class Episodes:
         ended = _games_over(chunk)
         ones = constant(ended.shape, 1, "float32")
         if len(lengths := _add_rewards(running_lengths, ones, chunk.real, ended)):
-            self.mean_length = _mean_with(self._recent_lengths, lengths)
+            self.mean_length = _mean_with(self.recent_lengths, lengths)
         if rewards is None:
             self.count += int(ended.sum())
             return

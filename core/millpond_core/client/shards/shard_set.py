@@ -148,7 +148,8 @@ class ShardSet:
 
     def status(self, brief: bool = False, retry: bool = True) -> dict[str, Any]:
         """Returns the sum of the shards that are up. `shards` says which those are."""
-        statuses = (self.each if retry else self.try_each)(lambda each: each.totals(brief))
+        ask_each = self.each if retry else self.try_each
+        statuses = ask_each(lambda each: each.totals(brief, with_episodes=True))
         if not statuses:
             raise ServerUnavailableError("no shard answers")
         is_up = {str(each.address): n in statuses for n, each in enumerate(self.connections)}
