@@ -50,12 +50,14 @@ def prepare(threads: int | None) -> None:
 
     Args:
         threads: The threads for arithmetic, unless the user's own variables set a number. None
-            leaves the choice to torch.
+            leaves torch its own choice, and gives NumPy one.
     """
     if threads is not None:
         count = os.environ.get("OMP_NUM_THREADS", str(threads))
         for name in THREAD_VARIABLES:
             os.environ.setdefault(name, count)
+    # NumPy gets only the small products. Its idle threads would spin, and starve other processes.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
     # glibc otherwise maps and unmaps each large message, which costs more than sending it.
     with suppress(OSError, AttributeError):

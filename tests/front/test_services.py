@@ -76,3 +76,13 @@ def test_the_own_loop_example_learns():
 def test_learns_cartpole(config, plugins, tmp_path):
     summary = millpond.train(config, until_return=100, plugins=plugins, out=tmp_path)
     assert (summary["stopped_by"], summary["dropped_steps"]["stale"]) == ("until_return", 0)
+
+
+def test_a_learner_started_by_hand_gives_numpy_no_threads_to_spin(tmp_path):
+    plugin = tmp_path / "counts_threads.py"
+    plugin.write_text(
+        "import os, numpy\n"
+        "numpy.ones((512, 512)) @ numpy.ones((512, 512))\n"
+        "os._exit(100 + len(os.listdir('/proc/self/task')))\n"
+    )
+    assert run_command("learner", "cartpole", "--plugin", plugin, cwd=tmp_path) == (101, "")
