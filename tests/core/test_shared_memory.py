@@ -208,3 +208,16 @@ def test_a_sampler_that_pauses_still_gets_its_batches_ahead_and_learns_of_the_en
         client.finish()
         assert len(list(batches)) <= 2
     assert 200 <= table_status(client, "t")["served_windows"]["ring"] / 2 <= 202
+
+
+@pytest.mark.parametrize("use", [Link.receive, lambda link: link.try_send([b"late"])])
+def test_an_error_that_is_kept_does_not_keep_a_closed_links_memory(ends, use):
+    client, server = ends
+    gc.collect()
+    before = segments()
+    client.close()
+    with pytest.raises(LinkClosedError) as kept:
+        use(server)
+    server.close()
+    assert kept.traceback
+    assert len(set(before) - set(segments())) == 1

@@ -43,8 +43,14 @@ class _Ring:
         self.finished = half[:8].cast("Q")
         self.data = half[_HEADER_BYTES:]
 
+    def write(self, message: Parts, start: int) -> None:
+        for part in message:
+            self.data[start : start + len(part)] = part
+            start += len(part)
+
 
 def _unless_closed(ring: _Ring | None) -> _Ring:
+    """Returns the ring. Keep it in no variable, or a traceback would keep the segment mapped."""
     if ring is None:
         raise LinkClosedError("the link is closed")
     return ring
@@ -85,17 +91,12 @@ class Link:
         if size > _LARGEST_MESSAGE:
             raise MillpondError(f"a message has {size:,} bytes, and {_LARGEST_MESSAGE:,} at most")
         room = max(size, 1)  # Messages that start at one place would hide which is the older.
-        ring = _unless_closed(self._outgoing)
-        if (start := self._room_for(room, ring)) is None:
+        if (start := self._room_for(room)) is None:
             return False
-        data = ring.data
-        end = start
-        for part in message:
-            data[end : end + len(part)] = part
-            end += len(part)
+        _unless_closed(self._outgoing).write(message, start)
         try:
             with self._socket_lock:
-                self._socket.send(_PLACE.pack(start, end), socket.MSG_NOSIGNAL)
+                self._socket.send(_PLACE.pack(start, start + size), socket.MSG_NOSIGNAL)
         except BlockingIOError:
             return False
         except OSError as error:
@@ -110,7 +111,7 @@ class Link:
         Raises:
             LinkClosedError: All that was sent has been received, and nothing more will come.
         """
-        ring = _unless_closed(self._incoming)
+        _unless_closed(self._incoming)
         try:
             place = self._socket.recv(_PLACE.size)
         except BlockingIOError:
@@ -123,7 +124,7 @@ class Link:
         start, end = _PLACE.unpack(place)
         if not start <= end <= min(start + _LARGEST_MESSAGE, _RING_BYTES):
             raise MillpondError("a message lies outside the shared memory")
-        return ring.data[start:end]
+        return _unless_closed(self._incoming).data[start:end]
 
     def finish(self) -> None:
         """Gives the bytes of the message that was last received back to its sender."""
@@ -150,10 +151,10 @@ class Link:
         with self._socket_lock:
             self._socket.close()
 
-    def _room_for(self, size: int, ring: _Ring) -> int | None:
+    def _room_for(self, size: int) -> int | None:
         """Returns where a message can go. A low place comes first, so that few pages are used."""
         unfinished = self._unfinished
-        waiting = max(self._sent - ring.finished[0], 0)
+        waiting = max(self._sent - _unless_closed(self._outgoing).finished[0], 0)
         while len(unfinished) > waiting:
             unfinished.popleft()
         if not unfinished:

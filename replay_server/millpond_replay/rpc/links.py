@@ -144,7 +144,8 @@ class LinkRequests:
             if (shared := self._link.receive()) is None:
                 return False
             # The client could change the shared bytes after they were checked, but not this copy.
-            serialized = bytes(shared)
+            with shared:
+                serialized = bytes(shared)
             self._link.finish()
             bundle = fast_protobuf.parse(self._kind, serialized) if serialized else []
         except LinkClosedError:
