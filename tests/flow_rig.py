@@ -153,7 +153,7 @@ class FakeSampler:
     def taken(self):
         self.got.append(self.held.popleft()[1])
 
-    def granted(self, batch_id):
+    def granted(self, batch_id, turn=0):
         self.said.append(f"granted {batch_id}")
 
     def again(self):

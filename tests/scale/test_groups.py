@@ -125,6 +125,26 @@ def test_no_step_is_served_twice_when_a_rank_leaves_or_is_cut_off(serve):
     assert len(served) == len(set(served)) == 540
 
 
+def test_ranks_stay_in_step_when_one_loses_batches_with_its_connection(serve):
+    client = serve()
+    write(client, chunk(100))
+    seat = {"group": "g", "world_size": 2, "timeout": 10}
+    with Proxy(client.server.address) as proxy, Client(proxy.address, shared_memory=False) as far:
+        first = client.sample("paths", 1, rank=0, **seat)
+        second = far.sample("paths", 1, rank=1, **seat)
+        served = ids(next(first)) + ids(next(second))
+        for _ in range(3):
+            proxy.silent = True
+            served += ids(next(first))  # the other rank's part of this batch never arrives
+            proxy.cut()
+            proxy.silent = False
+            served += ids(next(second))
+            (of_second,), (of_first,) = ids(next(second)), ids(next(first))
+            assert of_second == of_first + 1  # they are the two parts of one batch
+            served += [of_first, of_second]
+    assert len(served) == len(set(served))
+
+
 # Slow links
 
 

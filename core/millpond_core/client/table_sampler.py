@@ -241,10 +241,19 @@ class TableSampler(Sampler):
             case "taken":
                 self._answer = self._prefetched.popleft().batch
             case "granted":
-                self._granted.append(self._prefetched.popleft().batch)
-                self._granted_on_this_call += 1
+                self._on_granted(message.granted.turn)
             case "again" | "starved":
                 self._answer = message
+
+    def _on_granted(self, turn: int) -> None:
+        batch = self._prefetched.popleft().batch
+        if turn:
+            if turn <= self._opening.seat.last_turn:  # Another rank is catching up.
+                self._stream.send(pb.SampleRequest(used={}))
+                return
+            self._opening.seat.last_turn = turn
+        self._granted.append(batch)
+        self._granted_on_this_call += 1
 
     def _on_opened(self, opened: pb.SampleResponse.Opened) -> None:
         if self._taking is not None and self._answer is None:

@@ -238,14 +238,16 @@ class SampleRequest(_message.Message):
         round_trip_seconds: float
         def __init__(self, table: _Optional[str] = ..., size: _Optional[int] = ..., length: _Optional[int] = ..., fields: _Optional[_Iterable[str]] = ..., shares: _Optional[_Union[SampleRequest.Shares, _Mapping]] = ..., beta: _Optional[float] = ..., sampler_id: _Optional[str] = ..., last_batch: _Optional[int] = ..., prefetch: _Optional[int] = ..., uncompressed: bool = ..., seat: _Optional[_Union[SampleRequest.Seat, _Mapping]] = ..., runs_ahead: bool = ..., round_trip_seconds: _Optional[float] = ...) -> None: ...
     class Seat(_message.Message):
-        __slots__ = ("group", "rank", "world_size")
+        __slots__ = ("group", "rank", "world_size", "last_turn")
         GROUP_FIELD_NUMBER: _ClassVar[int]
         RANK_FIELD_NUMBER: _ClassVar[int]
         WORLD_SIZE_FIELD_NUMBER: _ClassVar[int]
+        LAST_TURN_FIELD_NUMBER: _ClassVar[int]
         group: str
         rank: int
         world_size: int
-        def __init__(self, group: _Optional[str] = ..., rank: _Optional[int] = ..., world_size: _Optional[int] = ...) -> None: ...
+        last_turn: int
+        def __init__(self, group: _Optional[str] = ..., rank: _Optional[int] = ..., world_size: _Optional[int] = ..., last_turn: _Optional[int] = ...) -> None: ...
     class Leave(_message.Message):
         __slots__ = ()
         def __init__(self) -> None: ...
@@ -370,10 +372,12 @@ class SampleResponse(_message.Message):
         __slots__ = ()
         def __init__(self) -> None: ...
     class Granted(_message.Message):
-        __slots__ = ("batch_id",)
+        __slots__ = ("batch_id", "turn")
         BATCH_ID_FIELD_NUMBER: _ClassVar[int]
+        TURN_FIELD_NUMBER: _ClassVar[int]
         batch_id: int
-        def __init__(self, batch_id: _Optional[int] = ...) -> None: ...
+        turn: int
+        def __init__(self, batch_id: _Optional[int] = ..., turn: _Optional[int] = ...) -> None: ...
     class Again(_message.Message):
         __slots__ = ()
         def __init__(self) -> None: ...

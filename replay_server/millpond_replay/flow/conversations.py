@@ -234,7 +234,8 @@ class SampleConversation(Conversation):
 
     def _open(self, message: pb.SampleRequest.Open) -> None:
         broker = self._broker
-        seat = Seat(message.seat.group, message.seat.rank, message.seat.world_size)
+        asked = message.seat
+        seat = Seat(asked.group, asked.rank, asked.world_size, asked.last_turn % 2**61)
         round_trip = message.round_trip_seconds
         opening = SamplerOpening(
             table=message.table,
@@ -273,8 +274,8 @@ class SampleConversation(Conversation):
     def taken(self) -> None:
         self._outbox.send(pb.SampleResponse(taken={}))
 
-    def granted(self, batch_id: int) -> None:
-        self._outbox.send(pb.SampleResponse(granted={"batch_id": batch_id}))
+    def granted(self, batch_id: int, turn: int = 0) -> None:
+        self._outbox.send(pb.SampleResponse(granted={"batch_id": batch_id, "turn": turn}))
 
     def again(self) -> None:
         self._outbox.send(pb.SampleResponse(again={}))

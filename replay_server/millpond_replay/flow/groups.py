@@ -2,6 +2,10 @@
 
 A table sees a group as one sampler of the members' total size. The group cuts each batch into a
 part for each member. Once any member asks for a batch, the table grants it to them all.
+
+Each grant is a numbered *turn*. A member whose call breaks may miss a turn that the others had.
+That turn is then given again, with a new batch, and the others drop their parts of it. So all
+members get equally many batches.
 """
 
 from dataclasses import replace
@@ -17,8 +21,8 @@ from millpond_replay.flow.sessions import SamplerOpening, SamplerSession, Seat, 
 class Group:
     """Is the peer of the session that stands for all its members, while all are there.
 
-    Each member has a session too, which no feed knows of. Only its `take`, and its count of batches
-    that are `granted` and not yet used, mean anything.
+    Each member has a session too, which no feed knows of. Only its `take`, its `last_turn`, and
+    its count of batches that are `granted` and not yet used, mean anything.
     """
 
     def __init__(self, feed: Feed, seat: Seat) -> None:
@@ -28,6 +32,7 @@ class Group:
         self._world_size = seat.world_size
         self._session: SamplerSession | None = None
         self._was_whole = False
+        self._last_turn = 0
         # A member that is left from an earlier session may yet report that session's batches used.
         self._leftovers: dict[SamplerSession, int] = {}
 
@@ -48,7 +53,11 @@ class Group:
         self._feed.store.check_request(opening.request)
         self.members = dict(sorted(members.items()))
         self._world_size = seat.world_size
+        member.last_turn = seat.last_turn
         if len(members) == self._world_size:
+            # A new sampler has had no turn, and starts wherever the others are.
+            turns = [each.last_turn for each in members.values() if each.last_turn]
+            self._last_turn = min(turns, default=0)
             last_batch = max(each.last_batch for each in members.values())
             self._session = SamplerSession(peer=self, opening=opening, last_batch=last_batch)
             self._feed.samplers.append(self._session)
@@ -112,10 +121,12 @@ class Group:
             member.last_batch = batch_id
             member.peer.batch(batch_id, part, compress)
 
-    def granted(self, batch_id: int) -> None:
+    def granted(self, batch_id: int, turn: int = 0) -> None:
+        self._last_turn += 1
         for member in self.members.values():
             member.granted += 1
-            member.peer.granted(batch_id)
+            member.last_turn = max(member.last_turn, self._last_turn)
+            member.peer.granted(batch_id, self._last_turn)
 
     def recall(self) -> None:
         for member in self.members.values():

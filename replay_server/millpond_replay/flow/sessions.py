@@ -181,8 +181,11 @@ class SamplerPeer(Protocol):
     def taken(self) -> None:
         """Answers a take: the batch is now the sampler's."""
 
-    def granted(self, batch_id: int) -> None:
-        """Says that the oldest batch which could be recalled is now the sampler's, to use later."""
+    def granted(self, batch_id: int, turn: int = 0) -> None:
+        """Says that the oldest batch which could be recalled is now the sampler's, to use later.
+
+        Only a group gives a `turn`.
+        """
 
     def again(self) -> None:
         """Answers a take: the sampler's oldest batch has changed, and it should take that one."""
@@ -200,6 +203,7 @@ class Seat(NamedTuple):
     group: str
     rank: int
     world_size: int
+    last_turn: int = 0
 
 
 class SamplerOpening(NamedTuple):
@@ -235,6 +239,7 @@ class SamplerSession:
     last_batch: int  # The id of the last batch that was sent.
     prefetched: deque[SentBatch] = field(default_factory=deque)
     granted: int = 0  # This many of those, the oldest, are the sampler's and cannot be recalled.
+    last_turn: int = 0  # For a member of a group, the highest turn that it has been granted.
     take: Take | None = None
     congested: bool = False  # It wants a batch, but too much is waiting to leave the server.
     has_had_a_batch: bool = False
