@@ -18,6 +18,11 @@ log = logging.getLogger("millpond")
 TICK_SECONDS = 0.05
 """How late a timeout, or the end of a lease, may be noticed."""
 
+# A busy table thread lets go of the GIL often, but takes it back before another thread has woken.
+# So after this much work it rests for a moment, or the event loop could wait for most of a second.
+_SECONDS_BETWEEN_RESTS = 0.01
+_REST_SECONDS = 0.0001
+
 
 class _Busy(NamedTuple):
     """The seconds of work that is done, and when the job that is under way began."""
@@ -96,7 +101,11 @@ class TableThread:
 
     def _run(self) -> None:
         has_work_left = False
+        rested_at = 0.0  # This is in seconds of work.
         while True:
+            if self._busy.seconds > rested_at + _SECONDS_BETWEEN_RESTS:
+                rested_at = self._busy.seconds
+                time.sleep(_REST_SECONDS)
             for job in self._jobs_of_files(may_sleep=not has_work_left):
                 self._work_on(job)
             for _ in range(len(self._jobs) if has_work_left else min(len(self._jobs), 1)):
