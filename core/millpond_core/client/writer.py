@@ -20,6 +20,7 @@ from millpond_core.data.spec import Spec, refuse
 from millpond_core.data.tree import Tree
 from millpond_core.errors import ChunkError, MillpondError, RunFinishedError
 from millpond_core.proto import replay_pb2 as pb
+from millpond_core.system.interrupts import Uninterrupted
 from millpond_core.system.limits import Limits
 from millpond_core.wire import codec
 from millpond_core.wire.transport import Staged
@@ -208,12 +209,12 @@ class Writer:
         if completes_chunk:
             # The wait comes before the step is kept, so that a call that times out can be repeated.
             self._wait_for_room()
-        self._appended.add(row)
-        self._lanes = row.lanes
+        with Uninterrupted():
+            self._appended.add(row)
+            self._lanes = row.lanes
+            held_steps.note(self._tables, self._send_held)
         if completes_chunk:
             self._send_appended()
-        else:
-            held_steps.note(self._tables, self._send_held)
         self._raise_refusal()
 
     def add(
@@ -350,10 +351,11 @@ class Writer:
         If there are any appended steps, `chunk` must be those.
         """
         self._wait_for_room()
-        self._enqueue(chunk)
-        if self._appended:
-            self._appended = PendingSteps()
-            held_steps.forget(self._send_held)
+        with Uninterrupted():
+            self._enqueue(chunk)
+            if self._appended:
+                self._appended = PendingSteps()
+                held_steps.forget(self._send_held)
         if len(self._specs) < len(self._tables):
             # Only the server can say whether a table takes this chunk as its first.
             answered = self._stream.wait(lambda: not self._unanswered, self._timeout)

@@ -1,7 +1,8 @@
 """Compiles loops with numba. Each is cached, if some folder can be written.
 
 Numba runs Python code to return a new array, and turns a stop signal there into a `SystemError`.
-So the kernels of an actor's or a learner's main thread fill arrays that they are given.
+So the kernels of an actor's or a learner's main thread fill arrays that they are given, and
+those of a table run with the signals held back.
 """
 
 import threading

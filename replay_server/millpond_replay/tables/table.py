@@ -13,6 +13,7 @@ from millpond_core.data.pending_steps import OneLane, PendingSteps, as_chunk
 from millpond_core.data.spec import refuse
 from millpond_core.data.tree import Tree
 from millpond_core.errors import ChunkError, ConfigError, MillpondError
+from millpond_core.system.interrupts import InterruptibleCondition, Uninterrupted
 from millpond_core.system.settings import DEFAULT_CHUNK_LENGTH
 from millpond_core.tensors.convert import resolve_device
 from millpond_replay.tables.store import Store, check_priorities_are_wanted
@@ -28,7 +29,7 @@ class Table:
 
     def __init__(self, store: Store) -> None:
         self._store = store
-        self._changed = threading.Condition()
+        self._changed = InterruptibleCondition()
         self._stalled = False  # Whether a sampler found that no batch can leave as things are.
         self._lent = False
         # By writer: the steps that `append` is gathering, and the thread that last added one.
@@ -190,13 +191,16 @@ class Table:
     def _device_or_own(self, device: str | torch.device | None) -> torch.device:
         return self.device if device is None else resolve_device(device)
 
-    def _lock(self) -> threading.Condition:
+    @contextmanager
+    def _lock(self) -> Iterator[None]:
+        """Keeps other threads off the store, and Ctrl-C too, except during a wait."""
         if self._lent:
             raise MillpondError(f'table "{self.name}" belongs to a running server: use a Client')
         if not self._store.inserted:
             with self._changed:
                 self._store.ensure_loaded()
-        return self._changed
+        with Uninterrupted(), self._changed:
+            yield
 
     # The caller of each of the following holds the lock.
 

@@ -16,6 +16,7 @@ from millpond_core.data.field_update import FieldUpdate
 from millpond_core.data.spec import Spec, refuse
 from millpond_core.data.tree import KeyPath, dotted
 from millpond_core.errors import ChunkError, ConfigError, refuse_config
+from millpond_core.system.interrupts import Uninterrupted
 from millpond_core.system.limits import check_size
 from millpond_core.system.shard import Shard
 from millpond_replay.tables.frames import Frame, Loader
@@ -382,10 +383,11 @@ class WindowStore(Store):
             )
         writer = object()
         for chunk in dataset.chunks(self.spec):
-            self.check(writer, chunk)
-            self.insert(writer, chunk)
-            if not chunk.ended[-1, 0]:
-                self.end_writer(writer)
+            with Uninterrupted():
+                self.check(writer, chunk)
+                self.insert(writer, chunk)
+                if not chunk.ended[-1, 0]:
+                    self.end_writer(writer)
         self.end_writer(writer)
         self.limiter.write_off()
         self.dataset_spaces = dataset.spaces
