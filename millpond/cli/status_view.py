@@ -73,7 +73,7 @@ def _summary(status: dict[str, Any]) -> Iterator[str]:
         f"actors: {status['actors']} connected, {waits.count('credit')} idle for lack of credit"
         + (f", {waits.count('room')} for lack of room" if "room" in waits else "")
     )
-    # A released server does not have these two.
+    # Servers from before shared memory lack these two keys.
     actors = sum(actor.get("shared_memory", 0) for actor in status["fleet"].values())
     samplers = sum(table.get("shared_memory_samplers", 0) for table in status["tables"].values())
     if actors or samplers:

@@ -1,7 +1,5 @@
 """Connections that are cut, or that go silent, to a server in a process of its own."""
 
-import itertools
-import linecache
 import random
 import sys
 import time
@@ -127,37 +125,6 @@ def test_a_killed_actor_leaves_no_memory_behind(server, shares_memory):
         assert ("memfd:millpond" in maps.read_text()) == shares_memory
         actor.kill()
     eventually(lambda: "memfd:millpond" not in maps.read_text(), 15)
-
-
-def test_a_window_sampler_goes_on_after_ctrl_c_at_any_line(server):
-    def interrupt_at(count):
-        lines = itertools.count()
-
-        def trace(frame, event, _):
-            is_ours = frame.f_code.co_filename.endswith(("table_sampler.py", "link_reader.py"))
-            # Python itself cannot keep a lock safe from Ctrl-C as a `with` block ends.
-            source = linecache.getline(frame.f_code.co_filename, frame.f_lineno).strip()
-            if event == "line" and not source.startswith("with ") and next(lines) == count:
-                raise KeyboardInterrupt
-            return trace if is_ours else None
-
-        return trace
-
-    with Client(server.address) as client:
-        with client.writer("windows") as writer:
-            writer.write(Numbered(10).chunk(25))
-        interrupts = 0
-        with client.sample("windows", 4, timeout=10) as batches:
-            for count in range(100):
-                assert all(len(next(batches)["id"]) == 4 for _ in range(5))
-                try:
-                    sys.settrace(interrupt_at(count))
-                    next(batches)
-                except KeyboardInterrupt:
-                    interrupts += 1
-                finally:
-                    sys.settrace(None)
-    assert interrupts > 20
 
 
 def test_a_client_gives_up_at_its_deadline_and_says_so(server):

@@ -26,7 +26,7 @@ class LinkReader:
     def __init__(self, link: Link, handle: Callable[[memoryview], bool]) -> None:
         self._link = link
         self._handle = handle
-        self._receiving = threading.RLock()  # Unlike a `Lock`, only its holder can release it.
+        self._receiving = threading.Lock()
         self._is_midway = False
         self._is_spoilt = False
         self._are_messages_quick = False
@@ -47,9 +47,9 @@ class LinkReader:
         """Receives on the caller's thread, if that pays, until `done` holds or the time is up."""
         self._is_owner_reading = self._are_messages_quick
         deadline = time.monotonic() + seconds
+        if not (self._is_owner_reading and self._receiving.acquire(blocking=False)):
+            return
         try:
-            if not (self._is_owner_reading and self._receiving.acquire(blocking=False)):
-                return
             while self._are_messages_quick and not done():
                 if not self._receive_one():
                     if (left := deadline - time.monotonic()) <= 0:
@@ -58,11 +58,10 @@ class LinkReader:
         except LinkClosedError:
             pass  # The stream's thread finds that out too.
         finally:
-            self._let_go()
+            self._receiving.release()
 
     def hand_back(self) -> None:
         """Has the stream's thread receive again at once."""
-        self._let_go()
         self._is_owner_reading = False
         if not self._is_needed.is_set():
             self._is_needed.set()
@@ -76,12 +75,6 @@ class LinkReader:
             self._link.wait(None)
             with self._receiving:
                 self._receive_one()
-
-    def _let_go(self) -> None:
-        """Releases the lock as often as this thread holds it. Ctrl-C may have skipped a release."""
-        with suppress(RuntimeError):
-            while True:
-                self._receiving.release()
 
     def _receive_one(self) -> bool:
         if self._is_spoilt:

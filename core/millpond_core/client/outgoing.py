@@ -139,7 +139,7 @@ class Outgoing:
         except LinkClosedError:
             self.end(discard=True)
         except BaseException:
-            # Ctrl-C may have cost a message. A new call sends again whatever had no answer.
+            # A message may be lost. A new call sends again whatever had no answer.
             link.cut()
             raise
         return True

@@ -9,6 +9,7 @@ from millpond_core.client.connection import Connection
 from millpond_core.client.stream import POLL_SECONDS, Stream
 from millpond_core.errors import MillpondError
 from millpond_core.proto import replay_pb2 as pb
+from millpond_core.system.interrupts import uninterrupted
 
 _CLOSE_SECONDS = 5.0
 
@@ -60,6 +61,7 @@ class Publisher:
             with self._stream.lock:
                 return self.version + self._unanswered
 
+    @uninterrupted
     def send(self, weights: bytes, version: int = 0) -> None:
         """Starts to publish. The server chooses the version, unless one is given."""
         with self._stream.lock:

@@ -18,6 +18,7 @@ from millpond_core.client.link_reader import LinkReader
 from millpond_core.client.outgoing import Outgoing
 from millpond_core.data.arrays import Array
 from millpond_core.errors import MillpondError
+from millpond_core.system.interrupts import InterruptibleCondition, uninterrupted
 from millpond_core.wire import invitation, transport
 from millpond_core.wire.fast_protobuf import Parts, Received, parse
 from millpond_core.wire.messages import MAX_BUNDLED, response_kind
@@ -76,7 +77,7 @@ class Stream:
         self._on_message = on_message
         self._decode = decode
         self._largest_bundle = MAX_BUNDLED if bundles else 1
-        self._changed = threading.Condition(self.lock)
+        self._changed = InterruptibleCondition(self.lock)
         self._closing = threading.Event()
         self._outgoing = Outgoing(self._largest_bundle)
         self._may_share_memory = bundles and connection.shares_memory
@@ -154,6 +155,7 @@ class Stream:
         with self.lock:
             self._outgoing.flush()
 
+    @uninterrupted
     def wait(self, done: Callable[[], object], timeout: float | None = None) -> bool:
         """Waits until `done` holds, and says whether it did before the timeout or a clean end.
 
@@ -175,10 +177,6 @@ class Stream:
             reader.receive_until(done, seconds)
         if seconds and not done():
             self.wait(done, seconds - (time.monotonic() - started))
-
-    def start_again(self) -> None:
-        """Breaks the call, so that a new one is made. That puts both ends in step again."""
-        self._call.cancel()
 
     def check(self) -> None:
         """Raises the stream's error if it has failed."""

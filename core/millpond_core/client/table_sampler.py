@@ -18,6 +18,7 @@ from millpond_core.data.priorities import checked_update, refuse_priorities
 from millpond_core.data.tree import Tree
 from millpond_core.errors import MillpondError
 from millpond_core.proto import replay_pb2 as pb
+from millpond_core.system.interrupts import uninterrupted
 from millpond_core.system.settings import DEFAULT_PREFETCH, SLOW_LINK_SECONDS
 from millpond_core.wire import codec
 
@@ -75,6 +76,7 @@ class TableSampler(Sampler):
     def closed(self) -> bool:
         return self._closed
 
+    @uninterrupted
     def __next__(self) -> Batch:
         self._check_open()
         if self._of_windows:
@@ -112,6 +114,7 @@ class TableSampler(Sampler):
             if has_asked and answer is not None and answer.HasField("starved"):
                 raise TimeoutError(f"no batch within {self._timeout:g} s: {answer.starved.reason}")
 
+    @uninterrupted
     def update_priorities(self, keys: Any, priorities: Any) -> None:
         self._check_open()
         if not self._of_windows:
@@ -177,15 +180,9 @@ class TableSampler(Sampler):
             self._unreported_wait += time.monotonic() - since
         if not self._prefetched:
             return None
-        used = pb.SampleRequest(used={"waited_seconds": self._unreported_wait})
+        self._stream.send(pb.SampleRequest(used={"waited_seconds": self._unreported_wait}))
         self._unreported_wait = 0.0
-        try:
-            batch = self._prefetched.popleft().batch
-            self._stream.send(used)
-        except BaseException:
-            self._stream.start_again()  # After Ctrl-C, the server may have another count.
-            raise
-        return batch
+        return self._prefetched.popleft().batch
 
     def _send_take(self, waited: float) -> None:
         take = pb.SampleRequest.Take(batch_id=self._prefetched[0].id if self._prefetched else 0)

@@ -20,7 +20,7 @@ from millpond_core.data.spec import Spec, refuse
 from millpond_core.data.tree import Tree
 from millpond_core.errors import ChunkError, MillpondError, RunFinishedError
 from millpond_core.proto import replay_pb2 as pb
-from millpond_core.system.interrupts import Uninterrupted
+from millpond_core.system.interrupts import uninterrupted
 from millpond_core.system.limits import Limits
 from millpond_core.wire import codec
 from millpond_core.wire.transport import Staged
@@ -139,6 +139,7 @@ class Writer:
         """Whether `close` has been called."""
         return self._closed
 
+    @uninterrupted
     def write(
         self,
         columns: Tree,
@@ -170,6 +171,7 @@ class Writer:
         self._send(chunk)
         self._raise_refusal(own_chunk=self._chunks_sent)
 
+    @uninterrupted
     def append(
         self,
         step: Tree,
@@ -209,12 +211,12 @@ class Writer:
         if completes_chunk:
             # The wait comes before the step is kept, so that a call that times out can be repeated.
             self._wait_for_room()
-        with Uninterrupted():
-            self._appended.add(row)
-            self._lanes = row.lanes
-            held_steps.note(self._tables, self._send_held)
+        self._appended.add(row)
+        self._lanes = row.lanes
         if completes_chunk:
             self._send_appended()
+        else:
+            held_steps.note(self._tables, self._send_held)
         self._raise_refusal()
 
     def add(
@@ -235,6 +237,7 @@ class Writer:
         """
         self.append(OneLane(step), version=version, state=state, priority=priority)
 
+    @uninterrupted
     def next_policy(self) -> PolicyVersion | None:
         """Waits until the tables want more steps, and sets `credit` to how many of each lane.
 
@@ -265,6 +268,7 @@ class Writer:
         self.credit = credit.length
         return self._newest
 
+    @uninterrupted
     def flush(self) -> None:
         """Sends what was appended, and waits until every table has every chunk.
 
@@ -333,6 +337,7 @@ class Writer:
         if self._appended:
             self._send(self._appended.chunk())
 
+    @uninterrupted
     def _send_held(self) -> None:
         """Sends the appended steps for a sampler that may need them, if that takes no waiting."""
         if self._appended and not (self._closed or self._stream.ended) and self._has_room():
@@ -351,11 +356,10 @@ class Writer:
         If there are any appended steps, `chunk` must be those.
         """
         self._wait_for_room()
-        with Uninterrupted():
-            self._enqueue(chunk)
-            if self._appended:
-                self._appended = PendingSteps()
-                held_steps.forget(self._send_held)
+        self._enqueue(chunk)
+        if self._appended:
+            self._appended = PendingSteps()
+            held_steps.forget(self._send_held)
         if len(self._specs) < len(self._tables):
             # Only the server can say whether a table takes this chunk as its first.
             answered = self._stream.wait(lambda: not self._unanswered, self._timeout)

@@ -8,6 +8,7 @@ The segment has no name, so no other user can open it, and it goes when its two 
 sealed against shrinking, since reading past its end would kill the reader.
 """
 
+import fcntl
 import logging
 import os
 import re
@@ -96,8 +97,6 @@ class Invitation:
 
 def accept(invitation: str) -> Link | None:
     """Is the server's side. Returns None if the client is elsewhere, or memory is short."""
-    import fcntl  # The light client also runs where this module does not exist.
-
     if not (found := _NAME_AND_SECRET.fullmatch(invitation)):
         return None
     name, secret = found.groups()

@@ -29,7 +29,8 @@ class Table:
 
     def __init__(self, store: Store) -> None:
         self._store = store
-        self._changed = InterruptibleCondition()
+        self._mutex = threading.RLock()
+        self._changed = InterruptibleCondition(self._mutex)
         self._stalled = False  # Whether a sampler found that no batch can leave as things are.
         self._lent = False
         # By writer: the steps that `append` is gathering, and the thread that last added one.
@@ -48,7 +49,7 @@ class Table:
 
     def __len__(self) -> int:
         """Returns the steps held, whether or not they can be served yet."""
-        with self._changed:
+        with self._mutex:
             self._store.ensure_loaded()
         return self._store.held
 
@@ -197,9 +198,9 @@ class Table:
         if self._lent:
             raise MillpondError(f'table "{self.name}" belongs to a running server: use a Client')
         if not self._store.inserted:
-            with self._changed:
+            with self._mutex:
                 self._store.ensure_loaded()
-        with Uninterrupted(), self._changed:
+        with Uninterrupted(), self._mutex:
             yield
 
     # The caller of each of the following holds the lock.
@@ -253,7 +254,7 @@ def lend(table: Table) -> Iterator[Store]:
     """Gives a server the table's store, and meanwhile keeps the table's own methods off it."""
     if table._lent:
         raise ConfigError(f'table "{table.name}" belongs to another running server')
-    with table._changed:
+    with table._mutex:
         table._store_what_fits(list(table._appended))
     table._lent = True
     try:

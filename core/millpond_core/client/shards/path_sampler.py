@@ -21,6 +21,7 @@ from millpond_core.data.priorities import refuse_priorities
 from millpond_core.data.tree import Tree
 from millpond_core.errors import MillpondError
 from millpond_core.proto import replay_pb2 as pb
+from millpond_core.system.interrupts import Uninterrupted
 
 _PATIENCE_SECONDS = 0.1  # After this long without a shard's part, the shards are looked at again.
 _SHARES_LAST_SECONDS = 1.0
@@ -107,7 +108,7 @@ class ShardedPathSampler(Sampler):
         """Waits a moment for each part that is missing. Says whether the batch is now whole."""
         self._ask_for(self._missing)
         for number in [each for each in self._missing if each in self._samplers]:
-            with suppress(TimeoutError):
+            with suppress(TimeoutError), Uninterrupted():
                 part = next(self._samplers[number][1], None)
                 if isinstance(part, Undelivered):
                     self._parts.append(part.flat)

@@ -26,6 +26,7 @@ from millpond_core.data.priorities import checked_update
 from millpond_core.data.tree import Tree, nest
 from millpond_core.errors import MillpondError
 from millpond_core.proto import replay_pb2 as pb
+from millpond_core.system.interrupts import InterruptibleCondition, uninterrupted
 from millpond_core.system.settings import DEFAULT_PREFETCH
 from millpond_core.system.shard import SHARD_BIT
 from millpond_core.wire import codec
@@ -65,7 +66,7 @@ class ShardedWindowSampler(Sampler):
         self._states: dict[int, pb.DrawState] = {}  # A shard that is down keeps its last.
 
         # The condition guards what follows.
-        self._changed = threading.Condition()
+        self._changed = InterruptibleCondition()
         self._batches: deque[Batch] = deque()
         self._updates: deque[tuple[Array, Array]] = deque()
         self._waited = 0.0
@@ -81,6 +82,7 @@ class ShardedWindowSampler(Sampler):
     def closed(self) -> bool:
         return self._closed
 
+    @uninterrupted
     def __next__(self) -> Batch:
         self._check_open()
         if not self._batches:
@@ -106,6 +108,7 @@ class ShardedWindowSampler(Sampler):
         self._delivery.hand_over(batch)
         return batch
 
+    @uninterrupted
     def update_priorities(self, keys: Any, priorities: Any) -> None:
         self._check_open()
         keys, priorities = checked_update(keys, priorities)

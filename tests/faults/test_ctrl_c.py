@@ -1,7 +1,7 @@
-"""Whoever catches Ctrl-C, as a notebook does, can go on with the same table or writer."""
+"""Whoever catches Ctrl-C, as a notebook does, can go on with the same table, writer or sampler."""
 
+import faulthandler
 import itertools
-import linecache
 import signal
 import sys
 import threading
@@ -11,6 +11,8 @@ import pytest
 
 from millpond import Client, PathTable, Server, WindowTable
 from millpond_core.system.interrupts import Uninterrupted
+from numbered import Numbered
+from support import WEIGHTS, eventually, table_status
 
 
 @pytest.fixture(autouse=True)
@@ -27,11 +29,10 @@ def ctrl_c_at_each_line(call):
         lines = itertools.count()
 
         def trace(frame, event, _, count=count, lines=lines):
-            # Python itself cannot keep a lock safe from Ctrl-C as a `with` block ends.
-            source = linecache.getline(frame.f_code.co_filename, frame.f_lineno).strip()
-            if event == "line" and not source.startswith("with ") and next(lines) == count:
+            if event == "line" and next(lines) == count:
                 signal.raise_signal(signal.SIGINT)
-            return trace if frame.f_globals["__name__"].startswith("millpond") else None
+            is_ours = frame.f_globals["__name__"].startswith(("millpond", "threading"))
+            return trace if is_ours else None
 
         try:
             sys.settrace(trace)
@@ -44,6 +45,7 @@ def ctrl_c_at_each_line(call):
             return
         finally:
             sys.settrace(None)
+        assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
         yield
 
 
@@ -119,28 +121,82 @@ def test_a_path_table_keeps_no_steps_aside_if_sample_is_interrupted():
         fill()
 
 
-def test_a_writer_sends_each_step_once_if_add_is_interrupted():
-    with (
-        Server([WindowTable("t", 100_000, window=1)], "127.0.0.1:0") as server,
-        Client(server.address) as client,
-    ):
-        with client.writer("t", chunk_length=1, timeout=10) as writer:
-            source = Counting(writer)
+@pytest.fixture
+def client(caplog):
+    tables = [WindowTable("windows", 100_000, window=1), PathTable("paths", 100_000)]
+    with Server(tables, "127.0.0.1:0") as server, Client(server.address) as client:
+        yield client
+    assert not caplog.get_records("call"), "Ctrl-C must not look like an outage"
+
+
+def test_a_writer_sends_each_step_once_if_add_or_flush_is_interrupted(client):
+    with client.writer("windows", chunk_length=1, timeout=10) as writer:
+        source = Counting(writer)
+
+        def add_and_flush():
             source.add()
-            for _ in ctrl_c_at_each_line(source.add):
-                source.add()
-                writer.flush()
-        (episode,) = client.episodes("t")
+            writer.flush()
+
+        add_and_flush()
+        for _ in ctrl_c_at_each_line(add_and_flush):
+            add_and_flush()
+    (episode,) = client.episodes("windows")
     assert episode["id"][0] == 1
     source.check(episode)
 
 
-def test_ctrl_c_ends_a_wait_that_has_no_timeout():
+def test_a_writer_still_gets_credit_if_next_policy_is_interrupted(client):
+    client.publish(WEIGHTS)
+    source = Numbered(1)
+    with client.writer("windows", lanes=1, chunk_length=4, timeout=10) as writer:
+        for _ in ctrl_c_at_each_line(writer.next_policy):
+            assert writer.next_policy().version == 1
+            assert writer.credit == 4
+            writer.write(source.chunk(4))
+
+
+def test_a_window_sampler_loses_no_priorities_if_it_is_interrupted(client):
+    with client.writer("windows") as writer:
+        writer.write(Numbered(10).chunk(25))
+    with client.sample("windows", 4, timeout=10) as batches:
+        updates = 0
+        for _ in ctrl_c_at_each_line(lambda: next(batches)):
+            for _ in range(3):
+                batches.update_priorities(next(batches).info.key, np.ones(4))
+                updates += 4
+    eventually(lambda: table_status(client, "windows")["priority_updates"] == updates)
+
+
+def test_a_path_sampler_loses_at_most_the_batch_of_an_interrupted_call(client):
+    with client.writer("paths") as writer:
+        writer.write(Numbered(1).chunk(20_000))
+    with client.sample("paths", 4, timeout=10) as batches:
+        ids = next(batches)["id"].tolist()
+        for _ in ctrl_c_at_each_line(lambda: next(batches)):
+            last, ids = ids[-1], next(batches)["id"].tolist()
+            assert ids[0] - last in (1, 5)
+            assert ids == [*range(ids[0], ids[0] + 4)]
+
+
+def test_ctrl_c_ends_a_wait_that_has_no_timeout(client):
     table = WindowTable("t", 8, window=1)
-    threading.Timer(0.2, signal.raise_signal, [signal.SIGINT]).start()
-    with pytest.raises(KeyboardInterrupt):
-        table.sample(1, timeout=None)
-    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    with client.sample("paths", 4) as batches, client.writer("paths") as writer:
+        for wait in (lambda: table.sample(1, timeout=None), batches.__next__, writer.next_policy):
+            threading.Timer(0.2, signal.raise_signal, [signal.SIGINT]).start()
+            with pytest.raises(KeyboardInterrupt):
+                wait()
+
+
+def test_a_handler_that_was_set_in_c_stays(tmp_path):
+    with (tmp_path / "dump").open("w") as file:
+        faulthandler.register(signal.SIGINT, file, chain=True)
+        try:
+            Counting(WindowTable("t", 8, window=1)).add()
+            with pytest.raises(KeyboardInterrupt):
+                signal.raise_signal(signal.SIGINT)
+        finally:
+            faulthandler.unregister(signal.SIGINT)
+    assert "most recent call first" in (tmp_path / "dump").read_text()
 
 
 def test_a_second_ctrl_c_does_not_wait():
