@@ -15,14 +15,6 @@ from numbered import Numbered
 from support import WEIGHTS, eventually, table_status
 
 
-@pytest.fixture(autouse=True)
-def ctrl_c_raises():
-    """A job that a shell runs in the background starts with Ctrl-C ignored."""
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)
-    yield
-    signal.signal(signal.SIGINT, before)
-
-
 def ctrl_c_at_each_line(call):
     """Makes the call again and again, with Ctrl-C one line later each time. Yields after each."""
     for count in itertools.count():
@@ -65,6 +57,11 @@ class Counting:
         self.target.add(step | values | {"terminated": False, "truncated": False})
         self.added.append(number)
 
+    def add_and_end(self):
+        """Ends the path too, so that a path table can serve the step."""
+        self.add()
+        self.target.end_writer()
+
     def check(self, steps):
         """A step whose `add` was interrupted may be there or not. None is there twice."""
         ids = np.asarray(steps["id"])
@@ -92,15 +89,10 @@ def test_a_window_table_stays_whole_if_add_is_interrupted():
 def test_a_path_table_stores_no_step_twice_if_add_is_interrupted():
     table = PathTable("t", 64, gamma=1, lam=1, normalize=False)
     source = Counting(table)
-
-    def add_and_end():
-        source.add()
-        table.end_writer()
-
-    add_and_end()
+    source.add_and_end()
     table.sample()
-    for _ in ctrl_c_at_each_line(add_and_end):
-        add_and_end()
+    for _ in ctrl_c_at_each_line(source.add_and_end):
+        source.add_and_end()
         source.check(table.sample())
         assert len(table) == 0
 
@@ -108,17 +100,12 @@ def test_a_path_table_stores_no_step_twice_if_add_is_interrupted():
 def test_a_path_table_keeps_no_steps_aside_if_sample_is_interrupted():
     table = PathTable("t", 64)
     source = Counting(table)
-
-    def fill():
-        source.add()
-        table.end_writer()
-
-    fill()
+    source.add_and_end()
     for _ in ctrl_c_at_each_line(table.sample):
-        fill()
+        source.add_and_end()
         source.check(table.sample())
         assert len(table) == 0
-        fill()
+        source.add_and_end()
 
 
 @pytest.fixture

@@ -245,7 +245,8 @@ class TableSampler(Sampler):
     def _on_granted(self, turn: int) -> None:
         batch = self._prefetched.popleft().batch
         if turn:
-            if turn <= self._opening.seat.last_turn:  # Another rank is catching up.
+            if turn <= self._opening.seat.last_turn:
+                # The turn is repeated for a rank that missed it. This rank has had it already.
                 self._stream.send(pb.SampleRequest(used={}))
                 return
             self._opening.seat.last_turn = turn

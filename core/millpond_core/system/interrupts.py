@@ -12,17 +12,18 @@ from collections.abc import Callable
 from types import FrameType
 from typing import ParamSpec, TypeVar
 
-from millpond_core.system.stopping import STOP_SIGNALS
+from millpond_core.system.stopping import STOP_SIGNALS, is_main_thread
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
 _Handler = Callable[[int, FrameType | None], object]
 
-# The functions of `signal` only wrap those of `_signal` in enums, at 13 µs a block instead of 1.
+# `signal` is `_signal` with conversions to enums. With those, one swap of handlers and back takes
+# 8 µs instead of 1, and this happens at every step.
 _get_handler = _signal.getsignal
 _sigaction = ctypes.PyDLL(None).sigaction
-_SigactionStruct = ctypes.c_uint64 * 32  # This is room enough on any system.
+_SigactionStruct = ctypes.c_uint64 * 32  # This is larger than C's `struct sigaction`.
 
 _LONGEST_WAIT_SECONDS = 0.05
 
@@ -40,7 +41,7 @@ class Uninterrupted:
         self._held: dict[int, FrameType | None] = {}
 
     def __enter__(self) -> None:
-        if not _is_main_thread():
+        if not is_main_thread():
             return
         try:
             for number in STOP_SIGNALS:
@@ -48,21 +49,23 @@ class Uninterrupted:
                 if callable(handler) and not isinstance(handler, Uninterrupted):
                     self._handlers[number] = handler
                     _set_handler(number, self)
-        except BaseException:  # A handler that was yet to be replaced has raised.
+        except BaseException:
+            # A signal came before its handler was replaced, and that handler raised.
             self.__exit__()
             raise
 
     def __exit__(self, *_: object) -> None:
         try:
             self._restore_handlers()
-        except BaseException:  # A handler that is back has raised, so the others are put back now.
+        except BaseException:
+            # A signal came just after its handler was restored. The others must be restored too.
             self._restore_handlers()
             raise
         finally:
             self.deliver()
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
-        """Is the handler while the block runs."""
+        """Holds a signal back. This object is the signal's handler while the block runs."""
         if number == signal.SIGINT and number in self._held:
             self.deliver()
             self._handlers[number](number, frame)
@@ -73,8 +76,9 @@ class Uninterrupted:
         """Runs the handlers of the signals that have come so far."""
         if self._held:
             number, frame = self._held.popitem()
-            # One handler may have replaced another by now.
-            handler = self._handlers[number] if (now := _get_handler(number)) is self else now
+            # A handler that has just run may have set a new one for this signal.
+            current = _get_handler(number)
+            handler = self._handlers[number] if current is self else current
             try:
                 if callable(handler):
                     handler(number, frame)
@@ -102,8 +106,8 @@ class InterruptibleCondition(threading.Condition):
     """A condition whose waits Ctrl-C can end, even inside an `Uninterrupted` block."""
 
     def wait(self, timeout: float | None = None) -> bool:
-        """May return early, so call it through `wait_for`."""
-        if not _is_main_thread():
+        """Waits, and then delivers the held signals. It may return early, so use `wait_for`."""
+        if not is_main_thread():
             return super().wait(timeout)
         longest = _LONGEST_WAIT_SECONDS
         notified = super().wait(longest if timeout is None else min(timeout, longest))
@@ -121,8 +125,3 @@ def _set_handler(number: int, handler: _Handler) -> None:
         _signal.signal(number, handler)
     finally:
         _sigaction(number, in_c, None)
-
-
-def _is_main_thread() -> bool:
-    """Signals interrupt no other."""
-    return threading.current_thread() is threading.main_thread()

@@ -43,8 +43,8 @@ def saving(loss: str | None) -> Iterator[None]:
     Args:
         loss: What a warning says has been lost if the block is interrupted, or None for no warning.
     """
-    if threading.current_thread() is not threading.main_thread():
-        yield  # Signals interrupt only the main thread.
+    if not is_main_thread():
+        yield
         return
     # In a `finally` or an `__exit__`, this is the exception that led there. If it came from a
     # Ctrl-C, the next Ctrl-C is already the second.
@@ -72,6 +72,11 @@ def saving(loss: str | None) -> Iterator[None]:
             signal.signal(number, handler)
         for number in held:
             signal.raise_signal(number)
+
+
+def is_main_thread() -> bool:
+    """Says whether this is the main thread, which is the only one that signals interrupt."""
+    return threading.current_thread() is threading.main_thread()
 
 
 def _heeded(*numbers: int) -> list[int]:

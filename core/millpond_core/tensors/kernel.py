@@ -5,7 +5,6 @@ So the kernels of an actor's or a learner's main thread fill arrays that they ar
 those of a table run with the signals held back.
 """
 
-import threading
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any, TypeVar, cast
@@ -13,7 +12,7 @@ from typing import Any, TypeVar, cast
 import numba
 from numba.core import event
 
-from millpond_core.system.stopping import saving
+from millpond_core.system.stopping import is_main_thread, saving
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -26,13 +25,13 @@ class _HoldsStopSignals(event.Listener):  # type: ignore[misc]
         self._depth = 0
 
     def on_start(self, _: object) -> None:
-        if threading.current_thread() is threading.main_thread():
+        if is_main_thread():
             self._depth += 1
             if self._depth == 1:
                 self._holding.enter_context(saving(loss=None))
 
     def on_end(self, _: object) -> None:
-        if threading.current_thread() is threading.main_thread():
+        if is_main_thread():
             self._depth -= 1
             if self._depth == 0:
                 self._holding.close()

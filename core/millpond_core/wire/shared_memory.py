@@ -111,7 +111,7 @@ class Link:
         Raises:
             LinkClosedError: All that was sent has been received, and nothing more will come.
         """
-        _unless_closed(self._incoming)
+        _unless_closed(self._incoming)  # A closed link raises here, before its socket is read.
         try:
             place = self._socket.recv(_PLACE.size)
         except BlockingIOError:

@@ -234,8 +234,12 @@ class SampleConversation(Conversation):
 
     def _open(self, message: pb.SampleRequest.Open) -> None:
         broker = self._broker
-        asked = message.seat
-        seat = Seat(asked.group, asked.rank, asked.world_size, asked.last_turn % 2**61)
+        seat = Seat(
+            group=message.seat.group,
+            rank=message.seat.rank,
+            world_size=message.seat.world_size,
+            last_turn=message.seat.last_turn % 2**61,  # Later turns must still fit into 64 bits.
+        )
         round_trip = message.round_trip_seconds
         opening = SamplerOpening(
             table=message.table,

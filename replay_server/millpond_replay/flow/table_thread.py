@@ -101,10 +101,10 @@ class TableThread:
 
     def _run(self) -> None:
         has_work_left = False
-        rested_at = 0.0  # This is in seconds of work.
+        busy_at_last_rest = 0.0
         while True:
-            if self._busy.seconds > rested_at + _SECONDS_BETWEEN_RESTS:
-                rested_at = self._busy.seconds
+            if self._busy.seconds > busy_at_last_rest + _SECONDS_BETWEEN_RESTS:
+                busy_at_last_rest = self._busy.seconds
                 time.sleep(_REST_SECONDS)
             for job in self._jobs_of_files(may_sleep=not has_work_left):
                 self._work_on(job)

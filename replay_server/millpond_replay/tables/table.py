@@ -29,6 +29,7 @@ class Table:
 
     def __init__(self, store: Store) -> None:
         self._store = store
+        # `with` takes this lock and not the condition, whose `__enter__` Ctrl-C could cut short.
         self._mutex = threading.RLock()
         self._changed = InterruptibleCondition(self._mutex)
         self._stalled = False  # Whether a sampler found that no batch can leave as things are.
@@ -194,7 +195,7 @@ class Table:
 
     @contextmanager
     def _lock(self) -> Iterator[None]:
-        """Keeps other threads off the store, and Ctrl-C too, except during a wait."""
+        """Locks the store and holds Ctrl-C back. A wait inside the block suspends both."""
         if self._lent:
             raise MillpondError(f'table "{self.name}" belongs to a running server: use a Client')
         if not self._store.inserted:

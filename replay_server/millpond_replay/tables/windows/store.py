@@ -383,7 +383,7 @@ class WindowStore(Store):
             )
         writer = object()
         for chunk in dataset.chunks(self.spec):
-            with Uninterrupted():
+            with Uninterrupted():  # A load can be long, so Ctrl-C ends it between chunks.
                 self.check(writer, chunk)
                 self.insert(writer, chunk)
                 if not chunk.ended[-1, 0]:
