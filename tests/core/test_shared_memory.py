@@ -79,6 +79,17 @@ def test_what_was_sent_before_a_close_arrives_even_if_the_sender_left_messages_u
         client.receive()
 
 
+@pytest.mark.parametrize("size", [1, 4 << 20], ids=["the socket is full", "the ring is full"])
+@pytest.mark.parametrize("end", [Link.cut, Link.close])
+def test_a_sender_that_waits_for_room_learns_that_the_link_has_ended(ends, size, end):
+    (sender, receiver), message = ends, [bytes(size)]
+    while sender.try_send(message):
+        pass
+    end(receiver)
+    with pytest.raises(LinkClosedError):
+        sender.try_send(message)
+
+
 def test_a_client_on_the_same_machine_shares_memory_unless_told_not_to(serve, monkeypatch):
     client = serve()
     assert transports(client) == (True, 1)

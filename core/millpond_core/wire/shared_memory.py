@@ -92,6 +92,9 @@ class Link:
             raise MillpondError(f"a message has {size:,} bytes, and {_LARGEST_MESSAGE:,} at most")
         room = max(size, 1)  # Messages that start at one place would hide which is the older.
         if (start := self._room_for(room)) is None:
+            # A receiver that has gone will never make room.
+            if self._poll(select.POLLHUP, seconds=0):
+                raise LinkClosedError("the link has ended")
             return False
         _unless_closed(self._outgoing).write(message, start)
         try:
@@ -133,10 +136,7 @@ class Link:
 
     def wait(self, seconds: float | None) -> None:
         """Waits until `receive` has something to say, or the time is up."""
-        poll = select.poll()
-        with suppress(ValueError):  # Another thread has closed the link.
-            poll.register(self._socket, select.POLLIN)
-            poll.poll(None if seconds is None else 1000 * seconds)
+        self._poll(select.POLLIN, seconds)
 
     def cut(self) -> None:
         """Ends both directions, from any thread. What has been sent can still be received."""
@@ -150,6 +150,15 @@ class Link:
         self._incoming = None
         with self._socket_lock:
             self._socket.close()
+
+    def _poll(self, event: int, seconds: float | None) -> bool:
+        """Says whether the socket has this event in time. The link's end counts as any event."""
+        poll = select.poll()
+        try:
+            poll.register(self._socket, event)
+        except ValueError:  # Another thread has closed the link.
+            return True
+        return bool(poll.poll(None if seconds is None else 1000 * seconds))
 
     def _room_for(self, size: int) -> int | None:
         """Returns where a message can go. A low place comes first, so that few pages are used."""
