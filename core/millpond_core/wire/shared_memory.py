@@ -152,7 +152,7 @@ class Link:
             self._socket.close()
 
     def _poll(self, event: int, seconds: float | None) -> bool:
-        """Says whether the socket has this event in time. The link's end counts as any event."""
+        """Waits for a socket event or the link's end. Returns False if the time is up first."""
         poll = select.poll()
         try:
             poll.register(self._socket, event)

@@ -29,7 +29,8 @@ class Table:
 
     def __init__(self, store: Store) -> None:
         self._store = store
-        # `with` takes this lock and not the condition, whose `__enter__` Ctrl-C could cut short.
+        # Methods lock this mutex directly, and not through the condition. The condition's
+        # `__enter__` is Python code, so Ctrl-C could interrupt it and leave the mutex locked.
         self._mutex = threading.RLock()
         self._changed = InterruptibleCondition(self._mutex)
         self._stalled = False  # Whether a sampler found that no batch can leave as things are.
