@@ -47,7 +47,7 @@ def _new_generator() -> np.random.Generator:
 class _EpsilonGreedy:
     def __init__(self, policy: Any) -> None:
         self._features = features_of(policy.encoder)
-        self._tower = Layers(policy.tower)
+        self._tower = Layers.of(policy.tower)
         self._generator = _new_generator()
         self._start = int(policy.action_space.start)
         self._epsilons = cache(lambda lanes: policy.epsilons(lanes).numpy())
@@ -65,8 +65,8 @@ class _EpsilonGreedy:
 class _ActorCritic:
     def __init__(self, policy: Any) -> None:
         self._features = features_of(policy.encoder)
-        self._actor = Layers(policy.actor)
-        self._critic = Layers(policy.critic)
+        self._actor = Layers.of(policy.actor)
+        self._critic = Layers.of(policy.critic)
         self._generator = _new_generator()
         self._shape = policy.action_space.shape
         head: Categoricals | Gaussian = policy.head

@@ -3,7 +3,7 @@
 import logging
 import time
 from collections.abc import Mapping
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, nullcontext, suppress
 from functools import partial
 from typing import Any
 
@@ -29,6 +29,8 @@ from millpond_core.data.seeding import seed_globals
 from millpond_core.errors import ChunkError, EnvError, MillpondError, RunFinishedError
 from millpond_core.policies.base import Policy, make_policy
 from millpond_core.policies.compiling import compile_methods
+from millpond_core.policies.modes import is_built_in
+from millpond_core.policies.own_towers import fast_towers
 from millpond_core.policies.spaces import Spaces
 from millpond_core.system.run_info import RECENT_EPISODES, Environment
 from millpond_core.tensors.convert import resolve_device
@@ -195,6 +197,7 @@ class _Actor:
         """Writes a chunk for each grant of credit, until the run finishes."""
         loaded_version = 0
         episodes = 0
+        may_have_own_towers = not (is_built_in(policy) or self._job.actor.compile)
         while True:
             asked_at = time.monotonic()
             if (newest := writer.next_policy()) is None:
@@ -204,7 +207,8 @@ class _Actor:
                 load_published(policy, newest.weights)
                 loaded_version = newest.version
                 self._metrics.policy_version.set(loaded_version)
-            columns, state = rollout.collect(writer.credit)
+            with fast_towers(policy) if may_have_own_towers else nullcontext():
+                columns, state = rollout.collect(writer.credit)
             self._client.write_with_totals(writer, columns, state, info_log.take())
             self._heartbeat.count_chunk()
             skipped = int(np.sum(columns.get("skip", 0)))

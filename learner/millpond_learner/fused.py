@@ -6,13 +6,13 @@ former takes over a second to import the compiler. Tests hold each function here
 """
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
 from torch.optim.adam import adam
 
-_ADAM: dict[str, Any] = {
+ADAM: dict[str, Any] = {
     "beta1": 0.9,
     "beta2": 0.999,
     "eps": 1e-5,
@@ -20,7 +20,6 @@ _ADAM: dict[str, Any] = {
     "amsgrad": False,
     "maximize": False,
 }
-_ONE = torch.ones(())
 
 
 class Moments(NamedTuple):
@@ -29,6 +28,11 @@ class Moments(NamedTuple):
     mean: Tensor
     mean_square: Tensor
     steps: Tensor
+
+    @classmethod
+    def before_any_step(cls, parameter: Tensor) -> Self:
+        steps = torch.zeros((), device=parameter.device)
+        return cls(torch.zeros_like(parameter), torch.zeros_like(parameter), steps)
 
 
 @torch.no_grad()
@@ -43,19 +47,21 @@ def lerp_all(targets: list[Tensor], sources: list[Tensor], fraction: float) -> N
     torch._foreach_lerp_(targets, sources, fraction)
 
 
-def has_hooks(module: torch.nn.Module) -> bool:
-    """Tells whether calling a module, or its backward pass, runs any hook."""
-    kinds = "_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks"
-    everywhere = torch.nn.modules.module
-    return any(getattr(module, kind) or getattr(everywhere, f"_global{kind}") for kind in kinds)
+def gradients(
+    outputs: Sequence[Tensor], output_grads: Sequence[Tensor], inputs: Sequence[Tensor]
+) -> tuple[Tensor | None, ...]:
+    """Is `torch.autograd.grad` with `allow_unused`. The caller must give each output's gradient.
 
-
-def is_transforming() -> bool:
-    """Tells whether autocast, forward-mode gradients or a transform of `torch.func` is on."""
-    return (
-        torch.is_autocast_enabled("cpu")
-        or torch._C._are_functorch_transforms_active()
-        or torch.autograd.forward_ad._current_level >= 0
+    The public function imports SymPy to compare their shapes, which takes most of a second.
+    """
+    return torch.autograd.graph._engine_run_backward(
+        tuple(outputs),
+        tuple(output_grads),
+        keep_graph=False,
+        create_graph=False,
+        inputs=tuple(inputs),
+        allow_unreachable=True,
+        accumulate_grad=False,
     )
 
 
@@ -63,21 +69,6 @@ def total_norm(tensors: list[Tensor]) -> Tensor:
     """Returns the Euclidean norm of all their numbers together, as a float32 scalar."""
     norm: Tensor = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(tensors)))
     return norm.float()
-
-
-@torch.no_grad()
-def adam_step(
-    parameters: list[Tensor],
-    gradients: list[Tensor],
-    moments: Sequence[Moments],
-    learning_rate: float,
-) -> None:
-    """Takes one step of Adam. The parameters must be on the CPU, and have one dtype."""
-    means, mean_squares, steps = zip(*moments, strict=True)
-    torch._foreach_add_(steps, [_ONE] * len(steps))
-    torch._fused_adam_(
-        parameters, gradients, means, mean_squares, [], steps, lr=learning_rate, **_ADAM
-    )
 
 
 @torch.no_grad()
@@ -105,5 +96,5 @@ def adam_step_unless(
         grad_scale=divisor,
         found_inf=skip,
         lr=learning_rate,
-        **_ADAM,
+        **ADAM,
     )

@@ -1,6 +1,5 @@
 """Adam, with gradient clipping and a learning rate that can fall to zero or follow the KL."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,13 +7,12 @@ import torch
 from torch import Tensor
 
 from millpond_learner import fused, in_step, ranks
-from millpond_learner.fast_cpu.flat_gradients import FlatGradients
+from millpond_learner.fast_cpu.flat_adam import FlatAdam
+from millpond_learner.fast_cpu.ppo_terms import KnownLoss
 from millpond_learner.settings import OptimizerSettings
 
 _ADAPTIVE_FACTOR = 1.5
 _ADAPTIVE_RANGE = (1e-5, 1e-2)
-_TAKEN = torch.zeros(())
-_SKIPPED = torch.ones(())
 
 
 class Optimizer:
@@ -27,24 +25,19 @@ class Optimizer:
         self._settings = settings
         self._learning_rate = settings.learning_rate
         self._parameters: list[Tensor] = [p for p in module.parameters() if p.requires_grad]
-        self._moments = [
-            fused.Moments(
-                mean=torch.zeros_like(parameter),
-                mean_square=torch.zeros_like(parameter),
-                steps=torch.zeros((), device=parameter.device),
-            )
-            for parameter in self._parameters
-        ]
-        # Autograd's gradients are copied into these, because Adam's kernel needs each in its
-        # parameter's memory order, and overwrites it.
-        self._gradients = [torch.empty_like(parameter) for parameter in self._parameters]
-        self._flat: FlatGradients | None = None
-        if all(
+        self._flat: FlatAdam | None = None
+        if self._parameters and all(
             p.is_cpu and p.dtype == torch.float32 and p.is_contiguous() for p in self._parameters
         ):
-            self._flat = FlatGradients(self._parameters)
-            self._gradients = self._flat.views
-        self._skips: list[Tensor] = []
+            self._flat = FlatAdam(self._parameters)
+            self._moments = self._flat.moments
+            self._gradients = self._flat.gradients
+        else:
+            self._moments = list(map(fused.Moments.before_any_step, self._parameters))
+            # Autograd's gradients are copied into these, because Adam's kernel needs each in its
+            # parameter's memory order, and overwrites it.
+            self._gradients = [torch.empty_like(parameter) for parameter in self._parameters]
+        self._skips: list[Tensor | bool] = []
 
     @property
     def learning_rate(self) -> float:
@@ -75,11 +68,12 @@ class Optimizer:
         `weight` is how many steps the loss is a mean over, where that differs between ranks.
         """
         found = torch.autograd.grad(loss, self._parameters, allow_unused=True)
-        used = [index for index, gradient in enumerate(found) if gradient is not None]
-        gradients = [self._gradients[index] for index in used]
-        fused.copy_all(gradients, [found[index].to_dense() for index in used])
-        is_flat = self._flat is not None and len(used) == len(self._parameters)
-        self.apply(loss.item() if is_flat else loss.detach(), used, weight)
+        self._step_down(found, loss.detach(), weight)
+
+    def step_through(self, loss: KnownLoss, weight: Tensor | float = 1.0) -> None:
+        """Does what `step` does, for a loss whose gradient in the network's outputs is known."""
+        found = fused.gradients(loss.outputs, loss.output_grads, self._parameters)
+        self._step_down(found, loss.value, weight)
 
     def gradient_buffers(self) -> dict[Tensor, Tensor]:
         """Returns where to put each parameter's gradient before a call of `step_from_buffers`.
@@ -96,28 +90,35 @@ class Optimizer:
         """Averages the ranks' gradients, clips them, and takes a step of Adam if all is finite.
 
         Args:
-            loss: A tensor, or a plain number if every gradient is in the flat buffer.
+            loss: The loss that the gradients are of.
             used: The index of each parameter whose buffer holds a gradient.
             weight: As for `step`.
         """
         # Whatever must happen to every gradient goes here, before the two kernels part.
         if ranks.count() > 1:
-            mean_loss, used = in_step.average(self._gradients, used, loss, weight)
-            loss = mean_loss if isinstance(loss, Tensor) else float(mean_loss)
-        if isinstance(loss, Tensor):
+            loss, used = in_step.average(self._gradients, used, loss, weight)
+        if self._flat and len(used) == len(self._parameters):
+            limit = self._settings.max_grad_norm
+            self._skips.append(not self._flat.step(float(loss), self._learning_rate, limit))
+        else:
             gradients = [self._gradients[index] for index in used]
             self._skips.append(self._step_on_any_device(loss, gradients, used))
-        else:
-            self._skips.append(self._step_from_flat_gradients(loss))
 
     def take_step_counts(self) -> tuple[int, int]:
         """Returns how many steps were skipped, and how many were tried, since the last call."""
         skips, self._skips = self._skips, []
-        skipped = int(torch.stack(skips).sum()) if skips else 0
-        return skipped, len(skips)
+        return int(sum(skips)), len(skips)
+
+    def _step_down(
+        self, found: Sequence[Tensor | None], loss: Tensor | float, weight: Tensor | float
+    ) -> None:
+        """Takes a step, given each parameter's gradient, or None if the loss ignores it."""
+        used = {index: each.to_dense() for index, each in enumerate(found) if each is not None}
+        fused.copy_all([self._gradients[index] for index in used], [*used.values()])
+        self.apply(loss, [*used], weight)
 
     def _step_on_any_device(
-        self, loss: Tensor, gradients: list[Tensor], used: Sequence[int]
+        self, loss: Tensor | float, gradients: list[Tensor], used: Sequence[int]
     ) -> Tensor:
         """Returns 1 if it skipped the step. It reads nothing back, so it never waits for a GPU."""
         limit = self._settings.max_grad_norm
@@ -132,14 +133,6 @@ class Optimizer:
             divisor=None if limit is None else (norm / limit).clamp(min=1),
         )
         return skip
-
-    def _step_from_flat_gradients(self, loss: float) -> Tensor:
-        """Takes the same step more quickly, on the CPU. Returns 1 if it skipped it."""
-        assert self._flat is not None
-        if not math.isfinite(self._flat.clip(self._settings.max_grad_norm) + loss):
-            return _SKIPPED
-        fused.adam_step(self._parameters, self._gradients, self._moments, self._learning_rate)
-        return _TAKEN
 
     def state_dict(self) -> dict[str, Any]:
         state: dict[str, Any] = {"moments": [tuple(moments) for moments in self._moments]}

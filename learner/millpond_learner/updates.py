@@ -81,7 +81,9 @@ class Updater:
         self._bottleneck = table["bottleneck"] or self._bottleneck
         if not self._job.serves_once:
             self._count_stored(table["inserted_steps"], list(status.get("shards", {}).values()))
-        publish = self._client.publish_ahead if self._runs_ahead else self._client.publish
+        # A table that counts lag must know the new version before it is asked for the next batch.
+        must_wait = self._job.serves_once and not self._runs_ahead
+        publish = self._client.publish if must_wait else self._client.publish_ahead
         version = publish(self._algorithm.policy.state_dict(), name=self._job.name)
         return Update(
             metrics=metrics,

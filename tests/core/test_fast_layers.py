@@ -19,7 +19,7 @@ def test_tanh_is_within_a_millionth_everywhere_and_keeps_what_is_not_a_number():
         nn.init.ones_(layer.weight)
         nn.init.zeros_(layer.bias)
     inputs = np.float32([*np.linspace(-12, 12, 200_001), 1e-20, 3e38, np.inf, -np.inf, np.nan])
-    found = Layers(identity).forward(inputs[:, None])[:, 0]
+    found = Layers.of(identity).forward(inputs[:, None])[:, 0]
     np.testing.assert_allclose(found, np.tanh(inputs.astype(np.float64)), rtol=1e-6, atol=1e-30)
     assert np.nanmax(abs(found)) <= 1
 
@@ -29,7 +29,7 @@ def test_tanh_is_within_a_millionth_everywhere_and_keeps_what_is_not_a_number():
 def test_a_tower_gives_torchs_output_also_after_its_weights_have_changed(activation, hidden):
     torch.manual_seed(0)
     modules = tower(3, 2, NetworkSettings(hidden=hidden, activation=activation), gain=1.0)
-    layers, inputs = Layers(modules), 3 * torch.randn(50, 3)
+    layers, inputs = Layers.of(modules), 3 * torch.randn(50, 3)
     inputs[7, 1] = torch.nan
     modules.load_state_dict({name: torch.randn_like(w) for name, w in modules.state_dict().items()})
     expected = modules(inputs).detach().numpy()

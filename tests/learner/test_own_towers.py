@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch import nn
 
+from millpond_core.policies.own_towers import fast_towers
 from millpond_learner.fast_cpu.own_towers import fusing_towers
 
 
@@ -76,3 +77,38 @@ def test_a_plain_mlp_is_one_operation_but_only_inside_the_block():
     with fusing_towers(policy):
         assert "Tower" in policy.actor(inputs).grad_fn.name()
     assert "Addmm" in policy.actor(inputs).grad_fn.name()
+
+
+@pytest.mark.parametrize("use", ["once", "twice, strided", "three axes", "vmap", "autocast"])
+@pytest.mark.parametrize("kind", NETWORKS)
+@torch.no_grad()
+def test_an_actor_gets_the_modules_own_outputs(kind, use):
+    network, inputs = NETWORKS[kind](), torch.randn(10, 3, requires_grad=True)
+    with fast_towers(network):
+        fast = USES[use](network, inputs)
+    torch.testing.assert_close(fast, USES[use](network, inputs), rtol=1e-4, atol=1e-5)
+
+
+def test_an_actors_policy_may_turn_autograd_on():
+    network, inputs = mlp(), torch.randn(10, 3, requires_grad=True)
+    with fast_towers(network):
+        fast = with_gradient_penalty(network, inputs)
+    torch.testing.assert_close(fast, with_gradient_penalty(network, inputs), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda layer: layer.weight.data.mul_(2),
+        lambda layer: setattr(layer.weight, "data", 2 * layer.weight.data),
+        lambda layer: setattr(layer.weight, "data", layer.weight.data.T),
+        lambda layer: setattr(layer, "weight", nn.Parameter(torch.randn(8, 8))),
+    ],
+)
+def test_a_weight_may_be_changed_or_replaced_inside_the_block(change):
+    network, inputs = mlp(), torch.randn(4, 3)
+    with fusing_towers(network):
+        network(inputs)
+        change(network[2])
+        fused = network(inputs)
+    torch.testing.assert_close(fused, network(inputs))

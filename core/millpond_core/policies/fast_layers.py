@@ -4,33 +4,66 @@ With a small network on a CPU, the cost is in the calls rather than in the arith
 NumPy costs a third of one to torch. tests/core/test_fast_layers.py holds all this to torch.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Self
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from millpond_core.data.arrays import Array
 from millpond_core.policies.normalize import LIMIT, RunningMoments
 from millpond_core.tensors.kernel import float_kernel
 
 LINEAR, TANH, RELU, ELU = range(4)
-_ACTIVATIONS = {nn.Tanh: TANH, nn.ReLU: RELU, nn.ELU: ELU}
+ACTIVATIONS: dict[type, int] = {nn.Tanh: TANH, nn.ReLU: RELU, nn.ELU: ELU}
 
 _LEAST_THREADED_PRODUCTS = 1 << 20  # Threads do not pay for fewer multiplications than this.
+
+
+class SharedArrays:
+    """Gives arrays that share the memory of some tensors on the CPU.
+
+    It makes them anew only after a tensor has been given other memory, as by `weight.data = ...`.
+    """
+
+    def __init__(self) -> None:
+        self._tensors: list[Tensor] = []
+        self._arrays: list[Array] = []
+
+    def of(self, tensors: Sequence[Tensor]) -> list[Array]:
+        """Returns an array for each tensor. Every call must give equally many."""
+        if not (self._tensors and all(map(Tensor.is_set_to, tensors, self._tensors))):
+            self._tensors = [each.detach() for each in tensors]
+            self._arrays = [each.numpy() for each in self._tensors]
+        return self._arrays
 
 
 class Layers:
     """A tower of linear layers, with one kind of activation between them.
 
-    It shares the tower's weights, which must stay where they are: float32 on the CPU.
+    Args:
+        parameters: The weight and then the bias of each layer, as float32.
+        activation: One of the constants above.
     """
 
-    def __init__(self, tower: nn.Sequential) -> None:
+    def __init__(self, parameters: list[Array], activation: int) -> None:
+        self.parameters = parameters
+        self.weights = parameters[::2]
+        self.biases = parameters[1::2]
+        self.activation = activation
+
+    @classmethod
+    def of(cls, tower: nn.Sequential) -> Self:
+        """Shares a tower's weights, which must then stay where they are: float32 on the CPU."""
         linear = [module for module in tower if isinstance(module, nn.Linear)]
-        self.weights = [module.weight.detach().numpy() for module in linear]
-        self.biases = [module.bias.detach().numpy() for module in linear]
-        self.activation = _ACTIVATIONS[type(tower[1])] if len(linear) > 1 else LINEAR
+        arrays = [each.detach().numpy() for layer in linear for each in (layer.weight, layer.bias)]
+        return cls(arrays, ACTIVATIONS[type(tower[1])] if len(linear) > 1 else LINEAR)
+
+    def move_towards(self, source: Self, fraction: float) -> None:
+        """Moves each weight that fraction of the way to the source's, as a target network does."""
+        for ours, theirs in zip(self.parameters, source.parameters, strict=True):
+            _move_towards(ours.reshape(-1), theirs.reshape(-1), fraction)
 
     def forward(self, rows: Array, inputs: list[Array] | None = None) -> Array:
         """Maps [N, inputs] to [N, outputs]. Each layer's input is appended to `inputs`."""
@@ -123,6 +156,12 @@ def _add_and_activate(rows: Array, bias: Array, activation: int) -> None:
     elif activation == RELU:
         for each in range(len(numbers)):
             numbers[each] = _ZERO if numbers[each] < _ZERO else numbers[each]
+
+
+@float_kernel
+def _move_towards(numbers: Array, goals: Array, fraction: float) -> None:
+    for each in range(len(numbers)):
+        numbers[each] += fraction * (np.float64(goals[each]) - numbers[each])
 
 
 @float_kernel

@@ -23,4 +23,4 @@ class FastTower(nn.Sequential):
         # It is imported here, since numba is slow to import and most users of a policy never act.
         from millpond_core.policies.fast_layers import Layers
 
-        return torch.from_numpy(Layers(self).forward(input.numpy()))
+        return torch.from_numpy(Layers.of(self).forward(input.numpy()))

@@ -61,8 +61,7 @@ class DQN(OffPolicyAlgorithm):
             yield from super().learn_from_fetch(drawn)
             return
         for steps in td.n_step(drawn, self.settings, self._direct.features):
-            errors, metrics = self._direct.learn(steps)
-            self._target_mover.move(self.settings.tau)
+            errors, metrics = self._direct.learn(steps, self.settings.tau)
             yield torch.from_numpy(steps.key), torch.from_numpy(errors), metrics
 
     def learn(self, batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:

@@ -10,6 +10,7 @@ from millpond_core.data.batch import Batch
 from millpond_core.errors import ConfigError
 from millpond_core.policies.base import Evaluation, Policy, has_state
 from millpond_core.policies.modes import as_when_acting, is_built_in, own_copy, without_dropout
+from millpond_core.policies.normalize import RunningMoments
 from millpond_learner import ranks
 from millpond_learner.algorithms.base import Algorithm
 from millpond_learner.fast_cpu.own_towers import fusing_towers
@@ -31,7 +32,7 @@ class OnPolicyAlgorithm(Algorithm):
                 f'policy "{policy.settings.kind}", which has recurrent state; ppo can'
             )
         self._optimizer = Optimizer(policy, settings)  # Checkpoints know it by this name.
-        self._keeps_statistics = not is_built_in(policy) and any(True for _ in policy.buffers())
+        self._keeps_statistics = not is_built_in(policy) and _has_own_buffers(policy)
 
     @contextmanager
     def _training_on(self, steps: Batch) -> Iterator[None]:
@@ -46,6 +47,12 @@ class OnPolicyAlgorithm(Algorithm):
         if self._keeps_statistics and steps.info.mask.numel() > 1:
             with torch.no_grad(), without_dropout(self.policy):
                 self.policy.evaluate(own_copy(self.policy, steps))
+
+
+def _has_own_buffers(policy: Policy) -> bool:
+    """Tells whether a policy has buffers besides its normalisers', which only `observe` moves."""
+    others = [each for each in policy.modules() if type(each) is not RunningMoments]
+    return any(True for module in others for _ in module.buffers(recurse=False))
 
 
 def standardized(advantage: Tensor, mask: Tensor, center: bool = True) -> Tensor:

@@ -15,6 +15,7 @@ from millpond_learner import ranks
 from millpond_learner.algorithms.on_policy import OnPolicyAlgorithm, divergences, standardized
 from millpond_learner.fast_cpu import ppo as fast_ppo
 from millpond_learner.fast_cpu import ppo_terms
+from millpond_learner.fast_cpu.ppo_terms import KnownLoss
 from millpond_learner.maths import losses
 from millpond_learner.maths.batches import minibatches, with_advantage
 from millpond_learner.settings import PathParameters, PPOSettings
@@ -23,6 +24,7 @@ from millpond_learner.settings import PathParameters, PPOSettings
 # that acted. Otherwise lag alone would lower the learning rate, and use up the room of
 # `value_clip`.
 _LOG_PROB_BEFORE = "log_prob_before_the_update"
+_READ_BY_THE_LOSS = ("log_prob", "log_prob_parts", "value", _LOG_PROB_BEFORE)
 
 
 class PPO(OnPolicyAlgorithm):
@@ -72,6 +74,8 @@ class PPO(OnPolicyAlgorithm):
                 self._optimizer.adapt(moved, self.settings.desired_kl)
             if isinstance(loss, Tensor):
                 self._optimizer.step(loss, steps)
+            elif isinstance(loss, KnownLoss):
+                self._optimizer.step_through(loss, steps)
             else:
                 self._optimizer.step_from_buffers(loss, steps)
             history.append(metrics)
@@ -79,7 +83,7 @@ class PPO(OnPolicyAlgorithm):
 
     def _minibatch_losses(
         self, batch: Batch
-    ) -> Iterator[tuple[Tensor | float, dict[str, Any], Any]]:
+    ) -> Iterator[tuple[Tensor | KnownLoss | float, dict[str, Any], Any]]:
         """Yields the loss, the metrics and the unmasked steps of each minibatch of each epoch.
 
         A loss is a plain number where its gradients are in the optimiser's buffers already.
@@ -95,8 +99,10 @@ class PPO(OnPolicyAlgorithm):
             batch = Batch({**batch, _LOG_PROB_BEFORE: log_prob, "value": value}, batch.info)
         for _ in range(self.settings.epochs):
             for minibatch, steps in minibatches(batch, self.settings.minibatch_size):
-                shown = own_copy(self.policy, minibatch)
-                yield *self._loss(self.policy, shown, minibatch, self.settings), steps
+                # The policy may change its minibatch in place, so the loss reads copies.
+                fields = {name: minibatch[name] for name in _READ_BY_THE_LOSS if name in minibatch}
+                kept = own_copy(self.policy, Batch(fields, minibatch.info))
+                yield *self._loss(self.policy, minibatch, kept, self.settings), steps
 
 
 def ppo_loss(
@@ -108,7 +114,7 @@ def ppo_loss(
 
 def _quickest_loss(
     policy: Policy, shown: Batch, batch: Batch, settings: PPOSettings
-) -> tuple[Tensor, dict[str, Any]]:
+) -> tuple[Tensor | KnownLoss, dict[str, Any]]:
     """Is `ppo_loss`, which on a CPU it works out by hand from the policy's outputs."""
     evaluation = policy.evaluate(shown)
     outputs = tuple(evaluation)

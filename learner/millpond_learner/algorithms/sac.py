@@ -144,11 +144,10 @@ class SAC(OffPolicyAlgorithm):
         temperature_grad = self._temperature_optimizer.gradient_buffers()[log_temperature].numpy()
         for steps in td.n_step(in_units, self.settings, direct.features):
             temperature = math.exp(log_temperature.item())
-            errors, metrics = direct.learn(steps, temperature)
+            errors, metrics = direct.learn(steps, temperature, self.settings.tau)
             surplus = metrics["entropy"] - self._target_entropy
             temperature_grad.fill(surplus)
             self._temperature_optimizer.step_from_buffers(log_temperature.item() * surplus)
-            self._target_mover.move(self.settings.tau)
             metrics["temperature"] = temperature
             yield torch.from_numpy(steps.key), torch.from_numpy(errors), metrics
 

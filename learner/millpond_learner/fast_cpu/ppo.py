@@ -69,8 +69,8 @@ def minibatch_losses(
     if policy.critic_encoder:
         critic_features = np.hstack([features, features_of(policy.critic_encoder)(batch["obs"])])
 
-    actor = DirectTower(policy.actor, gradients)
-    critic = DirectTower(policy.critic, gradients)
+    actor = DirectTower.of(policy.actor, gradients)
+    critic = DirectTower.of(policy.critic, gradients)
     head = policy.head
     distribution: _Distribution
     if isinstance(head, Gaussian):

@@ -32,6 +32,14 @@ class Recorded(NamedTuple):
     mask: Array
 
 
+class KnownLoss(NamedTuple):
+    """A loss, with its gradient in each of the outputs that it depends on."""
+
+    value: float
+    outputs: list[Tensor]
+    output_grads: list[Tensor]
+
+
 def recorded_columns(batch: Batch, log_prob_before: Tensor, value: Tensor) -> Array:
     """Returns a `Recorded` as one [6, N] array, so that one call picks a minibatch from it."""
     info = batch.info
@@ -79,40 +87,29 @@ def total_loss(metrics: dict[str, float], settings: PPOSettings) -> float:
 def can_score(outputs: tuple[Any, ...], batch: Batch) -> bool:
     """Tells whether a policy gave float32 tensors on the CPU, with one number for each step."""
     shape = batch.info.mask.shape
-    return batch["log_prob"].dtype == batch["value"].dtype == torch.float32 and all(
+    are_plain = batch["log_prob"].dtype == batch["value"].dtype == torch.float32 and all(
         type(each) is Tensor and each.is_cpu and each.dtype == torch.float32 and each.shape == shape
         for each in outputs
     )
+    # If nothing has a gradient, autograd is left to say so.
+    return are_plain and (outputs[0].requires_grad or outputs[2].requires_grad)
 
 
 def loss_of(
     outputs: tuple[Tensor, ...], recorded: Recorded, settings: PPOSettings
-) -> tuple[Tensor, dict[str, Any]]:
+) -> tuple[KnownLoss, dict[str, Any]]:
     """Returns the loss of a policy's log-probabilities, entropies and values, and its metrics."""
-    log_prob, entropy, value = (each.detach().numpy().ravel() for each in outputs)
+    log_prob, entropy, value = (each.numpy(force=True).ravel() for each in outputs)
     with np.errstate(all="ignore"):
         metrics, log_prob_grad, entropy_grad = policy_terms(log_prob, entropy, recorded, settings)
         metrics["value_loss"], value_grad = value_terms(value, recorded, settings)
-    gradients = log_prob_grad, entropy_grad, value_grad
-    used = (0, 1, 2) if settings.entropy_coef else (0, 2)
-    loss = _KnownLoss.apply(  # type: ignore[no-untyped-call]
-        total_loss(metrics, settings), [gradients[i] for i in used], *[outputs[i] for i in used]
-    )
+    gradients = log_prob_grad, entropy_grad if settings.entropy_coef else None, value_grad
+    loss = KnownLoss(total_loss(metrics, settings), [], [])
+    for output, gradient in zip(outputs, gradients, strict=True):
+        if output.requires_grad and gradient is not None:
+            loss.outputs.append(output)
+            loss.output_grads.append(torch.from_numpy(gradient.reshape(output.shape)))
     return loss, metrics
-
-
-class _KnownLoss(torch.autograd.Function):
-    """Is a loss whose value, and whose gradient in each of its inputs, are given."""
-
-    @staticmethod
-    def forward(context: Any, loss: float, gradients: list[Array], *inputs: Tensor) -> Tensor:
-        shape = inputs[0].shape
-        context.gradients = [torch.from_numpy(each.reshape(shape)) for each in gradients]
-        return torch.scalar_tensor(loss)
-
-    @staticmethod
-    def backward(context: Any, loss_grad: Tensor) -> Any:
-        return None, None, *(loss_grad * each for each in context.gradients)
 
 
 @float_kernel

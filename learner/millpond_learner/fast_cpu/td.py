@@ -20,7 +20,7 @@ from millpond_core.policies.fast_features import Features, features_of, has_one_
 from millpond_core.policies.fast_layers import Layers
 from millpond_core.policies.squashed_gaussian import LOG_STD_RANGE
 from millpond_core.tensors.kernel import kernel
-from millpond_learner.fast_cpu.flat_gradients import Stepper
+from millpond_learner.fast_cpu.flat_adam import Stepper
 from millpond_learner.fast_cpu.tower import DirectTower
 from millpond_learner.settings import TDSettings
 
@@ -83,37 +83,35 @@ def n_step(batch: Batch, settings: TDSettings, features: Features) -> Iterator[S
 
 
 class DirectDQN:
-    """Trains a `QNetwork` towards a target network, which the caller moves."""
+    """Trains a `QNetwork` towards a target network, which follows it."""
 
     def __init__(self, policy: Any, target: Any, optimizer: Stepper) -> None:
         self._optimizer = optimizer
         self._space = policy.action_space
         self.features = features_of(policy.encoder)
-        self._tower = DirectTower(policy.tower, optimizer.gradient_buffers())
-        self._target = Layers(target.tower)
-        # The dueling head is linear: each value is the first output, plus its own, less their mean.
-        actions = int(self._space.n)
-        self._dueling = np.vstack(
-            [np.ones(actions), np.eye(actions) - 1 / actions], dtype=np.float32
-        )
+        self._tower = DirectTower.of(policy.tower, optimizer.gradient_buffers())
+        self._target = Layers.of(target.tower)
 
     @np.errstate(all="ignore")
-    def learn(self, steps: Steps) -> tuple[Array, dict[str, float]]:
-        """Takes a step. Returns each window's error, and the metrics."""
-        windows = np.arange(len(steps.reward))
+    def learn(self, steps: Steps, tau: float) -> tuple[Array, dict[str, float]]:
+        """Takes a step, and moves the target. Returns each window's error, and the metrics."""
         choice = steps.action.astype(np.int64) - self._space.start
-        if not 0 <= choice.min() <= choice.max() < self._space.n:
+        next_output = self._tower.layers.forward(steps.next_features)
+        target_output = self._target.forward(steps.next_features)
+        output = self._tower.forward(steps.features)
+        errors = np.empty(len(output), np.float32)
+        output_grad = np.empty_like(output)
+        are_actions_valid, loss, mean_value = _double_q_loss(
+            *(output, next_output, target_output),
+            *(choice, steps.reward, steps.discount, steps.loss_weight),
+            *(errors, output_grad),
+        )
+        if not are_actions_valid:
             raise MillpondError(f"the table has an action that is not in {self._space}")
-        best = self._tower.layers.forward(steps.next_features)[:, 1:].argmax(1)
-        next_output = self._target.forward(steps.next_features)
-        target = steps.reward + steps.discount * next_output.dot(self._dueling)[windows, best]
-        value = self._tower.forward(steps.features).dot(self._dueling)[windows, choice]
-        error = value - target
-        loss = float(np.square(error).dot(steps.loss_weight)) / 2
-        self._tower.backward((error * steps.loss_weight)[:, None] * self._dueling.T[choice])
+        self._tower.backward(output_grad)
         self._optimizer.step_from_buffers(loss)
-        mean_value = float(value.sum()) / len(value)
-        return abs(error) * steps.mask, {"value_loss": loss, "value": mean_value}
+        self._target.move_towards(self._tower.layers, tau)
+        return errors * steps.mask, {"value_loss": loss, "value": mean_value}
 
 
 class _Draw(NamedTuple):
@@ -126,7 +124,7 @@ class _Draw(NamedTuple):
 
 
 class DirectSAC:
-    """Trains a `SquashedGaussian` and two critics, whose targets the caller moves."""
+    """Trains a `SquashedGaussian` and two critics, whose targets follow them."""
 
     def __init__(
         self, policy: Any, critics: Any, target: Any, optimizer: Stepper, critic_optimizer: Stepper
@@ -135,21 +133,23 @@ class DirectSAC:
         self._critic_optimizer = critic_optimizer
         self._encoders = features_of(policy.encoder), features_of(critics.encoder)
         self._width = policy.encoder.width
-        self._actor = DirectTower(policy.tower, optimizer.gradient_buffers())
+        self._actor = DirectTower.of(policy.tower, optimizer.gradient_buffers())
         buffers = critic_optimizer.gradient_buffers()
-        self._critics = [DirectTower(tower, buffers) for tower in critics.towers]
-        self._targets = [Layers(tower) for tower in target.towers]
+        self._critics = [DirectTower.of(tower, buffers) for tower in critics.towers]
+        self._targets = [Layers.of(tower) for tower in target.towers]
 
     def features(self, obs: Tree) -> Array:
         """Returns the policy's features, and after those the critics'."""
         return np.hstack([encode(obs) for encode in self._encoders])
 
     @np.errstate(all="ignore")
-    def learn(self, steps: Steps, temperature: float) -> tuple[Array, dict[str, float]]:
+    def learn(self, steps: Steps, temperature: float, tau: float) -> tuple[Array, dict[str, float]]:
         """Takes a step of each, from actions in [-1, 1]. Returns the errors, and the metrics."""
         features = steps.features[:, self._width :]
         errors, value_loss = self._fit_critics(steps, features, temperature)
         policy_metrics = self._improve_policy(steps, features, temperature)
+        for target, critic in zip(self._targets, self._critics, strict=True):
+            target.move_towards(critic.layers, tau)
         return errors * steps.mask, {"value_loss": value_loss, **policy_metrics}
 
     def _fit_critics(
@@ -204,6 +204,50 @@ class DirectSAC:
         log_jacobian = 2 * (math.log(2) - drawn - np.logaddexp(0, -2 * drawn))
         log_density = -np.square(noise) / 2 - log_std - math.log(2 * math.pi) / 2 - log_jacobian
         return _Draw(np.tanh(drawn), log_density.sum(1), deviation, log_std == unclamped)
+
+
+@kernel
+def _action_value(output: Array, action: int) -> float:
+    """Is the dueling head: the first output, plus the action's own, less the mean of those."""
+    return float(output[0] + output[1 + action] - output[1:].mean())
+
+
+@kernel
+def _double_q_loss(
+    output: Array,
+    next_output: Array,
+    target_output: Array,
+    choice: Array,
+    reward: Array,
+    discount: Array,
+    loss_weight: Array,
+    errors: Array,
+    output_grad: Array,
+) -> tuple[bool, float, float]:
+    """Fills in each window's absolute error, and the loss's gradient in `output`.
+
+    The three outputs are [N, 1 + actions]. It returns whether every choice is one of those actions,
+    the loss, and the mean value of the choices.
+    """
+    windows = len(output)
+    actions = output.shape[1] - 1
+    loss = 0.0
+    total_value = 0.0
+    for window in range(windows):
+        if not 0 <= choice[window] < actions:
+            return False, 0.0, 0.0
+        best = int(next_output[window, 1:].argmax())
+        target = reward[window] + discount[window] * _action_value(target_output[window], best)
+        value = _action_value(output[window], choice[window])
+        error = np.float32(value - target)
+        errors[window] = abs(error)
+        loss += error * error * loss_weight[window] / 2
+        total_value += value
+        value_grad = error * loss_weight[window]
+        output_grad[window, 0] = value_grad
+        output_grad[window, 1:] = -value_grad / actions
+        output_grad[window, 1 + choice[window]] += value_grad
+    return True, loss, total_value / windows
 
 
 @kernel

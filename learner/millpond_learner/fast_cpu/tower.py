@@ -1,6 +1,7 @@
 """The forward and backward passes of a stack of linear layers on a CPU, without autograd."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from typing import Self
 
 import numpy as np
 from torch import Tensor, nn
@@ -14,19 +15,19 @@ class DirectTower:
     """Linear layers with tanh, ReLU or ELU between them.
 
     Args:
-        tower: The layers, whose weights this object shares.
-        gradients: For each parameter, the tensor that `backward` overwrites with its gradient.
+        layers: The weights.
+        gradients: The array that `backward` overwrites for each of `layers.parameters`.
     """
 
-    def __init__(
-        self, tower: nn.Sequential, gradients: Mapping[Tensor, Tensor] | None = None
-    ) -> None:
-        self.layers = Layers(tower)
-        # A tower's parameters alternate: each layer has a weight, and then a bias.
-        self._gradients = (
-            [gradients[each].numpy() for each in tower.parameters()] if gradients else []
-        )
+    def __init__(self, layers: Layers, gradients: Sequence[Array] = ()) -> None:
+        self.layers = layers
+        self._gradients = gradients
         self._inputs: list[Array] = []
+
+    @classmethod
+    def of(cls, tower: nn.Sequential, gradients: Mapping[Tensor, Tensor]) -> Self:
+        """Shares a tower's weights, and the tensors that their gradients go into."""
+        return cls(Layers.of(tower), [gradients[each].numpy() for each in tower.parameters()])
 
     def forward(self, features: Array) -> Array:
         """Maps [N, inputs] to [N, outputs], and keeps each layer's input for a backward pass."""
@@ -39,8 +40,7 @@ class DirectTower:
 
     def new_gradients(self, output_grad: Array, of_input: bool) -> list[Array | None]:
         """Returns the gradient in the input, or None, and then those of each weight and bias."""
-        pairs = zip(self.layers.weights, self.layers.biases, strict=True)
-        gradients = [np.empty(each.shape, np.float32) for pair in pairs for each in pair]
+        gradients = [np.empty(each.shape, np.float32) for each in self.layers.parameters]
         first_grad = self._backward(output_grad, gradients)
         return [product(first_grad, self.layers.weights[0]) if of_input else None, *gradients]
 
@@ -54,7 +54,7 @@ class DirectTower:
                 _through_activation(gradient, self._inputs[layer], self.layers.activation, unused)
         return gradient
 
-    def _backward(self, output_grad: Array, gradients: list[Array]) -> Array:
+    def _backward(self, output_grad: Array, gradients: Sequence[Array]) -> Array:
         """Overwrites `gradients`. Returns the gradient in the first linear layer's output."""
         weight_grads, bias_grads = gradients[::2], gradients[1::2]
         gradient = np.ascontiguousarray(output_grad, np.float32)
