@@ -12,13 +12,15 @@ from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from threading import Thread
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, distributed
 from torch.distributed import PrefixStore, TCPStore  # type: ignore[attr-defined]
 from torch.distributed.rendezvous import rendezvous
 
+from millpond_core.data.arrays import Array
 from millpond_core.errors import ConfigError, RankLostError
 from millpond_learner.settings import LocalRank
 
@@ -129,17 +131,29 @@ def handed_out(values: Sequence[Any] | None) -> Any:
     return values[0]
 
 
-def shuffled_parts(rows: int, size: int) -> list[Tensor]:
+class Part(NamedTuple):
+    """This rank's share of a minibatch.
+
+    Attributes:
+        rows: Their places in the rank's batch.
+        counts: False for a rank that has no share. That rank must still take the step, so it gets
+            one row, which is to have no weight.
+    """
+
+    rows: Array
+    counts: bool = True
+
+
+def shuffled_parts(rows: int, size: int) -> list[Part]:
     """Shuffles all ranks' rows together, cuts them into parts of `size`, and returns this rank's.
 
     So the parts are those that one rank would make of the whole batch. Each rank has `rows` rows.
-    Its share of a part varies, and may be empty.
     """
-    order = copy_from_first(torch.randperm(rows * count()))
-    if count() == 1:
-        return list(order.split(size))
-    parts = (order - own() * rows).split(size)
-    return [part[(part >= 0) & (part < rows)] for part in parts]
+    order = copy_from_first(torch.randperm(rows * count())).numpy() - own() * rows
+    parts = [order[start : start + size] for start in range(0, len(order), size)]
+    if count() > 1:
+        parts = [part[(part >= 0) & (part < rows)] for part in parts]
+    return [Part(each) if len(each) else Part(np.zeros(1, np.int64), False) for each in parts]
 
 
 def _reduced(tensor: Tensor, operation: Any, combine: Callable[..., Tensor]) -> Tensor:

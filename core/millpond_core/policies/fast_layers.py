@@ -28,14 +28,16 @@ class SharedArrays:
     """
 
     def __init__(self) -> None:
-        self._tensors: list[Tensor] = []
+        self._places: list[object] = []
         self._arrays: list[Array] = []
 
     def of(self, tensors: Sequence[Tensor]) -> list[Array]:
-        """Returns an array for each tensor. Every call must give equally many."""
-        if not (self._tensors and all(map(Tensor.is_set_to, tensors, self._tensors))):
-            self._tensors = [each.detach() for each in tensors]
-            self._arrays = [each.numpy() for each in self._tensors]
+        """Returns an array for each tensor."""
+        # The arrays keep the old memory alive, so no new tensor can have its address.
+        places: list[object] = [(each.data_ptr(), each.shape, each.stride()) for each in tensors]
+        if places != self._places:
+            self._arrays = [each.detach().numpy() for each in tensors]
+            self._places = places
         return self._arrays
 
 

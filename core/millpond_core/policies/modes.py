@@ -23,8 +23,9 @@ _RANDOM_LAYERS = (
 
 def is_built_in(policy: nn.Module) -> bool:
     """Tells whether a policy is one of Millpond's own, with no layer of a user's in it."""
-    has_own_encoder = getattr(getattr(policy, "settings", None), "has_own_encoder", False)
-    return type(policy).__module__.startswith(f"{__package__}.") and not has_own_encoder
+    if not type(policy).__module__.startswith(f"{__package__}."):
+        return False
+    return not getattr(getattr(policy, "settings", None), "has_own_encoder", False)
 
 
 def own_copy(policy: nn.Module, given: T) -> T:

@@ -113,7 +113,7 @@ def _is_transforming() -> bool:
     """Tells whether a compiler, autocast, forward-mode gradients or `torch.func` is at work."""
     return (
         torch.compiler.is_compiling()
-        or torch.jit.is_tracing()
+        or torch._C._is_tracing()
         or torch.is_autocast_enabled("cpu")
         or torch._C._are_functorch_transforms_active()
         or torch.autograd.forward_ad._current_level >= 0

@@ -6,6 +6,7 @@ from collections.abc import Hashable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
+import safetensors.numpy
 import safetensors.torch
 import torch
 
@@ -15,6 +16,7 @@ from millpond_core.tensors.transfer import bytes_of, to_host
 
 _CHECKSUM = "crc32"
 _FIRST_VERSION_WITH_A_CHECKSUM = 3
+_USUAL_DTYPES = {torch.float32, torch.float64, torch.int64, torch.bool}
 
 
 class WeightsFile(NamedTuple):
@@ -27,7 +29,11 @@ def dump_weights(weights: Mapping[str, torch.Tensor]) -> bytes:
     """Returns a state dict as the bytes of a safetensors file, which has tied weights once."""
     _check_tensors(weights)
     distinct, metadata = without_ties(weights, _memory_of)
-    return safetensors.torch.save(_separate_on_host(distinct), metadata)
+    if any(each.dtype not in _USUAL_DTYPES for each in distinct.values()):
+        return safetensors.torch.save(_separate_on_host(distinct), metadata)
+    # The library takes half the time over NumPy's arrays, which matters for a small network.
+    arrays = [each.contiguous().numpy() for each in to_host([*distinct.values()])]
+    return safetensors.numpy.save(dict(zip(distinct, arrays, strict=True)), metadata)
 
 
 def load_weights(payload: bytes) -> dict[str, torch.Tensor]:

@@ -24,7 +24,7 @@ from millpond_learner.settings import PathParameters, PPOSettings
 # that acted. Otherwise lag alone would lower the learning rate, and use up the room of
 # `value_clip`.
 _LOG_PROB_BEFORE = "log_prob_before_the_update"
-_READ_BY_THE_LOSS = ("log_prob", "log_prob_parts", "value", _LOG_PROB_BEFORE)
+_RECORDED = ("log_prob", "value", _LOG_PROB_BEFORE)
 
 
 class PPO(OnPolicyAlgorithm):
@@ -34,7 +34,7 @@ class PPO(OnPolicyAlgorithm):
     def __init__(self, policy: Policy, settings: PPOSettings, paths: PathParameters) -> None:
         super().__init__(policy, settings, paths)
         self._skips_autograd = fast_ppo.fits(policy) and not settings.compile
-        self._loss = compiled(ppo_loss) if settings.compile else _quickest_loss
+        self._loss = compiled(ppo_loss) if settings.compile else ppo_loss
 
     def sample_options(self) -> dict[str, Any]:
         return {
@@ -97,12 +97,32 @@ class PPO(OnPolicyAlgorithm):
                 log_prob, _, value = self.policy.evaluate(own_copy(self.policy, batch))
             value = batch["value"] if value is None else value  # `ppo_loss` refuses that policy.
             batch = Batch({**batch, _LOG_PROB_BEFORE: log_prob, "value": value}, batch.info)
+        if not self.settings.compile and ppo_terms.can_record(batch):
+            yield from self._losses_by_hand(batch)
+            return
+        for minibatch, part in self._minibatches(batch):
+            steps = minibatch.info.mask.sum() if part.counts else 0
+            shown = own_copy(self.policy, minibatch)
+            yield *self._loss(self.policy, shown, minibatch, self.settings), steps
+
+    def _losses_by_hand(
+        self, batch: Batch
+    ) -> Iterator[tuple[Tensor | KnownLoss, dict[str, Any], int]]:
+        """Works out `ppo_loss` and its gradient in the policy's outputs without autograd."""
+        before = batch.get(_LOG_PROB_BEFORE, batch["log_prob"])
+        recorded = ppo_terms.RecordedBatch(batch, before, batch["value"])
+        for minibatch, part in self._minibatches(batch):
+            evaluation = self.policy.evaluate(minibatch)  # It may change the minibatch in place.
+            own, steps = recorded.pick(part)
+            if ppo_terms.can_score(outputs := tuple(evaluation), minibatch.info.mask.shape):
+                yield *ppo_terms.loss_of(outputs, own, self.settings), steps
+            else:
+                fields = {name: batch[name][..., part.rows] for name in _RECORDED if name in batch}
+                yield *_loss_of(evaluation, Batch(fields, minibatch.info), self.settings), steps
+
+    def _minibatches(self, batch: Batch) -> Iterator[tuple[Batch, ranks.Part]]:
         for _ in range(self.settings.epochs):
-            for minibatch, steps in minibatches(batch, self.settings.minibatch_size):
-                # The policy may change its minibatch in place, so the loss reads copies.
-                fields = {name: minibatch[name] for name in _READ_BY_THE_LOSS if name in minibatch}
-                kept = own_copy(self.policy, Batch(fields, minibatch.info))
-                yield *self._loss(self.policy, minibatch, kept, self.settings), steps
+            yield from minibatches(batch, self.settings.minibatch_size)
 
 
 def ppo_loss(
@@ -110,19 +130,6 @@ def ppo_loss(
 ) -> tuple[Tensor, dict[str, Any]]:
     """Returns the loss of one minibatch, and its metrics. `shown` is the policy's own copy."""
     return _loss_of(policy.evaluate(shown), batch, settings)
-
-
-def _quickest_loss(
-    policy: Policy, shown: Batch, batch: Batch, settings: PPOSettings
-) -> tuple[Tensor | KnownLoss, dict[str, Any]]:
-    """Is `ppo_loss`, which on a CPU it works out by hand from the policy's outputs."""
-    evaluation = policy.evaluate(shown)
-    outputs = tuple(evaluation)
-    if "log_prob_parts" in batch or not ppo_terms.can_score(outputs, batch):
-        return _loss_of(evaluation, batch, settings)
-    before = batch.get(_LOG_PROB_BEFORE, batch["log_prob"])
-    recorded = ppo_terms.Recorded(*ppo_terms.recorded_columns(batch, before, batch["value"]))
-    return ppo_terms.loss_of(outputs, recorded, settings)
 
 
 def _loss_of(

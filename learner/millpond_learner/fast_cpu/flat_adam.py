@@ -38,14 +38,17 @@ class FlatAdam:
         self._parameters = list(parameters)
         self._weights = SharedArrays()
         self._bounds = np.cumsum([0, *sizes])
-        self._flat = tuple(np.zeros(sum(sizes), np.float32) for _ in range(3))
+        self._gradient = np.zeros(sum(sizes), np.float32)
+        self._mean = np.zeros_like(self._gradient)
+        self._mean_square = np.zeros_like(self._gradient)
         self._steps = np.zeros(len(sizes), np.float32)
 
         def views(flat: Array) -> list[Tensor]:
             return list(map(Tensor.view_as, torch.from_numpy(flat).split(sizes), parameters))
 
-        self.gradients, means, mean_squares = map(views, self._flat)
-        self.moments = list(map(Moments, means, mean_squares, torch.from_numpy(self._steps)))
+        steps = torch.from_numpy(self._steps)
+        self.moments = list(map(Moments, views(self._mean), views(self._mean_square), steps))
+        self.gradients = views(self._gradient)
         self._changes = [each.numpy() for each in self.gradients]
 
     @np.errstate(all="ignore")
@@ -54,13 +57,12 @@ class FlatAdam:
 
         It returns False, and changes nothing, if the loss or a gradient is not finite.
         """
-        gradient = self._flat[0]
-        norm = math.sqrt(gradient.dot(gradient))
+        norm = math.sqrt(self._gradient.dot(self._gradient))
         if not math.isfinite(norm + loss):
             return False
         scale = 1.0 if max_norm is None or norm <= max_norm else max_norm / norm
-        constants = ADAM["beta1"], ADAM["beta2"], ADAM["eps"]
-        _adam(*self._flat, self._steps, self._bounds, scale, float(learning_rate), *constants)
+        arrays = self._gradient, self._mean, self._mean_square, self._steps, self._bounds
+        _adam(*arrays, scale, float(learning_rate), ADAM["beta1"], ADAM["beta2"], ADAM["eps"])
         for weight, change in zip(self._weights.of(self._parameters), self._changes, strict=True):
             weight += change
         # Autograd cannot see NumPy's writes, and would go on using a graph of the old weights.

@@ -88,14 +88,12 @@ def minibatch_losses(
         with np.errstate(all="ignore"):
             before = distribution(actor.forward(features), actions).log_prob
             log_prob_before, old_value = torch.from_numpy(before), torch.from_numpy(values()[:, 0])
-    recorded = ppo_terms.recorded_columns(batch, log_prob_before, old_value)
+    recorded = ppo_terms.RecordedBatch(batch, log_prob_before, old_value)
 
     for _ in range(settings.epochs):
         for part in ranks.shuffled_parts(len(features), settings.minibatch_size):
-            # A rank with no share of a minibatch goes through the motions, on one masked step.
-            index = part.numpy() if len(part) else np.zeros(1, np.int64)
-            own = recorded.take(index, 1)
-            own[-1] *= len(part) > 0
+            own, steps = recorded.pick(part)
+            index = part.rows
             rows = features.take(index, 0)
             critic_rows = rows if critic_features is None else critic_features.take(index, 0)
             with np.errstate(all="ignore"):
@@ -107,9 +105,9 @@ def minibatch_losses(
                     features=rows,
                     critic_features=critic_rows,
                     actions=actions.take(index, 0),
-                    recorded=Recorded(*own),
+                    recorded=own,
                 )
-            yield *result, int(np.count_nonzero(own[-1]))
+            yield *result, steps
 
 
 def _forward_and_backward(

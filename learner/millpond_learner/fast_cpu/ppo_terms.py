@@ -5,6 +5,7 @@ That spares any policy some forty small operations of autograd's. The loss is `p
 """
 
 import math
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +15,7 @@ from torch import Tensor
 from millpond_core.data.arrays import Array
 from millpond_core.data.batch import Batch
 from millpond_core.tensors.kernel import float_kernel
+from millpond_learner.ranks import Part
 from millpond_learner.settings import PPOSettings
 
 
@@ -22,6 +24,7 @@ class Recorded(NamedTuple):
 
     Attributes:
         log_prob_before: That of the policy as the update found it, where moves count from there.
+        loss_weight: Zero for a masked step. The others are equal, and add up to 1.
     """
 
     log_prob: Array
@@ -29,7 +32,7 @@ class Recorded(NamedTuple):
     value: Array
     advantage: Array
     returns: Array
-    mask: Array
+    loss_weight: Array
 
 
 class KnownLoss(NamedTuple):
@@ -40,18 +43,26 @@ class KnownLoss(NamedTuple):
     output_grads: list[Tensor]
 
 
-def recorded_columns(batch: Batch, log_prob_before: Tensor, value: Tensor) -> Array:
-    """Returns a `Recorded` as one [6, N] array, so that one call picks a minibatch from it."""
-    info = batch.info
-    columns = batch["log_prob"], log_prob_before, value, info.advantage, info.returns, info.mask
-    return np.array([each.numpy() for each in columns], np.float32).reshape(len(columns), -1)
+class RecordedBatch:
+    """Copies what the loss needs of a batch into one array, so that one call picks a minibatch."""
+
+    def __init__(self, batch: Batch, log_prob_before: Tensor, value: Tensor) -> None:
+        info = batch.info
+        columns = batch["log_prob"], log_prob_before, value, info.advantage, info.returns, info.mask
+        self._columns = np.array([each.numpy() for each in columns], np.float32)
+
+    def pick(self, part: Part) -> tuple[Recorded, int]:
+        """Returns a minibatch's steps, flat, and how many of them count."""
+        *columns, mask = self._columns.take(part.rows, -1).reshape(len(self._columns), -1)
+        steps = int(np.count_nonzero(mask)) if part.counts else 0
+        return Recorded(*columns, mask * np.float32(1 / steps if steps else 0)), steps  # type: ignore[call-arg]
 
 
 def policy_terms(
     log_prob: Array, entropy: Array, recorded: Recorded, settings: PPOSettings
 ) -> tuple[dict[str, float], Array, Array]:
     """Returns the policy's metrics, and the loss's gradients in `log_prob` and in `entropy`."""
-    weights = loss_weights(recorded)
+    weights = recorded.loss_weight
     log_prob_grad = np.zeros(len(log_prob), np.float32)
     policy_loss, kl, update_kl = _surrogate(
         log_prob, *recorded[:2], recorded.advantage, weights, settings.clip, log_prob_grad
@@ -64,7 +75,7 @@ def policy_terms(
 
 def value_terms(value: Array, recorded: Recorded, settings: PPOSettings) -> tuple[float, Array]:
     """Returns the value loss, and the whole loss's gradient in `value`."""
-    weights = loss_weights(recorded)
+    weights = recorded.loss_weight
     error = value - recorded.returns
     squared_error = error**2
     if (reach := settings.value_clip) is not None:
@@ -75,24 +86,28 @@ def value_terms(value: Array, recorded: Recorded, settings: PPOSettings) -> tupl
     return float(squared_error.dot(weights)), 2 * settings.value_coef * weights * error
 
 
-def loss_weights(recorded: Recorded) -> Array:
-    return recorded.mask / max(int(np.count_nonzero(recorded.mask)), 1)
-
-
 def total_loss(metrics: dict[str, float], settings: PPOSettings) -> float:
     loss = metrics["policy_loss"] + settings.value_coef * metrics["value_loss"]
     return loss - settings.entropy_coef * metrics["entropy"] if settings.entropy_coef else loss
 
 
-def can_score(outputs: tuple[Any, ...], batch: Batch) -> bool:
-    """Tells whether a policy gave float32 tensors on the CPU, with one number for each step."""
+def can_record(batch: Batch) -> bool:
+    """Tells whether a batch is float32 on the CPU, with one log-probability for each step."""
     shape = batch.info.mask.shape
-    are_plain = batch["log_prob"].dtype == batch["value"].dtype == torch.float32 and all(
-        type(each) is Tensor and each.is_cpu and each.dtype == torch.float32 and each.shape == shape
-        for each in outputs
-    )
+    return "log_prob_parts" not in batch and _are_plain([batch["log_prob"], batch["value"]], shape)
+
+
+def can_score(outputs: tuple[Any, ...], shape: torch.Size) -> bool:
+    """Tells whether a policy's outputs are of that kind too, for steps of this shape."""
     # If nothing has a gradient, autograd is left to say so.
-    return are_plain and (outputs[0].requires_grad or outputs[2].requires_grad)
+    return _are_plain(outputs, shape) and (outputs[0].requires_grad or outputs[2].requires_grad)
+
+
+def _are_plain(tensors: Iterable[Any], shape: torch.Size) -> bool:
+    return all(
+        type(each) is Tensor and each.is_cpu and each.dtype == torch.float32 and each.shape == shape
+        for each in tensors
+    )
 
 
 def loss_of(

@@ -4,11 +4,12 @@ import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
+import numpy as np
 import torch
 
 from millpond_core.data.batch import Batch, real_steps
 from millpond_core.data.tree import flatten, map_tree, nest
-from millpond_core.tensors.convert import rearranged
+from millpond_core.tensors.convert import UNSIGNED, rearranged
 from millpond_learner import ranks
 
 
@@ -57,37 +58,31 @@ def with_advantage(batch: Batch, advantage: torch.Tensor) -> Batch:
     return Batch(dict(batch), dataclasses.replace(batch.info, advantage=advantage))
 
 
-def minibatches(batch: Batch, size: int) -> Iterator[tuple[Batch, torch.Tensor]]:
-    """Yields every step once, shuffled, in parts of `size` steps. The last part may be short.
+def minibatches(batch: Batch, size: int) -> Iterator[tuple[Batch, ranks.Part]]:
+    """Yields every step once, shuffled, in copies of `size` steps. The last one may be short.
 
     A batch of sequences is cut into as many whole sequences as fit into `size`, and at least one.
-    Each part comes with its weight, which is how many steps it has that are not padding.
-
     With several ranks, `size` counts the steps of them all.
-    A rank with no share of a part must still take the step, so it gets one row, of weight 0.
     """
     mask, state = batch.info.mask, batch.info.state
     axis = mask.ndim - 1
     length = mask.numel() // mask.shape[axis]
-    steps = Batch(batch, dataclasses.replace(batch.info, state=None))
-    shares = ranks.shuffled_parts(mask.shape[axis], max(size // length, 1))
-    filled = [each if len(each) else each.new_zeros(1) for each in shares]
-    indices = torch.cat(filled).to(mask.device).split([len(each) for each in filled])
-    columns = flatten(dict(steps))
-    info = {name: each for name, each in vars(steps.info).items() if each is not None}
-    for share, index in zip(shares, indices, strict=True):
-        part = Batch(
-            nest({path: _select(each, axis, index) for path, each in columns.items()}),
-            type(steps.info)(**{name: _select(each, axis, index) for name, each in info.items()}),
-        )
+    parts = ranks.shuffled_parts(mask.shape[axis], max(size // length, 1))
+    order = torch.from_numpy(np.concatenate([part.rows for part in parts])).to(mask.device)
+    indices = order.split([len(part.rows) for part in parts])
+    columns = flatten(dict(batch))
+    info = {name: each for name, each in vars(batch.info).items() if isinstance(each, torch.Tensor)}
+    info.pop("state", None)
+    for part, index in zip(parts, indices, strict=True):
+        chosen = {name: _select(each, axis, index) for name, each in info.items()}
         if state is not None:
-            chosen = map_tree(partial(_select, dim=0, index=index), state)
-            part.info = dataclasses.replace(part.info, state=chosen)
-        yield part, part.info.mask.sum() if len(share) else torch.zeros((), device=mask.device)
+            chosen["state"] = map_tree(partial(_select, dim=0, index=index), state)
+        fields = nest({path: _select(each, axis, index) for path, each in columns.items()})
+        yield Batch(fields, type(batch.info)(**chosen)), part
 
 
 def _select(leaf: torch.Tensor, dim: int, index: torch.Tensor) -> torch.Tensor:
-    if leaf.is_floating_point():
+    if leaf.dtype not in UNSIGNED:
         return leaf.index_select(dim, index)
     return rearranged(lambda entries: entries.index_select(dim, index), leaf)
 
