@@ -100,6 +100,7 @@ class Writer:
         self._timeout = timeout
         self._load_weights = load_weights
         self._appended = PendingSteps()
+        self._longest_appended = 0  # The server takes a chunk of this many such steps.
         self._newest: PolicyVersion | None = None
         self._closed = False
         self._chunks_sent = 0
@@ -217,6 +218,8 @@ class Writer:
             self._send_appended()
         else:
             held_steps.note(self._tables, self._send_held)
+            self._longest_appended = longest
+            self._appended.expect_alike(step, row)
         self._raise_refusal()
 
     def add(
@@ -235,7 +238,8 @@ class Writer:
             state: The recurrent state from before this step.
             priority: The first priority of the window that starts at this step.
         """
-        self.append(OneLane(step), version=version, state=state, priority=priority)
+        if not (state is None and priority is None and self._add_alike(step, version)):
+            self.append(OneLane(step), version=version, state=state, priority=priority)
 
     @uninterrupted
     def next_policy(self) -> PolicyVersion | None:
@@ -331,6 +335,14 @@ class Writer:
         chunk.check_limits(self._limits)
         for table, spec in self._specs.items():
             spec.check(chunk.spec, table)
+
+    def _add_alike(self, step: Tree, version: int | None) -> bool:
+        """Keeps a step that is like the last, if `append` would do nothing else with it."""
+        length = min(self.credit or self._chunk_length, self._longest_appended)
+        is_midway = 0 < len(self._appended) < length - 1
+        if not is_midway or self._closed or self._refusals or self._stream.ended:
+            return False
+        return self._appended.add_alike(step, self._version_or_default(version))
 
     def _send_appended(self) -> None:
         self._check_open()

@@ -45,6 +45,11 @@ def kernel(function: F) -> F:
     return _compiled(function)
 
 
+def inlined(function: F) -> F:
+    """Compiles a helper into each kernel that calls it, where its constant arguments vanish."""
+    return cast(F, numba.njit(inline="always")(function))
+
+
 def long_kernel(function: F) -> F:
     """Compiles a function that may take milliseconds, to run without the GIL."""
     return _compiled(function, nogil=True)

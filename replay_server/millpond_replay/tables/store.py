@@ -210,6 +210,14 @@ class Store(ABC):
         `stalled` says that no batch can leave before more steps come.
         """
 
+    @property
+    def most_steps_put_off(self) -> int:
+        """How many single steps of an open writer may be stored late, as one unchecked chunk.
+
+        That must leave the table just as storing each of them at once would have.
+        """
+        return 0
+
     def lack_of_room(self) -> str:
         """Says why `has_room` has said no."""
         return (

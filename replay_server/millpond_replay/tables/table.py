@@ -20,6 +20,8 @@ from millpond_replay.tables.store import Store, check_priorities_are_wanted
 
 T = TypeVar("T")
 
+_PLAIN_OPTIONS = {"writer", "version", "timeout"}
+
 
 class Table:
     """Puts a lock around a `Store`, so that threads can share it without a server.
@@ -38,6 +40,11 @@ class Table:
         # By writer: the steps that `append` is gathering, and the thread that last added one.
         self._appended: dict[Hashable, PendingSteps] = {}
         self._appended_by: dict[Hashable, int] = {}
+        # Steps that `add` has put off storing, and their writer. Every `_lock` stores them first,
+        # so nothing can tell that they were not stored at once.
+        self._put_off = PendingSteps()
+        self._put_off_by: Hashable = None
+        self._waiting_samplers = 0
 
     @property
     def name(self) -> str:
@@ -53,6 +60,8 @@ class Table:
         """Returns the steps held, whether or not they can be served yet."""
         with self._mutex:
             self._store.ensure_loaded()
+            if self._put_off:
+                return min(self._store.held + len(self._put_off), self._store.settings.capacity)
         return self._store.held
 
     def describe(self) -> dict[str, Any]:
@@ -142,6 +151,10 @@ class Table:
                     self._check(writer, row)  # Those steps may have given the table its spec.
                 if not self._appended.get(writer) and self._store.has_room(row, self._stalled):
                     self._store_now(writer, row)
+                    self._put_off = PendingSteps()
+                    self._put_off_by = writer
+                    if self._store.most_steps_put_off:
+                        self._put_off.expect_alike(step, row)
                     return
             if earlier := self._appended.get(writer):
                 earlier.spec.check(row.spec, self.name)
@@ -175,7 +188,9 @@ class Table:
             priority: The first priority of the window that starts at this step.
             **options: The other keywords of `append`.
         """
-        self.append(OneLane(step), state=state, priority=priority, **options)
+        is_plain = state is None and priority is None and options.keys() <= _PLAIN_OPTIONS
+        if not (is_plain and self._add_alike(step, options.get("writer"), options.get("version"))):
+            self.append(OneLane(step), state=state, priority=priority, **options)
 
     def end_writer(self, writer: Hashable = None) -> None:
         """Ends a set of lanes: its open paths close, and its unfinished windows become ready.
@@ -188,11 +203,22 @@ class Table:
         """
         with self._lock():
             self._store_appended(writer, timeout=0.0)
+            self._put_off = PendingSteps()
             self._store.end_writer(writer)
             self._changed.notify_all()
 
     def _device_or_own(self, device: str | torch.device | None) -> torch.device:
         return self.device if device is None else resolve_device(device)
+
+    def _add_alike(self, step: Tree, writer: Hashable, version: int | None) -> bool:
+        """Keeps a step that is like the last one stored, to be stored with others as one chunk."""
+        with self._mutex:
+            return (
+                writer == self._put_off_by
+                and not self._waiting_samplers
+                and len(self._put_off) < self._store.most_steps_put_off
+                and self._put_off.add_alike(step, version)
+            )
 
     @contextmanager
     def _lock(self) -> Iterator[None]:
@@ -203,6 +229,7 @@ class Table:
             with self._mutex:
                 self._store.ensure_loaded()
         with Uninterrupted(), self._mutex:
+            self._store_put_off()
             yield
 
     # The caller of each of the following holds the lock.
@@ -227,6 +254,12 @@ class Table:
         self._stalled = False
         self._changed.notify_all()
 
+    def _store_put_off(self) -> None:
+        if self._put_off:
+            chunk = self._put_off.chunk()
+            self._put_off.clear()
+            self._store.insert(self._put_off_by, chunk)
+
     def _store_appended(self, writer: Hashable, timeout: float | None) -> None:
         # They are taken out first, since waiting for room lets other threads have the lock.
         if steps := self._appended.pop(writer, None):
@@ -248,7 +281,11 @@ class Table:
             return reservation
         thread = threading.get_ident()
         self._store_what_fits([key for key, by in self._appended_by.items() if by == thread])
-        return self._changed.wait_for(reserve, timeout)
+        self._waiting_samplers += 1
+        try:
+            return self._changed.wait_for(reserve, timeout)
+        finally:
+            self._waiting_samplers -= 1
 
 
 @contextmanager
@@ -257,6 +294,8 @@ def lend(table: Table) -> Iterator[Store]:
     if table._lent:
         raise ConfigError(f'table "{table.name}" belongs to another running server')
     with table._mutex:
+        table._store_put_off()
+        table._put_off = PendingSteps()
         table._store_what_fits(list(table._appended))
     table._lent = True
     try:

@@ -18,11 +18,11 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from millpond_core.data.arrays import Array
-from millpond_core.tensors.kernel import kernel, long_kernel
+from millpond_core.tensors.kernel import inlined, kernel, long_kernel
 
 _FIELDS = 8  # Each call gets exactly this many, since numba compiles again for each tuple length.
 _NO_FIELD = (0, np.frombuffer(b"", np.uint8))
-_ROWS_AHEAD = 24
+_BLOCK_ROWS = 32
 _CACHE_LINE_BYTES = 64
 _PREFETCHED_BYTES = 256  # The processor fetches the rest of a longer row by itself.
 _LONG_COPY_BYTES = 4 << 20
@@ -84,37 +84,52 @@ def _prefetch(typing: Any, address: Any) -> Any:
     return types.void(types.int64), generate
 
 
-@kernel
+@inlined
+def _move(row: int, step: int, width: int, into_rows: bool) -> None:
+    if into_rows:
+        _memcpy(row, step, width)
+    else:
+        _memcpy(step, row, width)
+
+
+@inlined
 def _copy(rows: Array, slots: Array, layout: Array, columns: int, into_rows: bool) -> None:
-    """`layout` is as for `gather`, with its columns counted from the address `columns`."""
+    """`layout` is as for `gather`, with its columns counted from the address `columns`.
+
+    It copies a block of rows one field at a time, while the next block is being fetched.
+    """
     base = np.int64(rows.ctypes.data)
     stride = rows.shape[1]
     prefetched = min(stride, _PREFETCHED_BYTES)
-    for step in range(len(slots)):
-        ahead = base + slots[min(step + _ROWS_AHEAD, len(slots) - 1)] * stride
-        for offset in range(0, prefetched, _CACHE_LINE_BYTES):
-            _prefetch(ahead + offset)
-        _prefetch(ahead + prefetched - 1)
-        row = base + slots[step] * stride
+    for first in range(0, len(slots), _BLOCK_ROWS):
+        block = slots[first : first + _BLOCK_ROWS]
+        for slot in slots[first + _BLOCK_ROWS : first + 2 * _BLOCK_ROWS]:
+            for offset in range(0, prefetched, _CACHE_LINE_BYTES):
+                _prefetch(base + slot * stride + offset)
+            _prefetch(base + slot * stride + prefetched - 1)
         for field in range(len(layout)):
+            start = base + layout[field, 0]
             width = layout[field, 1]
-            target = row + layout[field, 0]
-            source = columns + layout[field, 2] + step * width
-            if not into_rows:
-                target, source = source, target
+            column = columns + layout[field, 2] + first * width
             # A width that is written out compiles to one instruction, where others make a call.
             if width == 4:
-                _memcpy(target, source, 4)
+                for step in range(len(block)):
+                    _move(start + block[step] * stride, column + step * 4, 4, into_rows)
             elif width == 1:
-                _memcpy(target, source, 1)
+                for step in range(len(block)):
+                    _move(start + block[step] * stride, column + step, 1, into_rows)
             elif width == 8:
-                _memcpy(target, source, 8)
+                for step in range(len(block)):
+                    _move(start + block[step] * stride, column + step * 8, 8, into_rows)
             elif 16 <= width <= 128:
-                for offset in range(0, width - 16, 16):
-                    _memcpy(target + offset, source + offset, 16)
-                _memcpy(target + width - 16, source + width - 16, 16)
+                for piece in range(0, width, 16):
+                    offset = min(piece, width - 16)
+                    for step in range(len(block)):
+                        row = start + block[step] * stride
+                        _move(row + offset, column + step * width + offset, 16, into_rows)
             else:
-                _memcpy(target, source, width)
+                for step in range(len(block)):
+                    _move(start + block[step] * stride, column + step * width, width, into_rows)
 
 
 @kernel
@@ -127,12 +142,12 @@ def _scatter(rows: Array, slots: Array, starts: Any, columns: Any) -> None:
             layout[count, 1] = len(columns[field]) // len(slots)
             layout[count, 2] = columns[field].ctypes.data
             count += 1
-    _copy(rows, slots, layout[:count], np.int64(0), np.bool_(True))  # type: ignore[arg-type]
+    _copy(rows, slots, layout[:count], np.int64(0), True)  # type: ignore[arg-type]
 
 
 @kernel
 def _gather(rows: Array, slots: Array, layout: Array, buffer: Array) -> None:
-    _copy(rows, slots, layout, np.int64(buffer.ctypes.data), np.bool_(False))  # type: ignore[arg-type]
+    _copy(rows, slots, layout, np.int64(buffer.ctypes.data), False)  # type: ignore[arg-type]
 
 
 @long_kernel

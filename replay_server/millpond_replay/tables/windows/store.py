@@ -18,6 +18,7 @@ from millpond_core.data.tree import KeyPath, dotted
 from millpond_core.errors import ChunkError, ConfigError, refuse_config
 from millpond_core.system.interrupts import Uninterrupted
 from millpond_core.system.limits import check_size
+from millpond_core.system.settings import DEFAULT_CHUNK_LENGTH
 from millpond_core.system.shard import Shard
 from millpond_replay.tables.frames import Frame, Loader
 from millpond_replay.tables.rows import fast_copy, next_field
@@ -167,6 +168,13 @@ class WindowStore(Store):
 
     def has_room(self, chunk: Chunk, stalled: bool) -> bool:
         return self._admits(promised=0)
+
+    @property
+    def most_steps_put_off(self) -> int:
+        settings = self.settings
+        if settings.samples_per_insert or self.packed or self._scorer:
+            return 0
+        return max(min(settings.capacity - settings.window, DEFAULT_CHUNK_LENGTH), 0)
 
     def lack_of_room(self) -> str:
         return f'table "{self.name}" is waiting for {self.limiter.holding_writers_for()}'
