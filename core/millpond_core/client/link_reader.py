@@ -83,7 +83,9 @@ class LinkReader:
         try:
             if (serialized := self._link.receive()) is None:
                 return False
-            started = time.thread_time()
+            # The clock of CPU time leaves out waits for the GIL, but takes a system call to read.
+            clock = time.perf_counter if self._are_messages_quick else time.thread_time
+            started = clock()
             self._is_midway = not self._handle(serialized)
             self._link.finish()
         except BaseException:
@@ -92,5 +94,5 @@ class LinkReader:
             self._link.cut()
             raise
         is_alone = not (was_midway or self._is_midway)
-        self._are_messages_quick = is_alone and time.thread_time() - started < _QUICK_SECONDS
+        self._are_messages_quick = is_alone and clock() - started < _QUICK_SECONDS
         return True

@@ -32,6 +32,7 @@ _MAX_UNANSWERED_CHUNKS = 48
 _MAX_UNANSWERED_BYTES = 64 << 20
 
 _CHUNKS_PER_BUNDLE = 10
+_OWN_WAIT_SECONDS = 0.005
 
 _Awaited: TypeAlias = Literal["credit", "room"]
 
@@ -429,6 +430,10 @@ class Writer:
         )
 
     def _wait_for_room(self) -> None:
+        if len(self._unanswered) >= 2 * _CHUNKS_PER_BUNDLE:
+            # The server is the limit, and waking the stream's thread would take its core.
+            self._stream.receive_here(lambda: not self._unanswered)
+            self._stream.receive_here(self._has_room, _OWN_WAIT_SECONDS)
         if not (self._has_room() or self._stream.wait(self._has_room, self._timeout)):
             raise self._timeout_error("room")
 

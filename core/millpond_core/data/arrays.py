@@ -74,14 +74,14 @@ def frozen(array: Array) -> Array:
     return view
 
 
-def constant(shape: tuple[int, int], value: int, dtype: str) -> Array:
+def constant(shape: tuple[int, int], value: float, dtype: str) -> Array:
     """Returns a frozen array that is filled with one value. Small ones are made only once."""
     if shape[0] * shape[1] <= _LARGEST_CACHED_CONSTANT:
         return _cached_constant(shape, value, dtype)
     return _new_constant(shape, value, dtype)
 
 
-def _new_constant(shape: tuple[int, int], value: int, dtype: str) -> Array:
+def _new_constant(shape: tuple[int, int], value: float, dtype: str) -> Array:
     return frozen(np.full(shape, value, dtype))
 
 

@@ -16,40 +16,46 @@ class Episodes:
 
     def __init__(self) -> None:
         self.count = 0
-        self.mean_return: float | None = None
         self.recent_returns: deque[float] = deque(maxlen=RECENT_EPISODES)
-        self.mean_length: float | None = None
         self.recent_lengths: deque[float] = deque(maxlen=RECENT_EPISODES)
         # The loop is compiled now, so that the first chunk does not wait for that.
         never = constant((1, 1), False, "bool")
         for dtype in ("float32", "float64"):
-            _add_rewards(np.zeros(1), constant((1, 1), 0, dtype), never, never)
+            _add_steps(np.zeros(1), np.zeros(1), constant((1, 1), 0, dtype), never, never)
+
+    @property
+    def mean_return(self) -> float | None:
+        """Any thread may read this, and `mean_length`."""
+        return _mean(self.recent_returns.copy())
+
+    @property
+    def mean_length(self) -> float | None:
+        return _mean(self.recent_lengths.copy())
 
     def add(self, chunk: Chunk, running: Array, running_lengths: Array) -> None:
         """Adds a chunk to each of its lanes' return so far, `running`, and to its length so far."""
         rewards = _reported_rewards(chunk)
         ended = _games_over(chunk)
-        ones = constant(ended.shape, 1, "float32")
-        if len(lengths := _add_rewards(running_lengths, ones, chunk.real, ended)):
-            self.mean_length = _mean_with(self.recent_lengths, lengths)
-        if rewards is None:
-            self.count += int(ended.sum())
-            return
+        if rewards is None:  # No return is known, so none is kept.
+            rewards = constant(ended.shape, np.nan, "float32")
         rewards = frozen(rewards if rewards.dtype == np.float32 else rewards.astype(np.float64))
-        returns = _add_rewards(running, rewards, chunk.real, ended)
-        if len(returns):
-            self.extend(len(returns), returns)
+        totals = _add_steps(running, running_lengths, rewards, chunk.real, ended)
+        if len(totals):
+            self.recent_lengths.extend(_known(totals[:, 1]))
+            self.extend(len(totals), totals[:, 0])
 
     def extend(self, count: int, returns: Array) -> None:
         """Counts episodes. A return is NaN, and is left out, if its episode's start is missing."""
-        self.mean_return = _mean_with(self.recent_returns, returns)
+        self.recent_returns.extend(_known(returns))
         self.count += count
 
 
-def _mean_with(recent: deque[float], numbers: Array) -> float | None:
-    """Adds the numbers that are finite to the recent ones, and returns their mean."""
-    recent.extend(filter(math.isfinite, numbers.tolist()))
-    return sum(recent) / len(recent) if recent else None
+def _known(numbers: Array) -> list[float]:
+    return [*filter(math.isfinite, numbers.tolist())]
+
+
+def _mean(numbers: deque[float]) -> float | None:
+    return sum(numbers) / len(numbers) if numbers else None
 
 
 def _games_over(chunk: Chunk) -> Array:
@@ -72,16 +78,19 @@ def _reported_rewards(chunk: Chunk) -> Array | None:
 
 
 @kernel
-def _add_rewards(running: Array, reward: Array, real: Array, ended: Array) -> Array:
-    """Returns the returns of the episodes that end in these [T, B] steps."""
-    returns = np.empty(reward.size)
+def _add_steps(returns: Array, lengths: Array, reward: Array, real: Array, ended: Array) -> Array:
+    """Returns [episodes, 2]: the return and the length of each that ends in these [T, B] steps."""
+    totals = np.empty((ended.sum(), 2))
     count = 0
     for t in range(reward.shape[0]):
         for b in range(reward.shape[1]):
             if real[t, b]:
-                running[b] += reward[t, b]
+                returns[b] += reward[t, b]
+                lengths[b] += 1
             if ended[t, b]:
-                returns[count] = running[b]
-                running[b] = 0.0
+                totals[count, 0] = returns[b]
+                totals[count, 1] = lengths[b]
+                returns[b] = 0.0
+                lengths[b] = 0.0
                 count += 1
-    return returns[:count]
+    return totals

@@ -27,7 +27,10 @@ class Rows(ABC):
 
     @abstractmethod
     def put(self, slots: Array, columns: Mapping[KeyPath, Column]) -> None:
-        """Writes a step of each column to each slot. They must not change before the next flush."""
+        """Writes a step of each column to each slot. They must not change before the next flush.
+
+        A column may have several leading axes, which count as one.
+        """
 
     @abstractmethod
     def get(self, slots: Array, paths: Iterable[KeyPath]) -> dict[KeyPath, Column]:
