@@ -5,7 +5,7 @@ import pytest
 
 from millpond import PathTable
 from millpond_core.data.arrays import frozen, to_numpy
-from millpond_replay.tables.rows.fast_copy import gather, scatter
+from millpond_replay.tables.rows.fast_copy import gather, patch, scatter
 from millpond_replay.tables.store import Request
 from support import DEVICES, chunk, store_of
 
@@ -28,6 +28,10 @@ def test_the_row_copy_does_what_numpys_indexing_does(seed):
     layout = np.stack([starts, widths, len(slots) * np.array(starts)], axis=1)
     gather(rows, slots[::-1].copy(), layout, read)
     assert np.array_equal(read, np.concatenate([column[::-1].ravel() for column in written]))
+    places = rng.permutation(len(slots))
+    patched = np.zeros_like(written[-1])
+    patch(patched, places, rows, slots, starts[-1])
+    assert np.array_equal(patched[places], written[-1])
 
 
 @pytest.mark.parametrize("device", DEVICES)

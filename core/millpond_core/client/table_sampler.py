@@ -26,6 +26,7 @@ _KEYS_PER_MESSAGE = 1 << 16
 _MAX_UNSENT_BYTES = 16 << 20  # Priority updates wait while this much of them has yet to leave.
 _QUIET_WAIT_SECONDS = 0.02
 _CLOSE_SECONDS = 5.0
+_USED = pb.SampleRequest(used={})
 
 
 class _Prefetched(NamedTuple):
@@ -167,7 +168,7 @@ class TableSampler(Sampler):
     def _use_granted(self) -> Batch:
         if len(self._granted) == self._granted_on_this_call:
             self._granted_on_this_call -= 1
-            self._stream.send(pb.SampleRequest(used={}))
+            self._stream.send(_USED)
         return self._granted.popleft()
 
     def _use_prefetched_windows(self) -> Batch | None:
@@ -180,7 +181,8 @@ class TableSampler(Sampler):
             self._unreported_wait += time.monotonic() - since
         if not self._prefetched:
             return None
-        self._stream.send(pb.SampleRequest(used={"waited_seconds": self._unreported_wait}))
+        waited = self._unreported_wait
+        self._stream.send(pb.SampleRequest(used={"waited_seconds": waited}) if waited else _USED)
         self._unreported_wait = 0.0
         return self._prefetched.popleft().batch
 
@@ -247,7 +249,7 @@ class TableSampler(Sampler):
         if turn:
             if turn <= self._opening.seat.last_turn:
                 # The turn is repeated for a rank that missed it. This rank has had it already.
-                self._stream.send(pb.SampleRequest(used={}))
+                self._stream.send(_USED)
                 return
             self._opening.seat.last_turn = turn
         self._granted.append(batch)

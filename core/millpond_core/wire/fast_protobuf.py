@@ -6,7 +6,7 @@ written and read here, and all else is left to the library. tests/core/test_tran
 directions to what the library does, for damaged messages too.
 """
 
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 from google.protobuf.message import Message
 
@@ -19,6 +19,9 @@ Parts: TypeAlias = list[bytes | memoryview]
 Received: TypeAlias = tuple[Any, memoryview | None]
 """A message, and the data of its piece if that was left where it arrived."""
 
+_Span: TypeAlias = tuple[int, int, int, int]
+"""A field's number, and where its tag starts, its body starts, and it ends. An integer's is 0."""
+
 _DATA = pb.Piece.DATA_FIELD_NUMBER
 _PIECE = pb.WriteRequest.PIECE_FIELD_NUMBER  # It has this number in every message that has it.
 _BUNDLE = pb.WriteRequest.BUNDLE_FIELD_NUMBER  # So does this one.
@@ -27,6 +30,7 @@ BUNDLING_KINDS = (pb.WriteRequest, pb.SampleRequest)
 # Protobuf's wire types: a field is an integer, or it is bytes that have their length before them.
 _VARINT = 0
 _LENGTH_DELIMITED = 2
+_VARINT_SHIFTS = (0, 7, 14, 21, 28)  # Each byte of an integer holds seven more of its bits.
 
 _SMALLEST_WALKED = 1 << 15  # Below this many bytes, the library's copies cost less than the walk.
 
@@ -57,11 +61,11 @@ def parse(kind: Any, serialized: bytes | memoryview) -> list[Received]:
     view = memoryview(serialized)
     fields = _walk(view, 0, len(view))
     if fields:
-        numbers = {field.number for field in fields}
-        if fields[-1].number == _PIECE and _BUNDLE not in numbers:
+        numbers = [number for number, *_ in fields]
+        if numbers[-1] == _PIECE and _BUNDLE not in numbers:
             return [_parse_around_data(kind, view, 0, len(view))]
-        if kind in BUNDLING_KINDS and numbers == {_BUNDLE}:
-            return [_parse_around_data(kind, view, field.body, field.end) for field in fields]
+        if kind in BUNDLING_KINDS and set(numbers) == {_BUNDLE}:
+            return [_parse_around_data(kind, view, body, end) for _, _, body, end in fields]
     message = kind.FromString(serialized)
     return [(each, None) for each in getattr(message, "bundle", None) or [message]]
 
@@ -76,28 +80,22 @@ def _field(number: int, parts: Parts) -> Parts:
     return [bytes([*prefix, size]), *parts]
 
 
-class _Span(NamedTuple):
-    """Where a field lies in a serialised message. An integer field is given the number 0."""
-
-    number: int
-    start: int
-    body: int
-    end: int
-
-
 def _parse_around_data(kind: Any, view: memoryview, start: int, end: int) -> Received:
     """Parses one message. If it ends with the data of its piece, that stays where it is."""
-    outer = _walk(view, start, end)
-    if outer and outer[-1].number == _PIECE:
-        piece = outer[-1]
-        inner = _walk(view, piece.body, end)
-        if inner and inner[-1].number == _DATA:
-            data = inner[-1]
-            message = kind.FromString(view[start : piece.start])
-            message.piece.SetInParent()
-            message.piece.MergeFromString(view[piece.body : data.start])
-            return message, view[data.body : end]
+    number, piece_start, piece_body, _ = _last(_walk(view, start, end))
+    if number == _PIECE:
+        number, data_start, data_body, _ = _last(_walk(view, piece_body, end))
+        if number == _DATA:
+            message = kind.FromString(view[start:piece_start])
+            piece = message.piece
+            piece.SetInParent()
+            piece.MergeFromString(view[piece_body:data_start])
+            return message, view[data_body:end]
     return kind.FromString(view[start:end]), None
+
+
+def _last(spans: list[_Span]) -> _Span:
+    return spans[-1] if spans else (0, 0, 0, 0)
 
 
 def _walk(view: memoryview, start: int, end: int) -> list[_Span]:
@@ -110,16 +108,18 @@ def _walk(view: memoryview, start: int, end: int) -> list[_Span]:
         if not 1 <= number <= 15 or wire_type not in (_VARINT, _LENGTH_DELIMITED):
             return []
         value = 0
-        for place, byte in enumerate(view[start + 1 : min(start + 6, end)]):
-            value |= (byte & 127) << 7 * place
+        body = start + 1
+        for shift in _VARINT_SHIFTS:
+            if body == end:
+                return []
+            byte = view[body]
+            body += 1
+            value |= (byte & 127) << shift
             if byte < 128:
                 break
         else:
             return []
-        body = start + 2 + place
-        if wire_type == _VARINT:
-            spans.append(_Span(0, start, body, body))
-        else:
-            spans.append(_Span(number, start, body, body + value))
-        start = spans[-1].end
+        is_integer = wire_type == _VARINT
+        spans.append((0, start, body, body) if is_integer else (number, start, body, body + value))
+        start = spans[-1][-1]
     return spans if start == end else []

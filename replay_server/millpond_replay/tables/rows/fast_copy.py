@@ -54,6 +54,14 @@ def gather(rows: Array, slots: Array, layout: Array, buffer: Array) -> None:
     (_gather if len(buffer) < _LONG_COPY_BYTES else _long_gather)(rows, slots, layout, buffer)
 
 
+@kernel
+def patch(steps: Array, places: Array, rows: Array, slots: Array, start: int) -> None:
+    """Is `steps[places] = rows[slots, start : start + width]`, for [N, width] uint8 `steps`."""
+    width = steps.shape[1]
+    for each in range(len(places)):
+        _memcpy(steps[places[each]].ctypes.data, rows[slots[each], start:].ctypes.data, width)
+
+
 def compile_now() -> None:
     """Compiles the copies, so that the first chunk does not wait for that."""
     rows = np.zeros((1, 1), np.uint8)
@@ -61,6 +69,7 @@ def compile_now() -> None:
     for copy_in, copy_out in ((_scatter, _gather), (_long_scatter, _long_gather)):
         copy_in(rows, slots, *zip(*[_NO_FIELD] * _FIELDS, strict=True))
         copy_out(rows, slots, np.zeros((0, 3), np.int64), rows[0])
+    patch(rows, slots[:0], rows, slots[:0], 0)
 
 
 @intrinsic  # type: ignore[untyped-decorator]
@@ -93,7 +102,7 @@ def _move(row: int, step: int, width: int, into_rows: bool) -> None:
 
 
 @inlined
-def _copy(rows: Array, slots: Array, layout: Array, columns: int, into_rows: bool) -> None:
+def _copy(rows: Array, slots: Array, layout: Array, columns: Any, into_rows: bool) -> None:
     """`layout` is as for `gather`, with its columns counted from the address `columns`.
 
     It copies a block of rows one field at a time, while the next block is being fetched.
@@ -142,12 +151,12 @@ def _scatter(rows: Array, slots: Array, starts: Any, columns: Any) -> None:
             layout[count, 1] = len(columns[field]) // len(slots)
             layout[count, 2] = columns[field].ctypes.data
             count += 1
-    _copy(rows, slots, layout[:count], np.int64(0), True)  # type: ignore[arg-type]
+    _copy(rows, slots, layout[:count], np.int64(0), True)
 
 
 @kernel
 def _gather(rows: Array, slots: Array, layout: Array, buffer: Array) -> None:
-    _copy(rows, slots, layout, np.int64(buffer.ctypes.data), False)  # type: ignore[arg-type]
+    _copy(rows, slots, layout, np.int64(buffer.ctypes.data), False)
 
 
 @long_kernel

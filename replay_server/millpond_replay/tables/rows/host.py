@@ -119,8 +119,8 @@ class HostRows(Rows):
         if isinstance(column, Packed):
             column.blocks.ravel()[places] = self._blocks[path][slots]
         elif (width := self.fields[path].nbytes) and isinstance(column, np.ndarray):
-            start = self._starts[path]
-            as_bytes(column).reshape(-1, width)[places] = self._bytes[slots, start : start + width]
+            steps = as_bytes(column).reshape(-1, width)
+            fast_copy.patch(steps, places, self._bytes, slots, self._starts[path])
 
     def grow(self, size: int) -> None:
         self.size = size

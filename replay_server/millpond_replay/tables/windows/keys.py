@@ -40,8 +40,9 @@ class Keys:
     def of(self, numbers: Array) -> Array:
         """Returns the keys of the windows that start at these steps."""
         keys = numbers + (self._epochs[0] << _NUMBER_BITS)
-        for first, epoch in list(self._epochs.items())[1:]:
-            keys = np.where(numbers >= first, numbers + (epoch << _NUMBER_BITS), keys)
+        for first, epoch in self._epochs.items():
+            if first:
+                keys = np.where(numbers >= first, numbers + (epoch << _NUMBER_BITS), keys)
         return keys
 
     def numbers(self, keys: Array) -> Array:
