@@ -2,7 +2,7 @@
 
 import copy
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Mapping
 from functools import lru_cache
 from numbers import Integral
 from typing import Any, NamedTuple, Self, TypeAlias
@@ -110,19 +110,18 @@ class Chunk:
         self.real = constant((self.length, self.lanes), True, "bool")
         self.steps = self.real.size
         if ("skip",) in self.columns:
-            self.columns["skip",] = self._convert("skip")
-            self.real = frozen(~self["skip"])
+            self.real = frozen(~self._convert("skip"))
             self.steps = int(np.count_nonzero(self.real))
-        for name in self.spec.reserved:
-            if packed and (name,) in packed and packed[name,].dtype != RESERVED[name]:
-                refuse(f'field "{name}" must be {RESERVED[name]} if it is compressed')
-            self.columns[name,] = self._convert(name)
+        for name in RESERVED:
+            if (name,) in self.columns:
+                if packed and (name,) in packed and packed[name,].dtype != RESERVED[name]:
+                    refuse(f'field "{name}" must be {RESERVED[name]} if it is compressed')
+                self.columns[name,] = self._convert(name)
         ended = self["terminated"] | self["truncated"]
         self.ended = frozen(ended & self.real if self.skips else ended)
         if "censored" in self:
             self._refuse_any(self["censored"] & ~self.ended, "censored", "set without truncated")
-        if sparse or self.spec.pairs:
-            self._keep_pairs_sparse()
+        self._keep_pairs_sparse()
         self.priority = None
         if priority is not None:
             self.priority = checked_first_priorities(priority, self.real, may_have_gaps=True)
@@ -153,17 +152,15 @@ class Chunk:
         """Whether any row is skipped."""
         return self.steps < self.real.size
 
-    def real_steps(self, paths: Iterable[KeyPath]) -> dict[KeyPath, Array]:
-        """Returns these columns without the skipped rows, in the order of t * B + b.
-
-        Each is [T, B, ...] still if no row is skipped, and otherwise [steps, ...].
-        """
+    def rows(self, path: KeyPath) -> Array:
+        """Returns a column's real steps as [steps, ...], in the order of t * B + b."""
+        column = self.columns[path]
         if self.skips:
-            return {path: self.columns[path][self.real] for path in paths}
-        return {path: self.columns[path] for path in paths}
+            return np.asarray(column[self.real])
+        return column.reshape(self.steps, *column.shape[2:])
 
     def places(self, steps: Array) -> Array:
-        """Returns where real steps, given as t * B + b, stand among those of `real_steps`."""
+        """Returns where real steps, given as t * B + b, stand among those that `rows` returns."""
         return np.cumsum(self.real.ravel())[steps] - 1 if self.skips else steps
 
     def check_limits(self, limits: Limits) -> None:

@@ -111,11 +111,6 @@ class Spec:
         return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:16]
 
     @cached_property
-    def reserved(self) -> tuple[str, ...]:
-        """The names of its reserved fields, in the order of `RESERVED`."""
-        return tuple(name for name in RESERVED if name in self)
-
-    @cached_property
     def step_bytes(self) -> int:
         return sum(each.nbytes for each in self.fields.values())
 

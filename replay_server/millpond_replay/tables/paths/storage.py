@@ -53,7 +53,7 @@ class StepStorage:
         """Stores a chunk's real steps. Returns their slots as [T, B], with PADDING for a skip."""
         chunk = chunk.packed_as(self.backing.packed)
         slots = self._steps.take(chunk.steps)
-        self._steps.rows.put(slots, chunk.real_steps(self._dense))
+        self._steps.rows.put(slots, {path: chunk.rows(path) for path in self._dense})
         if chunk.skips:
             grid = np.zeros(chunk.real.shape, np.int64)
             grid[chunk.real] = slots

@@ -27,10 +27,7 @@ class Rows(ABC):
 
     @abstractmethod
     def put(self, slots: Array, columns: Mapping[KeyPath, Column]) -> None:
-        """Writes a step of each column to each slot. They must not change before the next flush.
-
-        A column may have several leading axes, which count as one.
-        """
+        """Writes a step of each column to each slot. They must not change before the next flush."""
 
     @abstractmethod
     def get(self, slots: Array, paths: Iterable[KeyPath]) -> dict[KeyPath, Column]:

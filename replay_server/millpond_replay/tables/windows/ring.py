@@ -88,7 +88,7 @@ class Ring:
         oldest_after = max(self.oldest, self.head + chunk.steps - self._capacity)
         added = self.writers[writer].add(chunk, self.head, oldest_after, self.links)
         slots = added.slots
-        self._put(slots, chunk.real_steps(self._rows.fields))
+        self._put(slots, {path: chunk.rows(path) for path in self._rows.fields})
         self._has_versions |= chunk.version is not None
         if self._has_versions:
             self._versions[slots] = 0 if chunk.version is None else chunk.version + 1
@@ -221,7 +221,7 @@ class Ring:
     def _put(self, slots: Array, columns: dict[KeyPath, Array]) -> None:
         self._rows.put(slots, columns)
         if len(self._censored):
-            self._censored[slots] = columns["censored",].ravel()
+            self._censored[slots] = columns["censored",]
 
     def _put_versions(self, slots: Array, versions: Array) -> None:
         self._has_versions |= bool(np.any(versions >= 0))
