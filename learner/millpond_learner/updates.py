@@ -24,6 +24,7 @@ from millpond_learner.reward_scale import RewardScale
 from millpond_learner.settings import Job
 
 _FULL_STATUS_SECONDS = 1.0  # The status that names the bottleneck costs the server more.
+_STATUS_SECONDS = 0.05  # Fetching a status takes a tenth as long as a small network's update.
 _STOP = -1.0  # Rank 0 gives the other ranks this in place of the run's progress.
 
 
@@ -65,6 +66,8 @@ class Updater:
         # Over a slow link, no answer is waited for. A table that counts lag must allow for that.
         may_run_ahead = job.learner.prefetch > DEFAULT_PREFETCH or not job.serves_once
         self._runs_ahead = may_run_ahead and client.has_a_slow_link
+        self._wants_status = True
+        self._status_at = time.monotonic()
         self._full_status_at = time.monotonic()
         self._bottleneck: str | None = None
 
@@ -75,11 +78,12 @@ class Updater:
             StopIteration: The run has finished, so there are no more batches.
         """
         progress = min(self._counter.steps / self._job.run.steps, 1.0)
+        self._wants_status = not self._can_share_last_status()
         metrics, skipped = self._train(ranks.total(progress))
-        status = self._newest_status()
+        status = self._newest_status() if self._wants_status else self._status
         table = status["tables"][self._job.learner.table]
         self._bottleneck = table["bottleneck"] or self._bottleneck
-        if not self._job.serves_once:
+        if self._wants_status and not self._job.serves_once:
             self._count_stored(table["inserted_steps"], list(status.get("shards", {}).values()))
         # A table that counts lag must know the new version before it is asked for the next batch.
         must_wait = self._job.serves_once and not self._runs_ahead
@@ -116,7 +120,16 @@ class Updater:
         policy = self._algorithm.policy
         return agree_on_update(policy, metrics, self._job.learner.algorithm), skipped
 
+    def _can_share_last_status(self) -> bool:
+        """Quick updates on replayed steps share a status, unless the run is about to end."""
+        rate = self._counter.steps_per_second
+        if self._job.serves_once or rate is None:
+            return False
+        is_ending = self._counter.steps + 2 * _STATUS_SECONDS * rate >= self._job.run.steps
+        return not is_ending and time.monotonic() - self._status_at < _STATUS_SECONDS
+
     def _ask_for_status(self) -> None:
+        self._status_at = time.monotonic()
         if self._next_status and not self._next_status.done() and self._runs_ahead:
             return
         fetch: Callable[[], dict[str, Any]] = self._client.totals
@@ -141,7 +154,7 @@ class Updater:
         return self._reward_scale.apply(batch) if self._reward_scale else batch
 
     def _take_note_of(self, batch: Batch) -> None:
-        if ranks.own() == 0:
+        if ranks.own() == 0 and self._wants_status:
             self._ask_for_status()
         steps = single_steps(batch)
         if self._job.serves_once:

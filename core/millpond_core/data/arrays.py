@@ -69,6 +69,8 @@ def frozen(array: Array) -> Array:
 
     Numba compiles a function again for writable arrays, so this lets one compilation do for all.
     """
+    if array.flags.c_contiguous and not array.flags.writeable:
+        return array
     view = np.ascontiguousarray(array).view()
     view.setflags(write=False)
     return view

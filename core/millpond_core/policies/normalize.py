@@ -42,7 +42,7 @@ class RunningMoments(nn.Module):
             count = usable.sum(0)
             mean = samples.where(usable, 0).sum(0) / count.clamp(min=1)
             variance = (samples - mean).where(usable, 0).square().sum(0) / count.clamp(min=1)
-        self.count += count
+        self.count.add_(count)
         weight = count / self.count.clamp(min=1)
         shift = mean - self.mean
         between = weight * (1 - weight) * shift.square()

@@ -2,6 +2,7 @@
 
 import bisect
 from collections.abc import Callable
+from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -32,7 +33,7 @@ class ReadyQueue:
 
     def add(self, parcel: Parcel) -> None:
         """Puts a parcel in its place. One that was taken goes back to where it was."""
-        bisect.insort(self.parcels, parcel, key=lambda each: (each.rank, each.place))
+        bisect.insort(self.parcels, parcel, key=attrgetter("rank", "place"))
         self.steps += len(parcel.slots)
 
     def peek(self, count: int) -> Array:
