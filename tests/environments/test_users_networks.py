@@ -169,3 +169,15 @@ def test_an_environment_may_use_autograd():
 
     name = registered(lambda: Scripted(OBS, TWO, first, step))
     assert LocalRun(name).train(1)[0]["reward"] == 6
+
+
+@pytest.mark.parametrize(("trunk", "passes"), [("in place", 0), ("batch norm", 1)])
+def test_only_a_policys_own_buffers_cost_it_another_pass_over_the_batch(trunk, passes):
+    run = run_of(trunk, "ppo", 0.01, policy__normalize_reward=True)
+    with_gradients = []
+    evaluate = run.policy.evaluate
+    run.policy.evaluate = lambda batch: (
+        with_gradients.append(torch.is_grad_enabled()) or evaluate(batch)
+    )
+    (metrics,) = run.train(1)
+    assert with_gradients == [True] * metrics["gradient_steps"] + [False] * passes

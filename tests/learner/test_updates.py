@@ -12,6 +12,7 @@ from millpond import Algorithm, PathTable, Policy, PolicySettings, WindowTable
 from millpond.config import sources
 from millpond.config.config import Config
 from millpond_core.policies.spaces import Spaces
+from millpond_learner import updates
 from millpond_learner.algorithms.factory import make_algorithm
 from millpond_learner.guard import Guard
 from millpond_learner.optimizer import Optimizer
@@ -106,3 +107,30 @@ def test_no_weight_moves_except_by_the_gradients_that_pass_apply(
     before = [each.clone() for each in policy.parameters()]
     algorithm.update(Batches(), 0)
     assert all(map(torch.equal, before, policy.parameters())) != passes
+
+
+@pytest.mark.parametrize(("steps", "counted"), [(10**12, [2, 4, 4, 4, 10]), (9, [2, 4, 6, 8, 10])])
+def test_quick_updates_share_a_status_unless_the_run_is_about_to_end(
+    serve, monkeypatch, steps, counted
+):
+    class TakingOne(Algorithm):
+        def update(self, batches, progress):
+            next(batches)
+            return {}
+
+    client = serve(WindowTable("windows", 100, window=1, device="cpu"))
+    sections = sources.read("cartpole-dqn")
+    sections["run"]["steps"] = steps
+    job = Config.parse(sections).job("main", Path())
+    policy = Policy(BOX, BOX, PolicySettings())
+    policy.layer = torch.nn.Linear(1, 1)
+    algorithm = TakingOne(policy, job.learner)
+    writer, sampler = client.writer("windows"), client.sample("windows", 1)
+    found = []
+    with closing(Updater(client, job, algorithm, Guard(algorithm), sampler, {})) as updater:
+        for seconds in (3600, 3600, 3600, 3600, 0):
+            monkeypatch.setattr(updates, "_STATUS_SECONDS", seconds)
+            writer.write(chunk(2))
+            writer.flush()
+            found.append(updater.update().env_steps)
+    assert found == counted
