@@ -68,12 +68,12 @@ class Optimizer:
         `weight` is how many steps the loss is a mean over, where that differs between ranks.
         """
         found = torch.autograd.grad(loss, self._parameters, allow_unused=True)
-        self._step_down(found, loss.detach(), weight)
+        self._step_from_gradients(found, loss.detach(), weight)
 
-    def step_through(self, loss: KnownLoss, weight: Tensor | float = 1.0) -> None:
+    def step_from_output_grads(self, loss: KnownLoss, weight: Tensor | float = 1.0) -> None:
         """Does what `step` does, for a loss whose gradient in the network's outputs is known."""
         found = fused.gradients(loss.outputs, loss.output_grads, self._parameters)
-        self._step_down(found, loss.value, weight)
+        self._step_from_gradients(found, loss.value, weight)
 
     def gradient_buffers(self) -> dict[Tensor, Tensor]:
         """Returns where to put each parameter's gradient before a call of `step_from_buffers`.
@@ -109,7 +109,7 @@ class Optimizer:
         skips, self._skips = self._skips, []
         return int(sum(skips)), len(skips)
 
-    def _step_down(
+    def _step_from_gradients(
         self, found: Sequence[Tensor | None], loss: Tensor | float, weight: Tensor | float
     ) -> None:
         """Takes a step, given each parameter's gradient, or None if the loss ignores it."""

@@ -136,12 +136,12 @@ class Part(NamedTuple):
 
     Attributes:
         rows: Their places in the rank's batch.
-        counts: False for a rank that has no share. That rank must still take the step, so it gets
-            one row, which is to have no weight.
+        has_share: A rank with no share must still take the step, so it gets one row, which is to
+            have no weight.
     """
 
     rows: Array
-    counts: bool = True
+    has_share: bool = True
 
 
 def shuffled_parts(rows: int, size: int) -> list[Part]:

@@ -24,7 +24,7 @@ from millpond_learner.reward_scale import RewardScale
 from millpond_learner.settings import Job
 
 _FULL_STATUS_SECONDS = 1.0  # The status that names the bottleneck costs the server more.
-_STATUS_SECONDS = 0.05  # Fetching a status takes a tenth as long as a small network's update.
+_STATUS_SECONDS = 0.05  # Updates on replayed steps share a status for up to this long.
 _STOP = -1.0  # Rank 0 gives the other ranks this in place of the run's progress.
 
 

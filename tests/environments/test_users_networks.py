@@ -181,3 +181,25 @@ def test_only_a_policys_own_buffers_cost_it_another_pass_over_the_batch(trunk, p
     )
     (metrics,) = run.train(1)
     assert with_gradients == [True] * metrics["gradient_steps"] + [False] * passes
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("algorithm", ["ppo", "impala", "reinforce"])
+def test_what_a_policy_does_to_its_batch_never_reaches_the_loss(algorithm, dtype):
+    def metrics(scribbles):
+        torch.manual_seed(0)
+        run = run_of("in place", algorithm, 0.01)
+        evaluate = run.policy.evaluate
+
+        def scribbling(batch):
+            log_prob, entropy, value = evaluate(batch)
+            if scribbles:
+                batch.info.advantage.zero_()
+                batch.info.returns.add_(1000)
+                batch.info.mask.logical_not_()
+            return millpond.Evaluation(log_prob, entropy, value.to(dtype))
+
+        run.policy.evaluate = scribbling
+        return run.train(1)
+
+    assert metrics(scribbles=True) == metrics(scribbles=False)

@@ -60,7 +60,7 @@ def test_it_gives_the_weights_moments_and_figures_of_autograd(
     # All is by hand, then only the loss is, and then nothing.
     for towers, loss in ((True, True), (False, True), (False, False)):
         monkeypatch.setattr(fast_ppo, "fits", lambda _, towers=towers: towers)
-        monkeypatch.setattr(ppo_terms, "can_score", lambda *_, loss=loss: loss)
+        monkeypatch.setattr(ppo_terms, "is_plain_batch", lambda *_, loss=loss: loss)
         ppo = PPO(copy.deepcopy(policy), PPOSettings(minibatch_size=32, **learning), PATHS)
         torch.manual_seed(1)
         metrics = ppo.update(iter([batch]), 0)
@@ -78,7 +78,7 @@ def test_a_critic_with_inputs_and_a_thread_of_its_own_gets_autograds_weights(mon
         action, fields, _ = policy.act(seen, {})
     info = PathInfo(*torch.randn(2, 4096), torch.ones(4096, dtype=bool), torch.zeros(4096))
     assert fast_ppo.fits(policy)
-    monkeypatch.setattr(ppo_terms, "can_score", lambda *_: False)
+    monkeypatch.setattr(ppo_terms, "are_plain_outputs", lambda *_: False)
     for direct in (True, False):
         monkeypatch.setattr(fast_ppo, "fits", lambda _, direct=direct: direct)
         ppo = PPO(copy.deepcopy(policy), PPOSettings(minibatch_size=2048), PATHS)

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from millpond_core.policies.own_towers import fast_towers
-from millpond_learner.fast_cpu.own_towers import fusing_towers
+from millpond_learner.fast_cpu.tower_operation import towers_as_operations
 
 
 def mlp(activation=nn.Tanh, *after):
@@ -67,14 +67,14 @@ def test_outputs_and_gradients_are_the_modules_own(kind, use):
         output = USES[use](network, inputs)
         return output, torch.autograd.grad(output.sin().sum(), wanted, materialize_grads=True)
 
-    with fusing_towers(network):
+    with towers_as_operations(network):
         fused = run()
     torch.testing.assert_close(fused, run(), rtol=1e-4, atol=1e-5)
 
 
 def test_a_plain_mlp_is_one_operation_but_only_inside_the_block():
     policy, inputs = nn.ModuleDict({"actor": mlp()}), torch.randn(4, 3)
-    with fusing_towers(policy):
+    with towers_as_operations(policy):
         assert "Tower" in policy.actor(inputs).grad_fn.name()
     assert "Addmm" in policy.actor(inputs).grad_fn.name()
 
@@ -99,16 +99,19 @@ def test_an_actors_policy_may_turn_autograd_on():
 @pytest.mark.parametrize(
     "change",
     [
-        lambda layer: layer.weight.data.mul_(2),
-        lambda layer: setattr(layer.weight, "data", 2 * layer.weight.data),
-        lambda layer: setattr(layer.weight, "data", layer.weight.data.T),
-        lambda layer: setattr(layer, "weight", nn.Parameter(torch.randn(8, 8))),
+        lambda net: net[2].weight.data.mul_(2),
+        lambda net: setattr(net[2].weight, "data", 2 * net[2].weight.data),
+        lambda net: setattr(net[2].weight, "data", net[2].weight.data.T),
+        lambda net: setattr(net[2], "weight", nn.Parameter(torch.randn(8, 8))),
+        lambda net: net.__setitem__(2, nn.Linear(8, 8)),
+        lambda net: net.append(nn.Softplus()),
+        lambda net: net[1].register_forward_hook(lambda module, given, output: 2 * output),
     ],
 )
-def test_a_weight_may_be_changed_or_replaced_inside_the_block(change):
+def test_a_tower_may_be_changed_inside_the_block(change):
     network, inputs = mlp(), torch.randn(4, 3)
-    with fusing_towers(network):
+    with towers_as_operations(network):
         network(inputs)
-        change(network[2])
+        change(network)
         fused = network(inputs)
     torch.testing.assert_close(fused, network(inputs))

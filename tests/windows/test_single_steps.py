@@ -45,8 +45,10 @@ def test_added_steps_are_drawn_as_if_each_had_been_written_alone(seed, device):
         version += rng.random() < 0.03
         following = {"position": np.full(2, number + 1 - (rng.random() < 0.1), np.float32)}
         given = step(number, next_obs=following, terminated=bool(rng.random() < 0.1))
-        added.add(given, writer=writer, version=version)
-        written.write(as_one_row(given), writer=writer, version=version)
+        priority = 10.0 * number if seed % 2 and number > 200 and rng.random() < 0.05 else None
+        added.add(given, writer=writer, version=version, priority=priority)
+        as_row = priority and [[priority]]
+        written.write(as_one_row(given), writer=writer, version=version, priority=as_row)
         given["obs"]["position"][:] = -1  # A simulator may use its array again.
         assert len(added) == len(written)
         chance = rng.random()
@@ -101,6 +103,25 @@ def test_a_writers_chunk_leaves_with_its_last_step(serve):
     for number in range(16):
         writer.add(step(number))
     eventually(lambda: len(table) == 16)
+
+
+def test_a_priority_that_was_given_is_the_highest_for_the_windows_after_it():
+    table = WindowTable("t", 100, window=3, alpha=1, device="cpu")
+    for number in range(8):
+        table.add(step(number), priority=50 if number == 0 else None)
+    assert table.top_priorities(10).info.priority.tolist() == [50] * 6
+
+
+def test_the_steps_in_a_writer_leave_for_the_thread_that_added_the_last(serve):
+    client = serve(WindowTable("t", 100, window=1, min_size=5, device="cpu"))
+    writer = client.writer("t")
+    first = threading.Thread(target=writer.add, args=[step(0)])
+    first.start()
+    first.join()
+    for number in range(1, 5):
+        writer.add(step(number))
+    with client.sample("t", 200, timeout=10) as batches:
+        assert set(next(batches)["id"].flatten().tolist()) == {0, 1, 2, 3, 4}
 
 
 def test_a_thread_that_waits_for_a_batch_gets_the_step_that_it_lacks():

@@ -84,6 +84,7 @@ class LinkReader:
             if (serialized := self._link.receive()) is None:
                 return False
             # The clock of CPU time leaves out waits for the GIL, but takes a system call to read.
+            # So the wall clock is used for as long as messages prove quick even by that.
             clock = time.perf_counter if self._are_messages_quick else time.thread_time
             started = clock()
             self._is_midway = not self._handle(serialized)

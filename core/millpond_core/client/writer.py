@@ -101,7 +101,7 @@ class Writer:
         self._timeout = timeout
         self._load_weights = load_weights
         self._appended = PendingSteps()
-        self._longest_appended = 0  # The server takes a chunk of this many such steps.
+        self._max_chunk_length = 0  # The server takes a chunk of this many such steps.
         self._newest: PolicyVersion | None = None
         self._closed = False
         self._chunks_sent = 0
@@ -219,7 +219,7 @@ class Writer:
             self._send_appended()
         else:
             held_steps.note(self._tables, self._send_held)
-            self._longest_appended = longest
+            self._max_chunk_length = longest
             self._appended.expect_alike(step, row)
         self._raise_refusal()
 
@@ -339,10 +339,11 @@ class Writer:
 
     def _add_alike(self, step: Tree, version: int | None) -> bool:
         """Keeps a step that is like the last, if `append` would do nothing else with it."""
-        length = min(self.credit or self._chunk_length, self._longest_appended)
+        length = min(self.credit or self._chunk_length, self._max_chunk_length)
         is_midway = 0 < len(self._appended) < length - 1
         if not is_midway or self._closed or self._refusals or self._stream.ended:
             return False
+        held_steps.note(self._tables, self._send_held)  # The writer may have changed threads.
         return self._appended.add_alike(step, self._version_or_default(version))
 
     def _send_appended(self) -> None:
@@ -431,7 +432,8 @@ class Writer:
 
     def _wait_for_room(self) -> None:
         if len(self._unanswered) >= 2 * _CHUNKS_PER_BUNDLE:
-            # The server is the limit, and waking the stream's thread would take its core.
+            # The server is the limit, and waking the stream's thread would take its core. So
+            # this thread reads the answers that have come, and then waits a moment for more.
             self._stream.receive_here(lambda: not self._unanswered)
             self._stream.receive_here(self._has_room, _OWN_WAIT_SECONDS)
         if not (self._has_room() or self._stream.wait(self._has_room, self._timeout)):

@@ -12,7 +12,8 @@ from millpond_core.data.spec import MAY_BE_VECTORS, RESERVED, Spec, refuse
 from millpond_core.data.tree import KeyPath, Tree, flatten
 from millpond_core.system.settings import DEFAULT_CHUNK_LENGTH
 
-_Outline: TypeAlias = list[tuple[Any, ...]]
+_Signature: TypeAlias = list[tuple[Any, ...]]
+"""Has each field's key path, with its type or, for an array, its dtype and shape."""
 
 _NO_SPEC = Spec({})
 _NOT_GIVEN = np.float32(NOT_GIVEN)
@@ -55,8 +56,8 @@ class PendingSteps:
     """Copies of the steps that were appended. The first one's version and state are the chunk's.
 
     Checking a step of one environment in full takes ten times as long as copying it. So once one
-    has passed, `add_alike` takes those that have the same types and shapes, and checks only what
-    their values could get wrong.
+    has passed, `add_alike` takes the steps that are alike: those with the same fields, types and
+    shapes. It checks only what their values could get wrong.
     """
 
     def __init__(self) -> None:
@@ -70,7 +71,7 @@ class PendingSteps:
         # These two are by row, for the rows that have any.
         self._skips: dict[int, Array] = {}
         self._priorities: dict[int, Array] = {}
-        self._outline: _Outline | None = None  # It is that of the steps that `add_alike` takes.
+        self._signature: _Signature | None = None  # It is that of the steps that `add_alike` takes.
 
     def __len__(self) -> int:
         return self._count
@@ -91,14 +92,14 @@ class PendingSteps:
         self._count += 1
 
     def expect_alike(self, step: Tree, checked: Chunk) -> None:
-        """Lets `add_alike` take steps like this `OneLane`, which `as_chunk` has made `checked`."""
+        """Lets `add_alike` take steps like this one. `checked` is what `as_chunk` made of it."""
         if not isinstance(step, OneLane) or checked.state or checked.priority is not None:
             return
         if not self._count:
             self._begin_like(checked)
         values = flatten(step.step)
         is_simple = all(_is_simple(path, value) for path, value in values.items())
-        self._outline = _outline_of(values) if is_simple else None
+        self._signature = _signature_of(values) if is_simple else None
 
     def add_alike(self, step: Tree, version: int | None) -> bool:
         """Copies a step of one environment, if it would surely pass as the expected one did.
@@ -106,10 +107,10 @@ class PendingSteps:
         Otherwise it returns False and keeps nothing. Ctrl-C leaves the step either kept or not.
         """
         is_plain_version = version is None or type(version) is int
-        if self._outline is None or not is_plain_version or version != self.version:
+        if self._signature is None or not is_plain_version or version != self.version:
             return False
         values = flatten(step, refuse=refuse)
-        if _outline_of(values) != self._outline:
+        if _signature_of(values) != self._signature:
             return False
         if self._count == self._room:
             self._grow()
@@ -149,7 +150,7 @@ class PendingSteps:
         self._state = {path: array.copy() for path, array in step.state.items()}
         self._room = 0
         self._columns = {}
-        self._outline = None
+        self._signature = None
 
     def _grow(self) -> None:
         fitting = _FIRST_BYTES // (self.lanes * self.spec.step_bytes)
@@ -170,7 +171,7 @@ class PendingSteps:
         return column
 
 
-def _outline_of(values: dict[KeyPath, Any]) -> _Outline:
+def _signature_of(values: dict[KeyPath, Any]) -> _Signature:
     return [
         (path, value.dtype, value.shape) if type(value) is np.ndarray else (path, type(value))
         for path, value in values.items()
@@ -178,8 +179,9 @@ def _outline_of(values: dict[KeyPath, Any]) -> _Outline:
 
 
 def _is_simple(path: KeyPath, value: Any) -> bool:
-    """Says whether its outline, with `_VALUE_CHECKS`, decides if a value like this passes."""
-    is_a_number = isinstance(value, np.number | np.bool_) or type(value) in (bool, int, float)
+    """Says whether its signature, with `_VALUE_CHECKS`, decides if a value like this passes."""
+    is_an_int64 = type(value) is int and abs(value) < 2**63
+    is_a_number = is_an_int64 or type(value) in (bool, float) or isinstance(value, np.generic)
     if path[0] in RESERVED:
         return is_a_number and path in _VALUE_CHECKS
     return is_a_number or type(value) is np.ndarray

@@ -4,9 +4,10 @@ Dropout, batch norm and their like behave differently in training and in evaluat
 policies have no such layer and leave their input alone, so for them all of this does nothing.
 """
 
+import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TypeVar
+from typing import TypeVar, cast
 
 from torch import Tensor, nn
 
@@ -33,7 +34,15 @@ def own_copy(policy: nn.Module, given: T) -> T:
     if is_built_in(policy):
         return given
     copied = map_tree(Tensor.clone, given)
-    return Batch(copied, given.info) if isinstance(given, Batch) else copied  # type: ignore[return-value]
+    if isinstance(given, Batch):
+        info = copy.copy(given.info)
+        vars(info).update(map_tree(_clone_if_tensor, vars(info)))
+        copied = Batch(copied, info)
+    return cast(T, copied)
+
+
+def _clone_if_tensor(value: object) -> object:
+    return value.clone() if isinstance(value, Tensor) else value
 
 
 @contextmanager

@@ -23,10 +23,11 @@ WithGradients = Callable[["PlainTower", Tensor], Tensor]
 @contextmanager
 def fast_towers(policy: nn.Module, with_gradients: WithGradients | None = None) -> Iterator[None]:
     """Replaces the `forward` of each such `nn.Sequential`, for the length of a `with` block."""
-    lengths = {module: _plain_length(module) for module in policy.modules()}
+    sequences = [each for each in policy.modules() if type(each) is nn.Sequential]
+    lengths = {sequence: _plain_length(sequence) for sequence in sequences}
     towers = [module for module, length in lengths.items() if length > 1]
     for tower in towers:
-        vars(tower)["forward"] = PlainTower([*tower.children()], lengths[tower], with_gradients)
+        vars(tower)["forward"] = PlainTower(tower, lengths[tower], with_gradients)
     try:
         yield
     finally:
@@ -35,20 +36,26 @@ def fast_towers(policy: nn.Module, with_gradients: WithGradients | None = None) 
 
 
 class PlainTower:
-    """Is the `forward` of a sequence of modules, of which the first `length` make a plain MLP."""
+    """Is the `forward` of a sequence, of which the first `length` modules make a plain MLP."""
 
     def __init__(
-        self, modules: list[nn.Module], length: int, with_gradients: WithGradients | None
+        self, sequence: nn.Sequential, length: int, with_gradients: WithGradients | None
     ) -> None:
-        self._plain = modules[:length]
-        self._rest = modules[length:]
+        self._sequence = sequence
+        self._modules = [*sequence]
+        self._plain = self._modules[:length]
+        self._rest = self._modules[length:]
+        self._hooks = [hooks for module in self._plain for hooks in _hooks_of(module)]
         self._with_gradients = with_gradients
-        self._activation = ACTIVATIONS[type(modules[1])]
-        self._input_shape = (modules[0].in_features,)
+        self._activation = ACTIVATIONS[type(sequence[1])]
+        self._input_shape = (sequence[0].in_features,)
         self._arrays = SharedArrays()
 
     def __call__(self, input: Any) -> Any:
-        fits = not _is_transforming() and _is_plain(input) and input.shape[1:] == self._input_shape
+        # The policy's own code may have added a hook, or replaced a layer, since the block began.
+        if _is_transforming() or any(self._hooks) or [*self._sequence] != self._modules:
+            return nn.Sequential.forward(self._sequence, input)  # type: ignore[no-untyped-call]
+        fits = _is_plain(input) and input.shape[1:] == self._input_shape
         if fits and not torch.is_grad_enabled():
             layers = self.layers_with(self.parameters())
             output = torch.from_numpy(layers.forward(input.numpy(force=True)))
@@ -75,9 +82,9 @@ class PlainTower:
         return input
 
 
-def _plain_length(module: nn.Module) -> int:
+def _plain_length(module: nn.Sequential) -> int:
     """Returns how many of a module's first layers make a plain MLP."""
-    if type(module) is not nn.Sequential or "forward" in vars(module):
+    if "forward" in vars(module):
         return 0
     layers = [*module.children()]
     # A layer that is there twice is listed once.
@@ -88,7 +95,7 @@ def _plain_length(module: nn.Module) -> int:
         is_linear = place % 2 == 0
         if type(layer) is not (nn.Linear if is_linear else type(layers[1])):
             break
-        if _has_hooks(layer) or "forward" in vars(layer):
+        if any(_hooks_of(layer)) or "forward" in vars(layer):
             break
         if is_linear:
             if not all(map(_is_plain, (layer.weight, layer.bias))):
@@ -102,11 +109,11 @@ def _is_plain(tensor: Any) -> bool:
     return is_dense and tensor.is_cpu and tensor.dtype == torch.float32
 
 
-def _has_hooks(module: nn.Module) -> bool:
-    """Tells whether calling a module, or its backward pass, runs any hook."""
+def _hooks_of(module: nn.Module) -> list[dict[int, Any]]:
+    """Returns the mappings in which torch keeps the hooks of a module and of its backward pass."""
     kinds = "_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks"
-    everywhere = torch.nn.modules.module
-    return any(getattr(module, kind) or getattr(everywhere, f"_global{kind}") for kind in kinds)
+    of_every_module = [getattr(torch.nn.modules.module, f"_global{kind}") for kind in kinds]
+    return [*(getattr(module, kind) for kind in kinds), *of_every_module]
 
 
 def _is_transforming() -> bool:

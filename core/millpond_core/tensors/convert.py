@@ -18,7 +18,7 @@ from millpond_core.tensors.transfer import download, upload
 
 K = TypeVar("K")
 
-UNSIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
+SIGNED_TWINS = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
 """The dtypes that need `rearranged`, each with the signed one of its width."""
 
 
@@ -58,9 +58,9 @@ def rearranged(function: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
     cannot even index them. So those go through the function as signed ones with the same bits.
     """
     dtype = tensors[0].dtype
-    if dtype not in UNSIGNED:
+    if dtype not in SIGNED_TWINS:
         return function(*tensors)
-    return function(*(each.view(UNSIGNED[dtype]) for each in tensors)).view(dtype)
+    return function(*(each.view(SIGNED_TWINS[dtype]) for each in tensors)).view(dtype)
 
 
 def where_lanes(lanes: Tensor, these: Tree, others: Tree) -> Tree:

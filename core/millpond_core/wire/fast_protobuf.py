@@ -20,7 +20,7 @@ Received: TypeAlias = tuple[Any, memoryview | None]
 """A message, and the data of its piece if that was left where it arrived."""
 
 _Span: TypeAlias = tuple[int, int, int, int]
-"""A field's number, and where its tag starts, its body starts, and it ends. An integer's is 0."""
+"""A field's number, or 0 for an integer field; and where its tag, its body and the next start."""
 
 _DATA = pb.Piece.DATA_FIELD_NUMBER
 _PIECE = pb.WriteRequest.PIECE_FIELD_NUMBER  # It has this number in every message that has it.
@@ -120,6 +120,7 @@ def _walk(view: memoryview, start: int, end: int) -> list[_Span]:
         else:
             return []
         is_integer = wire_type == _VARINT
-        spans.append((0, start, body, body) if is_integer else (number, start, body, body + value))
-        start = spans[-1][-1]
+        field_end = body if is_integer else body + value
+        spans.append((0 if is_integer else number, start, body, field_end))
+        start = field_end
     return spans if start == end else []

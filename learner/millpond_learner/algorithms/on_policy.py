@@ -13,7 +13,7 @@ from millpond_core.policies.modes import as_when_acting, is_built_in, own_copy, 
 from millpond_core.policies.normalize import RunningMoments
 from millpond_learner import ranks
 from millpond_learner.algorithms.base import Algorithm
-from millpond_learner.fast_cpu.own_towers import fusing_towers
+from millpond_learner.fast_cpu.tower_operation import towers_as_operations
 from millpond_learner.maths import losses
 from millpond_learner.optimizer import Optimizer
 from millpond_learner.settings import OnPolicySettings, PathParameters
@@ -41,7 +41,7 @@ class OnPolicyAlgorithm(Algorithm):
         A policy gradient compares the policy with the one that acted, so both must run in the same
         mode. Batch norm's statistics therefore move only afterwards, in one pass over `steps`.
         """
-        towers = nullcontext() if self.settings.compile else fusing_towers(self.policy)
+        towers = nullcontext() if self.settings.compile else towers_as_operations(self.policy)
         with as_when_acting(self.policy), towers:
             yield
         if self._keeps_statistics and steps.info.mask.numel() > 1:

@@ -17,14 +17,13 @@ from millpond_learner.fast_cpu import ppo as fast_ppo
 from millpond_learner.fast_cpu import ppo_terms
 from millpond_learner.fast_cpu.ppo_terms import KnownLoss
 from millpond_learner.maths import losses
-from millpond_learner.maths.batches import minibatches, with_advantage
+from millpond_learner.maths.batches import minibatches, rows_of, with_advantage
 from millpond_learner.settings import PathParameters, PPOSettings
 
 # With `desired_kl`, moves are measured from the policy as the update found it, not from the one
 # that acted. Otherwise lag alone would lower the learning rate, and use up the room of
 # `value_clip`.
 _LOG_PROB_BEFORE = "log_prob_before_the_update"
-_RECORDED = ("log_prob", "value", _LOG_PROB_BEFORE)
 
 
 class PPO(OnPolicyAlgorithm):
@@ -75,7 +74,7 @@ class PPO(OnPolicyAlgorithm):
             if isinstance(loss, Tensor):
                 self._optimizer.step(loss, steps)
             elif isinstance(loss, KnownLoss):
-                self._optimizer.step_through(loss, steps)
+                self._optimizer.step_from_output_grads(loss, steps)
             else:
                 self._optimizer.step_from_buffers(loss, steps)
             history.append(metrics)
@@ -97,28 +96,31 @@ class PPO(OnPolicyAlgorithm):
                 log_prob, _, value = self.policy.evaluate(own_copy(self.policy, batch))
             value = batch["value"] if value is None else value  # `ppo_loss` refuses that policy.
             batch = Batch({**batch, _LOG_PROB_BEFORE: log_prob, "value": value}, batch.info)
-        if not self.settings.compile and ppo_terms.can_record(batch):
+        if not self.settings.compile and ppo_terms.is_plain_batch(batch):
             yield from self._losses_by_hand(batch)
             return
         for minibatch, part in self._minibatches(batch):
-            steps = minibatch.info.mask.sum() if part.counts else 0
+            steps = minibatch.info.mask.sum() if part.has_share else 0
             shown = own_copy(self.policy, minibatch)
             yield *self._loss(self.policy, shown, minibatch, self.settings), steps
 
     def _losses_by_hand(
         self, batch: Batch
     ) -> Iterator[tuple[Tensor | KnownLoss, dict[str, Any], int]]:
-        """Works out `ppo_loss` and its gradient in the policy's outputs without autograd."""
+        """Works out `ppo_loss`, and its gradient in the policy's outputs, without autograd.
+
+        Outputs that are not plain float32 tensors are left to autograd after all.
+        """
         before = batch.get(_LOG_PROB_BEFORE, batch["log_prob"])
         recorded = ppo_terms.RecordedBatch(batch, before, batch["value"])
         for minibatch, part in self._minibatches(batch):
             evaluation = self.policy.evaluate(minibatch)  # It may change the minibatch in place.
-            own, steps = recorded.pick(part)
-            if ppo_terms.can_score(outputs := tuple(evaluation), minibatch.info.mask.shape):
-                yield *ppo_terms.loss_of(outputs, own, self.settings), steps
+            picked, steps = recorded.pick(part)
+            if ppo_terms.are_plain_outputs(outputs := tuple(evaluation), minibatch.info.mask.shape):
+                yield *ppo_terms.loss_of(outputs, picked, self.settings), steps
             else:
-                fields = {name: batch[name][..., part.rows] for name in _RECORDED if name in batch}
-                yield *_loss_of(evaluation, Batch(fields, minibatch.info), self.settings), steps
+                unchanged = rows_of(batch, torch.from_numpy(part.rows))
+                yield *_loss_of(evaluation, unchanged, self.settings), steps
 
     def _minibatches(self, batch: Batch) -> Iterator[tuple[Batch, ranks.Part]]:
         for _ in range(self.settings.epochs):

@@ -6,7 +6,6 @@ tests/learner/test_fused.py holds it to `torch.optim.Adam`.
 
 import math
 from collections.abc import Sequence
-from typing import Protocol
 
 import numpy as np
 import torch
@@ -16,13 +15,6 @@ from millpond_core.data.arrays import Array
 from millpond_core.policies.fast_layers import SharedArrays
 from millpond_core.tensors.kernel import float_kernel
 from millpond_learner.fused import ADAM, Moments
-
-
-class Stepper(Protocol):
-    """What this folder needs of an `Optimizer`."""
-
-    def gradient_buffers(self) -> dict[Tensor, Tensor]: ...
-    def step_from_buffers(self, loss: float, weight: float = 1.0) -> None: ...
 
 
 class FlatAdam:

@@ -54,7 +54,7 @@ class RecordedBatch:
     def pick(self, part: Part) -> tuple[Recorded, int]:
         """Returns a minibatch's steps, flat, and how many of them count."""
         *columns, mask = self._columns.take(part.rows, -1).reshape(len(self._columns), -1)
-        steps = int(np.count_nonzero(mask)) if part.counts else 0
+        steps = int(np.count_nonzero(mask)) if part.has_share else 0
         return Recorded(*columns, mask * np.float32(1 / steps if steps else 0)), steps  # type: ignore[call-arg]
 
 
@@ -91,13 +91,13 @@ def total_loss(metrics: dict[str, float], settings: PPOSettings) -> float:
     return loss - settings.entropy_coef * metrics["entropy"] if settings.entropy_coef else loss
 
 
-def can_record(batch: Batch) -> bool:
+def is_plain_batch(batch: Batch) -> bool:
     """Tells whether a batch is float32 on the CPU, with one log-probability for each step."""
     shape = batch.info.mask.shape
     return "log_prob_parts" not in batch and _are_plain([batch["log_prob"], batch["value"]], shape)
 
 
-def can_score(outputs: tuple[Any, ...], shape: torch.Size) -> bool:
+def are_plain_outputs(outputs: tuple[Any, ...], shape: torch.Size) -> bool:
     """Tells whether a policy's outputs are of that kind too, for steps of this shape."""
     # If nothing has a gradient, autograd is left to say so.
     return _are_plain(outputs, shape) and (outputs[0].requires_grad or outputs[2].requires_grad)

@@ -6,7 +6,7 @@ weights.
 
 import math
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -20,9 +20,15 @@ from millpond_core.policies.fast_features import Features, features_of, has_one_
 from millpond_core.policies.fast_layers import Layers
 from millpond_core.policies.squashed_gaussian import LOG_STD_RANGE
 from millpond_core.tensors.kernel import kernel
-from millpond_learner.fast_cpu.flat_adam import Stepper
 from millpond_learner.fast_cpu.tower import DirectTower
 from millpond_learner.settings import TDSettings
+
+
+class Stepper(Protocol):
+    """What this module needs of an `Optimizer`."""
+
+    def gradient_buffers(self) -> dict[torch.Tensor, torch.Tensor]: ...
+    def step_from_buffers(self, loss: float, weight: float = 1.0) -> None: ...
 
 
 class Steps(NamedTuple):
@@ -102,9 +108,15 @@ class DirectDQN:
         errors = np.empty(len(output), np.float32)
         output_grad = np.empty_like(output)
         are_actions_valid, loss, mean_value = _double_q_loss(
-            *(output, next_output, target_output),
-            *(choice, steps.reward, steps.discount, steps.loss_weight),
-            *(errors, output_grad),
+            output,
+            next_output,
+            target_output,
+            choice,
+            steps.reward,
+            steps.discount,
+            steps.loss_weight,
+            errors,
+            output_grad,
         )
         if not are_actions_valid:
             raise MillpondError(f"the table has an action that is not in {self._space}")

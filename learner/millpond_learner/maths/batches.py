@@ -9,7 +9,7 @@ import torch
 
 from millpond_core.data.batch import Batch, real_steps
 from millpond_core.data.tree import flatten, map_tree, nest
-from millpond_core.tensors.convert import UNSIGNED, rearranged
+from millpond_core.tensors.convert import SIGNED_TWINS, rearranged
 from millpond_learner import ranks
 
 
@@ -64,25 +64,32 @@ def minibatches(batch: Batch, size: int) -> Iterator[tuple[Batch, ranks.Part]]:
     A batch of sequences is cut into as many whole sequences as fit into `size`, and at least one.
     With several ranks, `size` counts the steps of them all.
     """
-    mask, state = batch.info.mask, batch.info.state
+    mask = batch.info.mask
     axis = mask.ndim - 1
     length = mask.numel() // mask.shape[axis]
     parts = ranks.shuffled_parts(mask.shape[axis], max(size // length, 1))
     order = torch.from_numpy(np.concatenate([part.rows for part in parts])).to(mask.device)
     indices = order.split([len(part.rows) for part in parts])
-    columns = flatten(dict(batch))
-    info = {name: each for name, each in vars(batch.info).items() if isinstance(each, torch.Tensor)}
-    info.pop("state", None)
     for part, index in zip(parts, indices, strict=True):
-        chosen = {name: _select(each, axis, index) for name, each in info.items()}
-        if state is not None:
-            chosen["state"] = map_tree(partial(_select, dim=0, index=index), state)
-        fields = nest({path: _select(each, axis, index) for path, each in columns.items()})
-        yield Batch(fields, type(batch.info)(**chosen)), part
+        yield rows_of(batch, index), part
+
+
+def rows_of(batch: Batch, index: torch.Tensor) -> Batch:
+    """Copies some of the steps, or of the sequences, of a batch from a path table."""
+    axis = batch.info.mask.ndim - 1
+    info = {
+        name: _select(each, axis, index)
+        for name, each in vars(batch.info).items()
+        if each is not None and name != "state"
+    }
+    if (state := batch.info.state) is not None:
+        info["state"] = map_tree(partial(_select, dim=0, index=index), state)
+    fields = map_tree(partial(_select, dim=axis, index=index), batch)
+    return Batch(fields, type(batch.info)(**info))
 
 
 def _select(leaf: torch.Tensor, dim: int, index: torch.Tensor) -> torch.Tensor:
-    if leaf.dtype not in UNSIGNED:
+    if leaf.dtype not in SIGNED_TWINS:
         return leaf.index_select(dim, index)
     return rearranged(lambda entries: entries.index_select(dim, index), leaf)
 

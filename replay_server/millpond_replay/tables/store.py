@@ -211,7 +211,7 @@ class Store(ABC):
         """
 
     @property
-    def most_steps_put_off(self) -> int:
+    def max_deferred_steps(self) -> int:
         """How many single steps of an open writer may be stored late, as one unchecked chunk.
 
         That must leave the table just as storing each of them at once would have.

@@ -40,10 +40,10 @@ class Table:
         # By writer: the steps that `append` is gathering, and the thread that last added one.
         self._appended: dict[Hashable, PendingSteps] = {}
         self._appended_by: dict[Hashable, int] = {}
-        # Steps that `add` has put off storing, and their writer. Every `_lock` stores them first,
+        # Steps that `add` has yet to store, and their writer. Every `_lock` stores them first,
         # so nothing can tell that they were not stored at once.
-        self._put_off = PendingSteps()
-        self._put_off_by: Hashable = None
+        self._deferred = PendingSteps()
+        self._deferred_by: Hashable = None
         self._waiting_samplers = 0
 
     @property
@@ -60,8 +60,8 @@ class Table:
         """Returns the steps held, whether or not they can be served yet."""
         with self._mutex:
             self._store.ensure_loaded()
-            if self._put_off:
-                return min(self._store.held + len(self._put_off), self._store.settings.capacity)
+            if self._deferred:
+                return min(self._store.held + len(self._deferred), self._store.settings.capacity)
         return self._store.held
 
     def describe(self) -> dict[str, Any]:
@@ -151,10 +151,10 @@ class Table:
                     self._check(writer, row)  # Those steps may have given the table its spec.
                 if not self._appended.get(writer) and self._store.has_room(row, self._stalled):
                     self._store_now(writer, row)
-                    self._put_off = PendingSteps()
-                    self._put_off_by = writer
-                    if self._store.most_steps_put_off:
-                        self._put_off.expect_alike(step, row)
+                    self._deferred = PendingSteps()
+                    self._deferred_by = writer
+                    if self._store.max_deferred_steps:
+                        self._deferred.expect_alike(step, row)
                     return
             if earlier := self._appended.get(writer):
                 earlier.spec.check(row.spec, self.name)
@@ -203,7 +203,7 @@ class Table:
         """
         with self._lock():
             self._store_appended(writer, timeout=0.0)
-            self._put_off = PendingSteps()
+            self._deferred = PendingSteps()
             self._store.end_writer(writer)
             self._changed.notify_all()
 
@@ -214,10 +214,10 @@ class Table:
         """Keeps a step that is like the last one stored, to be stored with others as one chunk."""
         with self._mutex:
             return (
-                writer == self._put_off_by
+                writer == self._deferred_by
                 and not self._waiting_samplers
-                and len(self._put_off) < self._store.most_steps_put_off
-                and self._put_off.add_alike(step, version)
+                and len(self._deferred) < self._store.max_deferred_steps
+                and self._deferred.add_alike(step, version)
             )
 
     @contextmanager
@@ -229,7 +229,7 @@ class Table:
             with self._mutex:
                 self._store.ensure_loaded()
         with Uninterrupted(), self._mutex:
-            self._store_put_off()
+            self._store_deferred()
             yield
 
     # The caller of each of the following holds the lock.
@@ -254,11 +254,11 @@ class Table:
         self._stalled = False
         self._changed.notify_all()
 
-    def _store_put_off(self) -> None:
-        if self._put_off:
-            chunk = self._put_off.chunk()
-            self._put_off.clear()
-            self._store.insert(self._put_off_by, chunk)
+    def _store_deferred(self) -> None:
+        if self._deferred:
+            chunk = self._deferred.chunk()
+            self._deferred.clear()
+            self._store.insert(self._deferred_by, chunk)
 
     def _store_appended(self, writer: Hashable, timeout: float | None) -> None:
         # They are taken out first, since waiting for room lets other threads have the lock.
@@ -294,8 +294,8 @@ def lend(table: Table) -> Iterator[Store]:
     if table._lent:
         raise ConfigError(f'table "{table.name}" belongs to another running server')
     with table._mutex:
-        table._store_put_off()
-        table._put_off = PendingSteps()
+        table._store_deferred()
+        table._deferred = PendingSteps()
         table._store_what_fits(list(table._appended))
     table._lent = True
     try:

@@ -170,10 +170,14 @@ class WindowStore(Store):
         return self._admits(promised=0)
 
     @property
-    def most_steps_put_off(self) -> int:
+    def max_deferred_steps(self) -> int:
         settings = self.settings
-        if settings.samples_per_insert or self.packed or self._scorer:
+        # A limiter, or the growth of compressed fields, may refuse any step. A scorer, and a
+        # priority that a writer gave, each affect the windows that become ready after theirs.
+        has_given_priorities = self.contents and self.contents.index.given is not None
+        if settings.samples_per_insert or self.packed or self._scorer or has_given_priorities:
             return 0
+        # A longer chunk would overwrite the start of a window that it makes ready.
         return max(min(settings.capacity - settings.window, DEFAULT_CHUNK_LENGTH), 0)
 
     def lack_of_room(self) -> str:

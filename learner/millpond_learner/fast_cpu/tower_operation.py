@@ -10,8 +10,8 @@ from millpond_core.policies.own_towers import PlainTower, fast_towers
 from millpond_learner.fast_cpu.tower import DirectTower
 
 
-def fusing_towers(policy: nn.Module) -> AbstractContextManager[None]:
-    """Does so for the length of a `with` block."""
+def towers_as_operations(policy: nn.Module) -> AbstractContextManager[None]:
+    """Is `fast_towers`, and is quick while autograd is on too."""
     return fast_towers(policy, with_gradients=_as_one_operation)
 
 
