@@ -52,7 +52,7 @@ def gradients(
 ) -> tuple[Tensor | None, ...]:
     """Is `torch.autograd.grad` with `allow_unused`. The caller must give each output's gradient.
 
-    The public function imports SymPy to compare their shapes, which takes most of a second.
+    The public function imports SymPy to compare their shapes, and this one does not.
     """
     return torch.autograd.graph._engine_run_backward(
         tuple(outputs),

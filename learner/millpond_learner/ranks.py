@@ -135,7 +135,7 @@ class Part(NamedTuple):
     """This rank's share of a minibatch.
 
     Attributes:
-        rows: Their places in the rank's batch.
+        rows: The indices of its rows in this rank's batch.
         has_share: A rank with no share must still take the step, so it gets one row, which is to
             have no weight.
     """

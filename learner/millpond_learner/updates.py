@@ -121,7 +121,10 @@ class Updater:
         return agree_on_update(policy, metrics, self._job.learner.algorithm), skipped
 
     def _can_share_last_status(self) -> bool:
-        """Quick updates on replayed steps share a status, unless the run is about to end."""
+        """Says whether this update may report the last status, and not fetch a new one.
+
+        Only a learner of replayed steps does so, and not when the run is about to end.
+        """
         rate = self._counter.steps_per_second
         if self._job.serves_once or rate is None:
             return False

@@ -83,8 +83,8 @@ class LinkReader:
         try:
             if (serialized := self._link.receive()) is None:
                 return False
-            # The clock of CPU time leaves out waits for the GIL, but takes a system call to read.
-            # So the wall clock is used for as long as messages prove quick even by that.
+            # CPU time leaves out waits for the GIL, but reading it takes a system call.
+            # So while messages are quick, they are timed by the cheaper wall clock.
             clock = time.perf_counter if self._are_messages_quick else time.thread_time
             started = clock()
             self._is_midway = not self._handle(serialized)

@@ -32,7 +32,7 @@ _MAX_UNANSWERED_CHUNKS = 48
 _MAX_UNANSWERED_BYTES = 64 << 20
 
 _CHUNKS_PER_BUNDLE = 10
-_OWN_WAIT_SECONDS = 0.005
+_OWN_WAIT_SECONDS = 0.005  # A writer reads answers itself for this long when it has no room.
 
 _Awaited: TypeAlias = Literal["credit", "room"]
 
@@ -101,7 +101,7 @@ class Writer:
         self._timeout = timeout
         self._load_weights = load_weights
         self._appended = PendingSteps()
-        self._max_chunk_length = 0  # The server takes a chunk of this many such steps.
+        self._max_chunk_length = 0  # The most appended steps that the server takes as one chunk.
         self._newest: PolicyVersion | None = None
         self._closed = False
         self._chunks_sent = 0

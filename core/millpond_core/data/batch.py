@@ -100,9 +100,6 @@ class Batch(Mapping[str, Any]):
     def __getitem__(self, name: str) -> Any:
         return self._columns[name]
 
-    def __contains__(self, name: object) -> bool:
-        return name in self._columns
-
     def __iter__(self) -> Iterator[str]:
         return iter(self._columns)
 

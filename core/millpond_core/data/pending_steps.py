@@ -55,7 +55,7 @@ def as_chunk(step: Tree, state: Tree | None, version: int | None, priority: Any)
 class PendingSteps:
     """Copies of the steps that were appended. The first one's version and state are the chunk's.
 
-    Checking a step of one environment in full takes ten times as long as copying it. So once one
+    Checking a step of one environment in full takes far longer than copying it. So once one
     has passed, `add_alike` takes the steps that are alike: those with the same fields, types and
     shapes. It checks only what their values could get wrong.
     """

@@ -18,8 +18,7 @@ from millpond_core.tensors.transfer import download, upload
 
 K = TypeVar("K")
 
-SIGNED_TWINS = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
-"""The dtypes that need `rearranged`, each with the signed one of its width."""
+_SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
 
 
 def resolve_device(device: str | torch.device) -> torch.device:
@@ -58,9 +57,9 @@ def rearranged(function: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
     cannot even index them. So those go through the function as signed ones with the same bits.
     """
     dtype = tensors[0].dtype
-    if dtype not in SIGNED_TWINS:
+    if dtype not in _SIGNED:
         return function(*tensors)
-    return function(*(each.view(SIGNED_TWINS[dtype]) for each in tensors)).view(dtype)
+    return function(*(each.view(_SIGNED[dtype]) for each in tensors)).view(dtype)
 
 
 def where_lanes(lanes: Tensor, these: Tree, others: Tree) -> Tree:

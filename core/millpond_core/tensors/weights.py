@@ -31,7 +31,7 @@ def dump_weights(weights: Mapping[str, torch.Tensor]) -> bytes:
     distinct, metadata = without_ties(weights, _memory_of)
     if any(each.dtype not in _USUAL_DTYPES for each in distinct.values()):
         return safetensors.torch.save(_separate_on_host(distinct), metadata)
-    # The library takes half the time over NumPy's arrays, which matters for a small network.
+    # The library is quicker with NumPy's arrays, which matters for a small network.
     arrays = [each.contiguous().numpy() for each in to_host([*distinct.values()])]
     return safetensors.numpy.save(dict(zip(distinct, arrays, strict=True)), metadata)
 

@@ -20,7 +20,10 @@ Received: TypeAlias = tuple[Any, memoryview | None]
 """A message, and the data of its piece if that was left where it arrived."""
 
 _Span: TypeAlias = tuple[int, int, int, int]
-"""A field's number, or 0 for an integer field; and where its tag, its body and the next start."""
+"""A field's number, the start of its tag, the start of its body, and its end.
+
+An integer field is given the number 0.
+"""
 
 _DATA = pb.Piece.DATA_FIELD_NUMBER
 _PIECE = pb.WriteRequest.PIECE_FIELD_NUMBER  # It has this number in every message that has it.

@@ -76,16 +76,15 @@ def _adam(
     eps: float,
 ) -> None:
     """Moves the moments, and overwrites each gradient with the change that its weight needs."""
-    single = np.float32
     for parameter in range(len(steps)):
         steps[parameter] += 1
-        step_size = single(learning_rate / (1 - beta1 ** steps[parameter]))
-        correction = single(1 / math.sqrt(1 - beta2 ** steps[parameter]))
+        step_size = np.float32(learning_rate / (1 - beta1 ** steps[parameter]))
+        correction = np.float32(1 / math.sqrt(1 - beta2 ** steps[parameter]))
         part = slice(bounds[parameter], bounds[parameter + 1])
         gradient, mean, mean_square = gradients[part], means[part], mean_squares[part]
         for each in range(len(gradient)):
-            slope = gradient[each] * single(scale)
-            mean[each] += single(1 - beta1) * (slope - mean[each])
-            mean_square[each] += single(1 - beta2) * (slope * slope - mean_square[each])
-            spread = np.sqrt(mean_square[each]) * correction + single(eps)
-            gradient[each] = -step_size * mean[each] / spread
+            clipped = gradient[each] * np.float32(scale)
+            mean[each] += np.float32(1 - beta1) * (clipped - mean[each])
+            mean_square[each] += np.float32(1 - beta2) * (clipped * clipped - mean_square[each])
+            denominator = np.sqrt(mean_square[each]) * correction + np.float32(eps)
+            gradient[each] = -step_size * mean[each] / denominator

@@ -92,7 +92,7 @@ def minibatch_losses(
 
     for _ in range(settings.epochs):
         for part in ranks.shuffled_parts(len(features), settings.minibatch_size):
-            own, steps = recorded.pick(part)
+            picked, steps = recorded.pick(part)
             index = part.rows
             rows = features.take(index, 0)
             critic_rows = rows if critic_features is None else critic_features.take(index, 0)
@@ -105,7 +105,7 @@ def minibatch_losses(
                     features=rows,
                     critic_features=critic_rows,
                     actions=actions.take(index, 0),
-                    recorded=own,
+                    recorded=picked,
                 )
             yield *result, steps
 

@@ -52,10 +52,11 @@ class RecordedBatch:
         self._columns = np.array([each.numpy() for each in columns], np.float32)
 
     def pick(self, part: Part) -> tuple[Recorded, int]:
-        """Returns a minibatch's steps, flat, and how many of them count."""
+        """Returns a minibatch's steps, flat, and how many of them are not masked."""
         *columns, mask = self._columns.take(part.rows, -1).reshape(len(self._columns), -1)
         steps = int(np.count_nonzero(mask)) if part.has_share else 0
-        return Recorded(*columns, mask * np.float32(1 / steps if steps else 0)), steps  # type: ignore[call-arg]
+        loss_weight = mask * np.float32(1 / steps if steps else 0)
+        return Recorded._make([*columns, loss_weight]), steps
 
 
 def policy_terms(

@@ -11,7 +11,7 @@ from millpond_learner.fast_cpu.tower import DirectTower
 
 
 def towers_as_operations(policy: nn.Module) -> AbstractContextManager[None]:
-    """Is `fast_towers`, and is quick while autograd is on too."""
+    """Does what `fast_towers` does, and speeds the MLPs up while autograd is on too."""
     return fast_towers(policy, with_gradients=_as_one_operation)
 
 

@@ -9,7 +9,7 @@ import torch
 
 from millpond_core.data.batch import Batch, real_steps
 from millpond_core.data.tree import flatten, map_tree, nest
-from millpond_core.tensors.convert import SIGNED_TWINS, rearranged
+from millpond_core.tensors.convert import rearranged
 from millpond_learner import ranks
 
 
@@ -89,8 +89,6 @@ def rows_of(batch: Batch, index: torch.Tensor) -> Batch:
 
 
 def _select(leaf: torch.Tensor, dim: int, index: torch.Tensor) -> torch.Tensor:
-    if leaf.dtype not in SIGNED_TWINS:
-        return leaf.index_select(dim, index)
     return rearranged(lambda entries: entries.index_select(dim, index), leaf)
 
 

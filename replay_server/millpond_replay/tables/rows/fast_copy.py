@@ -94,11 +94,20 @@ def _prefetch(typing: Any, address: Any) -> Any:
 
 
 @inlined
-def _move(row: int, step: int, width: int, into_rows: bool) -> None:
-    if into_rows:
-        _memcpy(row, step, width)
-    else:
-        _memcpy(step, row, width)
+def _copy_piece(
+    block: Array, in_rows: int, stride: int, in_column: int, width: int, size: int, into_rows: bool
+) -> None:
+    """Copies `size` bytes of each step of one field, which has `width` bytes a step.
+
+    `in_rows` is the address of those bytes in slot 0, and `in_column` in the block's first step.
+    """
+    for step in range(len(block)):
+        in_row = in_rows + block[step] * stride
+        in_step = in_column + step * width
+        if into_rows:
+            _memcpy(in_row, in_step, size)
+        else:
+            _memcpy(in_step, in_row, size)
 
 
 @inlined
@@ -122,23 +131,17 @@ def _copy(rows: Array, slots: Array, layout: Array, columns: Any, into_rows: boo
             column = columns + layout[field, 2] + first * width
             # A width that is written out compiles to one instruction, where others make a call.
             if width == 4:
-                for step in range(len(block)):
-                    _move(start + block[step] * stride, column + step * 4, 4, into_rows)
+                _copy_piece(block, start, stride, column, 4, 4, into_rows)
             elif width == 1:
-                for step in range(len(block)):
-                    _move(start + block[step] * stride, column + step, 1, into_rows)
+                _copy_piece(block, start, stride, column, 1, 1, into_rows)
             elif width == 8:
-                for step in range(len(block)):
-                    _move(start + block[step] * stride, column + step * 8, 8, into_rows)
+                _copy_piece(block, start, stride, column, 8, 8, into_rows)
             elif 16 <= width <= 128:
                 for piece in range(0, width, 16):
-                    offset = min(piece, width - 16)
-                    for step in range(len(block)):
-                        row = start + block[step] * stride
-                        _move(row + offset, column + step * width + offset, 16, into_rows)
+                    at = min(piece, width - 16)  # The last piece may overlap the one before.
+                    _copy_piece(block, start + at, stride, column + at, width, 16, into_rows)
             else:
-                for step in range(len(block)):
-                    _move(start + block[step] * stride, column + step * width, width, into_rows)
+                _copy_piece(block, start, stride, column, width, width, into_rows)
 
 
 @kernel
