@@ -7,7 +7,7 @@ import torch
 
 from millpond import ChunkError, Client, ConfigError, Field, PathTable, Server, WindowTable
 from millpond_core.data.chunk import Chunk
-from millpond_core.data.compression import Packed, as_objects, check_block
+from millpond_core.data.compression import Packed, as_objects, expanded, pack
 from millpond_core.system.limits import Limits
 from millpond_core.wire import codec
 from numbered import Numbered, every_id, following, stored_windows
@@ -138,9 +138,26 @@ def test_a_block_must_hold_exactly_one_step(fault):
     with pytest.raises(ValueError, match="[Dd]ecompression failed|holds 599 bytes"):
         Packed(blocks, Field("uint8", [600])).unpacked()
     with pytest.raises(ValueError, match="[Dd]ecompression failed|holds 599 bytes"):
-        check_block(UNSOUND[fault], 600)
+        expanded(UNSOUND[fault], 600)
+
+
+@pytest.mark.parametrize("size", [128, 65_536, 65_537, 4 << 20, (4 << 20) + 1])
+def test_steps_of_any_size_come_back_whether_or_not_they_shrink(size):
+    steps = np.random.default_rng(size).integers(256, size=(3, size), dtype=np.uint8)
+    steps[1, 20:] = 0
+    field = Field("uint8", [size])
+    blocks = pack(steps, field)
+    assert [len(block) < size for block in blocks] == [False, True, False]
+    assert np.array_equal(Packed(blocks, field).unpacked(), steps)
+    assert Packed(blocks[:0], field).unpacked().shape == (0, size)
+
+
+def test_sound_blocks_are_expanded_without_a_call_for_each(monkeypatch):
+    monkeypatch.delattr(lz4.block, "decompress")
+    blocks = as_objects([ZEROS, b"\x07" * 600])
+    assert Packed(blocks, Field("uint8", [600])).unpacked().tolist() == [[0] * 600, [7] * 600]
 
 
 def test_a_writers_block_may_not_start_with_its_size():
     with pytest.raises(ValueError, match="Decompression failed"):
-        check_block(lz4.block.compress(bytes(600), store_size=True), 600)
+        expanded(lz4.block.compress(bytes(600), store_size=True), 600)

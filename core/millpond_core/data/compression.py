@@ -5,6 +5,8 @@ shrink is kept as it is, and is known by having its full size.
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
+from itertools import chain
 from typing import Literal, NamedTuple, TypeAlias
 
 import cramjam
@@ -29,6 +31,12 @@ _AUTO_RATIO = 0.5
 BLOCK_OVERHEAD = 56  # The bytes that Python spends on holding a block.
 _PROBED_STEPS = 8
 
+# These are from LZ4's frame format. The header declares independent blocks, and no checksums.
+_FRAME_HEADER = bytes.fromhex("04224d18 60 70 73")
+_FRAME_END = bytes(4)
+_LARGEST_IN_A_FRAME = 4 << 20
+_NOT_COMPRESSED = 1 << 31
+
 
 class Packed(NamedTuple):
     """A compressed column, with what each of its blocks holds."""
@@ -37,12 +45,10 @@ class Packed(NamedTuple):
     field: Field
 
     def unpacked(self) -> Array:
-        """Returns the steps as a plain array. Raises ValueError unless each block is one step."""
-        size = self.field.nbytes
-        steps = np.empty(self.blocks.size * size, np.uint8)
-        view = steps.data
-        for start, block in zip(range(0, len(steps), size), self.blocks.flat, strict=True):
-            _expand(block, view[start : start + size])
+        """Returns the steps as a plain array. Raises ValueError unless the blocks just fill it."""
+        blocks = self.blocks.ravel().tolist()
+        steps = np.empty((len(blocks), self.field.nbytes), np.uint8)
+        _expand_all(blocks, steps)
         return steps.view(DTYPES[self.field.dtype]).reshape(*self.blocks.shape, *self.field.shape)
 
 
@@ -53,7 +59,8 @@ def is_packed(array: Array) -> bool:
 
 def pack(steps: Array, field: Field) -> Array:
     """Compresses steps of shape [..., *field.shape] into blocks of shape [...]."""
-    blocks = [_block(step) for step in as_bytes(steps).reshape(-1, field.nbytes)]
+    data, size = as_bytes(steps).data, field.nbytes
+    blocks = [_block(data[start : start + size]) for start in range(0, len(data), size)]
     return as_objects(blocks).reshape(steps.shape[: steps.ndim - len(field.shape)])
 
 
@@ -61,13 +68,15 @@ def as_objects(blocks: Sequence[bytes]) -> Array:
     return np.fromiter(blocks, object, len(blocks))
 
 
-def check_block(block: bytes, size: int) -> None:
-    """Raises ValueError unless `block` is a bare LZ4 block that expands to `size` bytes."""
+def expanded(block: bytes, size: int) -> bytes:
+    """Returns a block's step. Raises ValueError unless it is a bare block of `size` bytes."""
     try:
-        if len(block) != size:
-            _check_size(len(lz4.block.decompress(block, size)), size)
+        step: bytes = block if len(block) == size else lz4.block.decompress(block, size)
     except lz4.block.LZ4BlockError as error:
         raise ValueError(error) from None
+    if len(step) != size:
+        raise ValueError(f"a block holds {len(step)} bytes, and not {size}")
+    return step
 
 
 def probe(steps: Array, field: Field) -> float:
@@ -97,26 +106,30 @@ def choose(
     return chosen | {path: chosen[base] for path, base in spec.pairs.items() if base in chosen}
 
 
-def _expand(block: bytes, step: memoryview) -> None:
-    """Expands a block into `step`.
+def _expand_all(blocks: list[bytes], steps: Array) -> None:
+    """Expands blocks into the rows of `steps`.
 
-    Unlike lz4, cramjam writes in place, which makes sampling frames about a quarter faster. It also
-    accepts a block that starts with its size, so `check_block` checks a writer's blocks with lz4.
+    They go to the library as one LZ4 frame, since a call for each would wait for the GIL each time.
+    Blocks that are too large for a frame go one by one. So do unsound ones, to name the fault.
     """
-    if len(block) == (size := len(step)):
-        step[:] = block
-        return
-    try:
-        _check_size(cramjam.lz4.decompress_block_into(block, step, size), size)
-    except cramjam.DecompressionError as error:
-        raise ValueError(error) from None
+    size = steps.shape[1]
+    if size <= _LARGEST_IN_A_FRAME:
+        with suppress(cramjam.DecompressionError):
+            if cramjam.lz4.decompress_into(_as_frame(blocks, size), steps.ravel()) == steps.size:
+                return
+    for block, step in zip(blocks, steps, strict=True):
+        step.data[:] = expanded(block, size)
 
 
-def _check_size(found: int, size: int) -> None:
-    if found != size:
-        raise ValueError(f"a block holds {found} bytes, and not {size}")
+def _as_frame(blocks: list[bytes], step_bytes: int) -> bytes:
+    """Returns an LZ4 frame, in which each block comes after its length."""
+    lengths = np.fromiter(map(len, blocks), "<u4", len(blocks))
+    lengths[lengths == step_bytes] |= _NOT_COMPRESSED
+    prefixes = lengths.view("V4").tolist()
+    body = chain.from_iterable(zip(prefixes, blocks, strict=True))
+    return b"".join([_FRAME_HEADER, *body, _FRAME_END])
 
 
-def _block(step: Array) -> bytes:
+def _block(step: memoryview) -> bytes:
     block: bytes = lz4.block.compress(step, store_size=False)
     return block if len(block) < len(step) else step.tobytes()
