@@ -106,6 +106,9 @@ def _add(
         """Is `number % capacity + 1` without the division, which is slow."""
         return number - lap + 1 - (capacity if number - lap >= capacity else 0)
 
+    def starts_a_window(number: int) -> bool:
+        return number >= oldest and flags[slot_of(number)] & STARTS_A_WINDOW != 0
+
     places = linked % window  # Each lane's next step goes in this column of `recent`.
     slots = np.empty(steps, np.int64)
     ready = np.empty(real.size + recent.size, np.int64)
@@ -138,16 +141,15 @@ def _add(
             place = place + 1 if place + 1 < window else 0
             number += 1
             longest_episode = max(longest_episode, in_episode + 1)
-            # A window that has just filled is ready. Where shorter ones are padded, so are those.
+            if length >= window and starts_a_window(recent[b, place]):
+                ready[found] = slot_of(recent[b, place])  # This window has just filled.
+                found += 1
             ends = ended[t, b]
-            shortest = 1 if ends and pads else window
-            filled = min(length, window)
-            while filled >= shortest:
-                start = recent[b, place - filled]
-                if start >= oldest and flags[slot_of(start)] & STARTS_A_WINDOW:
-                    ready[found] = slot_of(start)
-                    found += 1
-                filled -= 1
+            if ends and pads:  # The shorter windows will get no more steps, so they are ready too.
+                for filled in range(min(length, window - 1), 0, -1):
+                    if starts_a_window(recent[b, place - filled]):
+                        ready[found] = slot_of(recent[b, place - filled])
+                        found += 1
             is_cut = ends and not crosses
             episode[b] = 0 if ends else in_episode + 1
             linked[b] = 0 if is_cut else length
