@@ -114,8 +114,9 @@ def _expand_all(blocks: list[bytes], steps: Array) -> None:
     """
     size = steps.shape[1]
     if size <= _LARGEST_IN_A_FRAME:
+        frame = _as_frame(blocks, size)
         with suppress(cramjam.DecompressionError):
-            if cramjam.lz4.decompress_into(_as_frame(blocks, size), steps.ravel()) == steps.size:
+            if cramjam.lz4.decompress_into(frame, steps.ravel().data) == steps.size:
                 return
     for block, step in zip(blocks, steps, strict=True):
         step.data[:] = expanded(block, size)
