@@ -1,5 +1,8 @@
 """Compressed fields: on the wire, in both kinds of table, and in snapshots."""
 
+import tracemalloc
+
+import cramjam
 import lz4.block
 import numpy as np
 import pytest
@@ -7,7 +10,7 @@ import torch
 
 from millpond import ChunkError, Client, ConfigError, Field, PathTable, Server, WindowTable
 from millpond_core.data.chunk import Chunk
-from millpond_core.data.compression import Packed, as_objects, expanded, pack
+from millpond_core.data.compression import Packed, as_objects, check_block, pack
 from millpond_core.system.limits import Limits
 from millpond_core.wire import codec
 from numbered import Numbered, every_id, following, stored_windows
@@ -138,26 +141,50 @@ def test_a_block_must_hold_exactly_one_step(fault):
     with pytest.raises(ValueError, match="[Dd]ecompression failed|holds 599 bytes"):
         Packed(blocks, Field("uint8", [600])).unpacked()
     with pytest.raises(ValueError, match="[Dd]ecompression failed|holds 599 bytes"):
-        expanded(UNSOUND[fault], 600)
+        check_block(UNSOUND[fault], 600)
 
 
-@pytest.mark.parametrize("size", [128, 65_536, 65_537, 4 << 20, (4 << 20) + 1])
+@pytest.mark.parametrize("size", [128, 65_536, 65_537, 1 << 20, 2 << 20, (4 << 20) + 1])
 def test_steps_of_any_size_come_back_whether_or_not_they_shrink(size):
-    steps = np.random.default_rng(size).integers(256, size=(3, size), dtype=np.uint8)
-    steps[1, 20:] = 0
+    steps = np.random.default_rng(size).integers(256, size=(7, size), dtype=np.uint8)
+    shrinks = [True, False, True, True, True, True, False]
+    steps[shrinks, 10:] = 0
     field = Field("uint8", [size])
     blocks = pack(steps, field)
-    assert [len(block) < size for block in blocks] == [False, True, False]
+    assert [len(block) < size for block in blocks] == shrinks
     assert np.array_equal(Packed(blocks, field).unpacked(), steps)
     assert Packed(blocks[:0], field).unpacked().shape == (0, size)
 
 
-def test_sound_blocks_are_expanded_without_a_call_for_each(monkeypatch):
-    monkeypatch.delattr(lz4.block, "decompress")
-    blocks = as_objects([ZEROS, b"\x07" * 600])
-    assert Packed(blocks, Field("uint8", [600])).unpacked().tolist() == [[0] * 600, [7] * 600]
+def test_small_blocks_are_expanded_without_a_call_for_each(monkeypatch):
+    monkeypatch.delattr(cramjam.lz4, "decompress_block_into")
+    steps = Packed(as_objects([ZEROS, b"\x07" * 600, ZEROS]), Field("uint8", [600])).unpacked()
+    assert steps.tolist() == [[0] * 600, [7] * 600, [0] * 600]
+
+
+@pytest.mark.parametrize("noisy_bytes", [12_000, 28_000])
+def test_expanding_takes_little_more_memory_than_the_steps(noisy_bytes):
+    steps = np.zeros((1024, 28_000), np.uint8)
+    steps[:, :noisy_bytes] = np.random.default_rng(0).integers(256, size=noisy_bytes)
+    field = Field("uint8", [28_000])
+    packed = Packed(pack(steps, field), field)
+    tracemalloc.start()
+    try:
+        packed.unpacked()
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert steps.nbytes <= peak < 1.1 * steps.nbytes
+
+
+def test_a_writers_short_block_is_refused_though_the_next_makes_up_for_it():
+    steps = Chunk.of(chunk(2, 1, obs=np.zeros((2, 1, 600), np.uint8))).packed_as([("obs",)])
+    steps["obs"][:, 0] = as_objects([UNSOUND["short"], UNSOUND["long"]])
+    envelope, payload = codec.encode_chunk(steps, ["obs"])
+    with pytest.raises(ChunkError, match="holds 599 bytes"):
+        codec.decode_chunk(envelope, np.frombuffer(payload.copy(), "u1"), None)
 
 
 def test_a_writers_block_may_not_start_with_its_size():
     with pytest.raises(ValueError, match="Decompression failed"):
-        expanded(lz4.block.compress(bytes(600), store_size=True), 600)
+        check_block(lz4.block.compress(bytes(600), store_size=True), 600)

@@ -31,11 +31,12 @@ _AUTO_RATIO = 0.5
 BLOCK_OVERHEAD = 56  # The bytes that Python spends on holding a block.
 _PROBED_STEPS = 8
 
-# These are from LZ4's frame format. The header declares independent blocks, and no checksums.
+# These are from LZ4's frame format. After its magic number, the header declares independent blocks
+# (60) of up to 4 MiB (70), and ends with a checksum of those two bytes (73).
 _FRAME_HEADER = bytes.fromhex("04224d18 60 70 73")
 _FRAME_END = bytes(4)
-_LARGEST_IN_A_FRAME = 4 << 20
 _NOT_COMPRESSED = 1 << 31
+_BYTES_AT_ONCE = 4 << 20  # A frame holds at most this much, so no block in it is too large.
 
 
 class Packed(NamedTuple):
@@ -45,10 +46,16 @@ class Packed(NamedTuple):
     field: Field
 
     def unpacked(self) -> Array:
-        """Returns the steps as a plain array. Raises ValueError unless the blocks just fill it."""
+        """Returns the steps as a plain array.
+
+        Raises ValueError if a block is not LZ4, or the total size is wrong. That each block holds
+        exactly one step is for `check_block` to say, as a chunk arrives.
+        """
         blocks = self.blocks.ravel().tolist()
         steps = np.empty((len(blocks), self.field.nbytes), np.uint8)
-        _expand_all(blocks, steps)
+        at_once = max(_BYTES_AT_ONCE // self.field.nbytes, 1)
+        for start in range(0, len(blocks), at_once):
+            _expand_all(blocks[start : start + at_once], steps[start : start + at_once])
         return steps.view(DTYPES[self.field.dtype]).reshape(*self.blocks.shape, *self.field.shape)
 
 
@@ -68,15 +75,13 @@ def as_objects(blocks: Sequence[bytes]) -> Array:
     return np.fromiter(blocks, object, len(blocks))
 
 
-def expanded(block: bytes, size: int) -> bytes:
-    """Returns a block's step. Raises ValueError unless it is a bare block of `size` bytes."""
+def check_block(block: bytes, size: int) -> None:
+    """Raises ValueError unless `block` is a bare LZ4 block that expands to `size` bytes."""
     try:
-        step: bytes = block if len(block) == size else lz4.block.decompress(block, size)
+        if len(block) != size:
+            _check_size(len(lz4.block.decompress(block, size)), size)
     except lz4.block.LZ4BlockError as error:
         raise ValueError(error) from None
-    if len(step) != size:
-        raise ValueError(f"a block holds {len(step)} bytes, and not {size}")
-    return step
 
 
 def probe(steps: Array, field: Field) -> float:
@@ -110,25 +115,45 @@ def _expand_all(blocks: list[bytes], steps: Array) -> None:
     """Expands blocks into the rows of `steps`.
 
     They go to the library as one LZ4 frame, since a call for each would wait for the GIL each time.
-    Blocks that are too large for a frame go one by one. So do unsound ones, to name the fault.
+    But making a frame copies them, so blocks that hardly shrank go one by one. So do those of a
+    frame that fails, to find the fault.
     """
-    size = steps.shape[1]
-    if size <= _LARGEST_IN_A_FRAME:
-        frame = _as_frame(blocks, size)
+    if len(blocks) > 1 and sum(map(len, blocks)) <= _AUTO_RATIO * steps.size:
+        frame = _as_frame(blocks, steps.shape[1])
         with suppress(cramjam.DecompressionError):
             if cramjam.lz4.decompress_into(frame, steps.ravel().data) == steps.size:
                 return
     for block, step in zip(blocks, steps, strict=True):
-        step.data[:] = expanded(block, size)
+        _expand(block, step.data)
 
 
 def _as_frame(blocks: list[bytes], step_bytes: int) -> bytes:
     """Returns an LZ4 frame, in which each block comes after its length."""
     lengths = np.fromiter(map(len, blocks), "<u4", len(blocks))
     lengths[lengths == step_bytes] |= _NOT_COMPRESSED
-    prefixes = lengths.view("V4").tolist()
+    prefixes = lengths.view("V4").tolist()  # Each is the four bytes of one length.
     body = chain.from_iterable(zip(prefixes, blocks, strict=True))
     return b"".join([_FRAME_HEADER, *body, _FRAME_END])
+
+
+def _expand(block: bytes, step: memoryview) -> None:
+    """Expands a block into `step`.
+
+    Unlike lz4, cramjam writes in place. It also accepts a block that starts with its size, so
+    `check_block` checks a writer's blocks with lz4.
+    """
+    if len(block) == (size := len(step)):
+        step[:] = block
+        return
+    try:
+        _check_size(cramjam.lz4.decompress_block_into(block, step, size), size)
+    except cramjam.DecompressionError as error:
+        raise ValueError(error) from None
+
+
+def _check_size(found: int, size: int) -> None:
+    if found != size:
+        raise ValueError(f"a block holds {found} bytes, and not {size}")
 
 
 def _block(step: memoryview) -> bytes:

@@ -23,8 +23,8 @@ from millpond_core.data.compression import (
     Choice,
     Packed,
     as_objects,
+    check_block,
     choose,
-    expanded,
     is_packed,
 )
 from millpond_core.data.field_update import FieldUpdate
@@ -272,7 +272,7 @@ class _Descriptor(NamedTuple):
         blocks = self._blocks(payload, offset, step_bytes)
         try:
             for block in blocks.tolist():
-                expanded(block, step_bytes)
+                check_block(block, step_bytes)
         except ValueError as error:
             self.refuse(f"is not sound LZ4 ({error})")
         return blocks.reshape(leading)

@@ -107,7 +107,7 @@ def _add(
         return number - lap + 1 - (capacity if number - lap >= capacity else 0)
 
     def starts_a_window(number: int) -> bool:
-        return number >= oldest and flags[slot_of(number)] & STARTS_A_WINDOW != 0
+        return number >= oldest and (flags[slot_of(number)] & STARTS_A_WINDOW) != 0
 
     places = linked % window  # Each lane's next step goes in this column of `recent`.
     slots = np.empty(steps, np.int64)
@@ -141,8 +141,9 @@ def _add(
             place = place + 1 if place + 1 < window else 0
             number += 1
             longest_episode = max(longest_episode, in_episode + 1)
-            if length >= window and starts_a_window(recent[b, place]):
-                ready[found] = slot_of(recent[b, place])  # This window has just filled.
+            start = recent[b, place]  # The column that is next to be overwritten is the oldest.
+            if length >= window and starts_a_window(start):  # Its window has just filled.
+                ready[found] = slot_of(start)
                 found += 1
             ends = ended[t, b]
             if ends and pads:  # The shorter windows will get no more steps, so they are ready too.
