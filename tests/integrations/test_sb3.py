@@ -106,6 +106,8 @@ def test_dqn_learns(where):
         batch_size=128,
         target_update_interval=100,
         exploration_fraction=0.3,
+        # The default network stalls near 110 on a third of seeds, with the peer's own buffer too.
+        policy_kwargs={"net_arch": [256, 256]},
         seed=1,
     )
     # DQN's return on CartPole swings from one thousand steps to the next, whatever its buffer.
