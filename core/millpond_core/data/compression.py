@@ -37,6 +37,7 @@ _FRAME_HEADER = bytes.fromhex("04224d18 60 70 73")
 _FRAME_END = bytes(4)
 _NOT_COMPRESSED = 1 << 31
 _BYTES_AT_ONCE = 4 << 20  # A frame holds at most this much, so no block in it is too large.
+_FRAMED_RATIO = 0.5  # Making a frame copies its blocks, which pays only if they shrank to this.
 
 
 class Packed(NamedTuple):
@@ -48,8 +49,8 @@ class Packed(NamedTuple):
     def unpacked(self) -> Array:
         """Returns the steps as a plain array.
 
-        Raises ValueError if a block is not LZ4, or the total size is wrong. That each block holds
-        exactly one step is for `check_block` to say, as a chunk arrives.
+        Raises ValueError if a block is not LZ4, or the total size is wrong.
+        The size of each block is checked earlier, by `check_block`, when its chunk arrives.
         """
         blocks = self.blocks.ravel().tolist()
         steps = np.empty((len(blocks), self.field.nbytes), np.uint8)
@@ -115,10 +116,10 @@ def _expand_all(blocks: list[bytes], steps: Array) -> None:
     """Expands blocks into the rows of `steps`.
 
     They go to the library as one LZ4 frame, since a call for each would wait for the GIL each time.
-    But making a frame copies them, so blocks that hardly shrank go one by one. So do those of a
-    frame that fails, to find the fault.
+    A single block needs no frame, and may be too large for one.
+    If the frame fails, the blocks are expanded one by one, so that the error names the fault.
     """
-    if len(blocks) > 1 and sum(map(len, blocks)) <= _AUTO_RATIO * steps.size:
+    if len(blocks) > 1 and sum(map(len, blocks)) <= _FRAMED_RATIO * steps.size:
         frame = _as_frame(blocks, steps.shape[1])
         with suppress(cramjam.DecompressionError):
             if cramjam.lz4.decompress_into(frame, steps.ravel().data) == steps.size:

@@ -141,7 +141,7 @@ def _add(
             place = place + 1 if place + 1 < window else 0
             number += 1
             longest_episode = max(longest_episode, in_episode + 1)
-            start = recent[b, place]  # The column that is next to be overwritten is the oldest.
+            start = recent[b, place]  # This is the oldest of the lane's last `window` steps.
             if length >= window and starts_a_window(start):  # Its window has just filled.
                 ready[found] = slot_of(start)
                 found += 1
