@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from millpond import ChunkError, Client, ConfigError, Field, PathTable, Server, WindowTable
+from millpond_core.data import compression
 from millpond_core.data.chunk import Chunk
 from millpond_core.data.compression import Packed, as_objects, check_block, pack
 from millpond_core.system.limits import Limits
@@ -160,6 +161,20 @@ def test_small_blocks_are_expanded_without_a_call_for_each(monkeypatch):
     monkeypatch.delattr(cramjam.lz4, "decompress_block_into")
     steps = Packed(as_objects([ZEROS, b"\x07" * 600, ZEROS]), Field("uint8", [600])).unpacked()
     assert steps.tolist() == [[0] * 600, [7] * 600, [0] * 600]
+
+
+@pytest.mark.parametrize("threads", [1, 2, 4])
+def test_a_large_column_keeps_its_order_and_a_fault_in_any_part_is_found(threads, monkeypatch):
+    monkeypatch.setattr(compression, "_EXPANDING_THREADS", threads)
+    field = Field("int32", [7_000])
+    steps = np.arange(600, dtype=np.int32).repeat(7_000).reshape(600, 7_000)
+    blocks = pack(steps, field)
+    assert np.array_equal(Packed(blocks, field).unpacked(), steps)
+    for place in (0, 200, 400, 599):
+        damaged = blocks.copy()
+        damaged[place] = ZEROS
+        with pytest.raises(ValueError, match="holds 600 bytes"):
+            Packed(damaged, field).unpacked()
 
 
 @pytest.mark.parametrize("noisy_bytes", [12_000, 28_000])

@@ -4,6 +4,8 @@ Compressed steps are an array of objects, each the `bytes` of one LZ4 block. A s
 shrink is kept as it is, and is known by having its full size.
 """
 
+import os
+import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from itertools import chain
@@ -36,8 +38,9 @@ _PROBED_STEPS = 8
 _FRAME_HEADER = bytes.fromhex("04224d18 60 70 73")
 _FRAME_END = bytes(4)
 _NOT_COMPRESSED = 1 << 31
-_BYTES_AT_ONCE = 4 << 20  # A frame holds at most this much, so no block in it is too large.
+_BYTES_AT_ONCE = 4 << 20  # The threads share this, so no block in a frame is too large.
 _FRAMED_RATIO = 0.5  # Making a frame copies its blocks, which pays only if they shrank to this.
+_EXPANDING_THREADS = min(os.cpu_count() or 1, 4)
 
 
 class Packed(NamedTuple):
@@ -54,9 +57,12 @@ class Packed(NamedTuple):
         """
         blocks = self.blocks.ravel().tolist()
         steps = np.empty((len(blocks), self.field.nbytes), np.uint8)
-        at_once = max(_BYTES_AT_ONCE // self.field.nbytes, 1)
-        for start in range(0, len(blocks), at_once):
-            _expand_all(blocks[start : start + at_once], steps[start : start + at_once])
+        at_once = max(_BYTES_AT_ONCE // _EXPANDING_THREADS // self.field.nbytes, 1)
+        groups = [
+            _Group(blocks[start : start + at_once], steps[start : start + at_once])
+            for start in range(0, len(blocks), at_once)
+        ]
+        _expand_groups(groups)
         return steps.view(DTYPES[self.field.dtype]).reshape(*self.blocks.shape, *self.field.shape)
 
 
@@ -112,20 +118,53 @@ def choose(
     return chosen | {path: chosen[base] for path, base in spec.pairs.items() if base in chosen}
 
 
-def _expand_all(blocks: list[bytes], steps: Array) -> None:
-    """Expands blocks into the rows of `steps`.
+class _Group:
+    """Some blocks, and the rows of bytes that they expand into.
 
-    They go to the library as one LZ4 frame, since a call for each would wait for the GIL each time.
-    A single block needs no frame, and may be too large for one.
-    If the frame fails, the blocks are expanded one by one, so that the error names the fault.
+    Attributes:
+        suits_a_frame: A single block needs no frame, and may be too large for one.
     """
-    if len(blocks) > 1 and sum(map(len, blocks)) <= _FRAMED_RATIO * steps.size:
-        frame = _as_frame(blocks, steps.shape[1])
+
+    def __init__(self, blocks: list[bytes], steps: Array) -> None:
+        self._blocks = blocks
+        self._steps = steps
+        self.suits_a_frame = len(blocks) > 1 and sum(map(len, blocks)) <= _FRAMED_RATIO * steps.size
+        self.is_expanded = False
+
+    def try_as_frame(self) -> None:
+        """Makes one call to the library, since a call for each block would wait for the GIL."""
+        frame = _as_frame(self._blocks, self._steps.shape[1])
         with suppress(cramjam.DecompressionError):
-            if cramjam.lz4.decompress_into(frame, steps.ravel().data) == steps.size:
-                return
-    for block, step in zip(blocks, steps, strict=True):
-        _expand(block, step.data)
+            size = cramjam.lz4.decompress_into(frame, self._steps.ravel().data)
+            self.is_expanded = size == self._steps.size
+
+    def expand_one_by_one(self) -> None:
+        for block, step in zip(self._blocks, self._steps, strict=True):
+            _expand(block, step.data)
+
+
+def _expand_groups(groups: list[_Group]) -> None:
+    """Expands the groups that suit a frame side by side, and then the others.
+
+    A group whose frame failed is among those others, so that the error names the fault.
+    """
+    framed = [group for group in groups if group.suits_a_frame]
+    untaken = iter(framed)
+
+    def work() -> None:
+        for group in untaken:
+            group.try_as_frame()
+
+    # A pool's threads would not survive a fork, and it takes no work once the main thread ends.
+    helpers = [threading.Thread(target=work) for _ in framed[1:_EXPANDING_THREADS]]
+    for helper in helpers:
+        helper.start()
+    work()
+    for helper in helpers:
+        helper.join()
+    for group in groups:
+        if not group.is_expanded:
+            group.expand_one_by_one()
 
 
 def _as_frame(blocks: list[bytes], step_bytes: int) -> bytes:
