@@ -49,6 +49,7 @@ class TableThread:
         self._files.register(self._bell, selectors.EVENT_READ, partial(self._bell.recv, 4096))
         self._pump = pump
         self._busy = _Busy(0.0)  # It is replaced whole, since other threads read it.
+        self._busy_at_last_rest = 0.0
         self._thread = threading.Thread(target=self._run, name="millpond-tables", daemon=True)
         self._thread.start()
 
@@ -101,20 +102,26 @@ class TableThread:
 
     def _run(self) -> None:
         has_work_left = False
-        busy_at_last_rest = 0.0
         while True:
-            if self._busy.seconds > busy_at_last_rest + _SECONDS_BETWEEN_RESTS:
-                busy_at_last_rest = self._busy.seconds
-                time.sleep(_REST_SECONDS)
-            for job in self._jobs_of_files(may_sleep=not has_work_left):
-                self._work_on(job)
-            for _ in range(len(self._jobs) if has_work_left else min(len(self._jobs), 1)):
-                if (posted := self._jobs.popleft()) is None:
+            due = deque(self._jobs_of_files(may_sleep=not has_work_left))
+            for _ in range(len(self._jobs)):
+                due.append(self._jobs.popleft())
+            while due:
+                if (job := due.popleft()) is None:
                     return
-                self._work_on(posted)
-            has_work_left = bool(self._work_on(self._pump))
+                self._work_on(job)
+                if due and not has_work_left:
+                    has_work_left = self._pump_and_rest()
+            has_work_left = self._pump_and_rest()
 
-    def _jobs_of_files(self, may_sleep: bool) -> list[Callable[[], object]]:
+    def _pump_and_rest(self) -> bool:
+        has_work_left = bool(self._work_on(self._pump))
+        if self._busy.seconds > self._busy_at_last_rest + _SECONDS_BETWEEN_RESTS:
+            self._busy_at_last_rest = self._busy.seconds
+            time.sleep(_REST_SECONDS)
+        return has_work_left
+
+    def _jobs_of_files(self, may_sleep: bool) -> list[Callable[[], object] | None]:
         """Returns the jobs of the files that are readable. With no work, it waits up to a tick."""
         if self._jobs and len(self._files.get_map()) == 1:
             return []
