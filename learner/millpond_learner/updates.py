@@ -11,7 +11,8 @@ from millpond_core.client.sampler import Sampler
 from millpond_core.data.batch import Batch
 from millpond_core.data.chunk import UNSCALED_REWARD
 from millpond_core.policies.base import Policy
-from millpond_core.policies.modes import own_copy
+from millpond_core.policies.encoded_policy import EncodedPolicy
+from millpond_core.policies.modes import is_built_in, own_copy
 from millpond_core.system.settings import DEFAULT_PREFETCH
 from millpond_learner import ranks
 from millpond_learner.algorithms.base import Algorithm
@@ -159,7 +160,7 @@ class Updater:
     def _take_note_of(self, batch: Batch) -> None:
         if ranks.own() == 0 and self._wants_status:
             self._ask_for_status()
-        steps = single_steps(batch)
+        steps = single_steps(_fields_to_observe(self._algorithm.policy, batch))
         if self._job.serves_once:
             own = len(steps.info.mask)
             # The ranks' parts of a batch are equal, unless its size or its padding varies.
@@ -187,6 +188,14 @@ def sample_options(algorithm: Algorithm, job: Job) -> dict[str, Any]:
     if "reward" in fields and not job.serves_once and job.policy.compat_version > 1:
         fields.append(UNSCALED_REWARD)
     return options | {"fields": fields}
+
+
+def _fields_to_observe(policy: Policy, batch: Batch) -> Batch:
+    """Leaves out the fields that no statistics are kept of, so that they need not be copied."""
+    if not (is_built_in(policy) and isinstance(policy, EncodedPolicy)):
+        return batch  # Its `observe` may read any field.
+    names = ("obs", "discounted_return", "censored")  # The last tells real steps from padding.
+    return Batch({name: batch[name] for name in names if name in batch}, batch.info)
 
 
 def update_normalizers(policy: Policy, steps: Batch) -> None:

@@ -5,6 +5,7 @@ NumPy costs a third of one to torch. tests/core/test_fast_layers.py holds all th
 """
 
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import Self
 
 import numpy as np
@@ -64,8 +65,11 @@ class Layers:
 
     def move_towards(self, source: Self, fraction: float) -> None:
         """Moves each weight that fraction of the way to the source's, as a target network does."""
-        for ours, theirs in zip(self.parameters, source.parameters, strict=True):
-            _move_towards(ours.reshape(-1), theirs.reshape(-1), fraction)
+        _move_towards(self._flat_parameters, source._flat_parameters, fraction)
+
+    @cached_property
+    def _flat_parameters(self) -> tuple[Array, ...]:
+        return tuple(each.reshape(-1) for each in self.parameters)
 
     def forward(self, rows: Array, inputs: list[Array] | None = None) -> Array:
         """Maps [N, inputs] to [N, outputs]. Each layer's input is appended to `inputs`."""
@@ -130,7 +134,7 @@ _SATURATED = np.float32(9)  # From here on, tanh is 1 in float32.
 
 @float_kernel
 def _tanh(x: np.float32) -> np.float32:
-    """Is within 1e-6 of tanh, and several times as quick as NumPy's or torch's. NaN stays NaN."""
+    """Is within 1e-6 of tanh, and quick on any processor that has vectors. NaN stays NaN."""
     x = _SATURATED if x > _SATURATED else x
     x = -_SATURATED if x < -_SATURATED else x
     square = x * x
@@ -161,9 +165,11 @@ def _add_and_activate(rows: Array, bias: Array, activation: int) -> None:
 
 
 @float_kernel
-def _move_towards(numbers: Array, goals: Array, fraction: float) -> None:
-    for each in range(len(numbers)):
-        numbers[each] += fraction * (np.float64(goals[each]) - numbers[each])
+def _move_towards(ours: tuple[Array, ...], theirs: tuple[Array, ...], fraction: float) -> None:
+    for parameter in range(len(ours)):
+        numbers, goals = ours[parameter], theirs[parameter]
+        for each in range(len(numbers)):
+            numbers[each] += fraction * (np.float64(goals[each]) - numbers[each])
 
 
 @float_kernel

@@ -70,7 +70,8 @@ def parse(kind: Any, serialized: bytes | memoryview) -> list[Received]:
         if kind in BUNDLING_KINDS and set(numbers) == {_BUNDLE}:
             return [_parse_around_data(kind, view, body, end) for _, _, body, end in fields]
     message = kind.FromString(serialized)
-    return [(each, None) for each in getattr(message, "bundle", None) or [message]]
+    bundled = message.bundle if kind in BUNDLING_KINDS else ()
+    return [(each, None) for each in bundled or [message]]
 
 
 def _field(number: int, parts: Parts) -> Parts:

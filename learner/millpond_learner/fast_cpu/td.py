@@ -58,17 +58,16 @@ def n_step(batch: Batch, settings: TDSettings, features: Features) -> Iterator[S
     if batch["reward"].shape != mask.shape:
         raise MillpondError('field "reward" must be one number a step for this algorithm')
     ticks = batch["ticks"].numpy() if "ticks" in batch else np.ones(mask.shape, np.int32)
-    terminated = batch["terminated"].numpy() & mask
+    steps = batch["reward"].numpy(), batch["terminated"].numpy(), mask, ticks
     reward, discount = np.zeros((2, len(mask)), np.float32)
-    _discount(batch["reward"].numpy(), terminated, mask, ticks, settings.gamma, reward, discount)
-    last_step = np.maximum(mask.sum(1) - 1, 0)
-    bootstraps = mask[:, 0] & ~terminated.any(1)
+    last_step = np.empty(len(mask), np.int64)
+    _discount(*steps, settings.gamma, reward, discount, last_step)
+    no_bootstrap = np.flatnonzero(last_step < 0)
     obs = map_tree(lambda leaf: to_numpy(leaf)[:, 0], batch["obs"])
-    windows = np.arange(len(mask))
 
     def next_obs(following: Any, first: Array) -> Array:
-        chosen: Array = to_numpy(following)[windows, last_step]
-        chosen[~bootstraps] = first[~bootstraps]
+        chosen: Array = to_numpy(following).reshape(mask.size, *first.shape[1:]).take(last_step, 0)
+        chosen[no_bootstrap] = first[no_bootstrap]
         return chosen
 
     whole = Steps(
@@ -83,9 +82,9 @@ def n_step(batch: Batch, settings: TDSettings, features: Features) -> Iterator[S
     )
     count = settings.batches_per_fetch
     for hand in range(count):
-        steps = Steps(*[each[hand::count].copy() for each in whole])
-        steps.loss_weight[:] /= len(steps.key)
-        yield steps
+        dealt = Steps(*[each[hand::count] for each in whole])
+        dealt.loss_weight[:] /= len(dealt.key)
+        yield dealt
 
 
 class DirectDQN:
@@ -271,12 +270,23 @@ def _discount(
     gamma: float,
     total: Array,
     discount: Array,
+    last_step: Array,
 ) -> None:
-    """Adds each window's discounted rewards to `total`, and fills in the `discount` after them."""
-    for window in range(len(mask)):
+    """Adds each window's discounted rewards to `total`, and fills in the `discount` after them.
+
+    `last_step` gets the step that each bootstraps from, as window * length + t, or -1 for none.
+    """
+    windows, length = mask.shape
+    for window in range(windows):
         decay = 1.0
-        for t in range(mask.shape[1]):
+        steps = 0
+        has_terminated = False
+        for t in range(length):
             if mask[window, t]:
                 total[window] += decay * rewards[window, t]
                 decay *= gamma ** ticks[window, t]
-        discount[window] = 0.0 if terminated[window].any() else decay
+                steps += 1
+                has_terminated |= terminated[window, t]
+        discount[window] = 0.0 if has_terminated else decay
+        bootstraps = mask[window, 0] and not has_terminated
+        last_step[window] = window * length + steps - 1 if bootstraps else -1
