@@ -91,16 +91,20 @@ def trials(device: str) -> dict[str, Callable[[int], Round]]:
         ours = work.call("with_millpond", "windows", kind, device)
         return ours, work.call("with_reverb", "measure", kind, python=REVERB)
 
+    def paths(seed: int) -> Round:
+        ours = work.call("with_millpond", "paths", device)
+        theirs: dict[str, float] = {}
+        for scheduling in ("usual", "batch"):
+            theirs |= work.call("with_bare_grpc", "measure", scheduling)["path insert"]
+        return ours, {"path insert": theirs}
+
     def loop(name: str, seed: int) -> Round:
         return work.call("with_millpond", name), work.call("with_sb3", name)
 
     return {
         "vector": partial(windows, "vector"),
         "frames": partial(windows, "frames"),
-        "paths": lambda _: (
-            work.call("with_millpond", "paths", device),
-            work.call("with_bare_grpc", "measure"),
-        ),
+        "paths": paths,
         "in-process": lambda _: (
             work.call("with_millpond", "in-process", device),
             work.call("with_torchrl", "measure", device, python=TORCHRL),

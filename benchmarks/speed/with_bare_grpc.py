@@ -9,6 +9,7 @@ import grpc
 import work
 
 from millpond.launch import process
+from millpond_core.system.scheduling import run_in_background
 
 
 def swallow(requests: Iterator[bytes], context: object) -> bytes:
@@ -25,7 +26,10 @@ def serve() -> None:
     work.serve_at(f"127.0.0.1:{port}")
 
 
-def measure() -> work.Figures:
+def measure(scheduling: str) -> work.Figures:
+    """With "batch", both ends are scheduled as Millpond's own threads are."""
+    if scheduling == "batch":
+        run_in_background()
     message = b"".join(column.tobytes() for column in work.chunks("vector")[0].values())
 
     def messages(until: float) -> Iterator[bytes]:
@@ -40,7 +44,8 @@ def measure() -> work.Figures:
         for seconds in (work.SECONDS / 6, work.SECONDS):
             started = time.perf_counter()
             count = int(write(messages(started + seconds)))
-        return {"path insert": {"one stream": count * work.STEPS / (time.perf_counter() - started)}}
+        rate = count * work.STEPS / (time.perf_counter() - started)
+        return {"path insert": {f"{scheduling} scheduling": rate}}
 
 
 if __name__ == "__main__":

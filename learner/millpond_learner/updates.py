@@ -13,6 +13,7 @@ from millpond_core.data.chunk import UNSCALED_REWARD
 from millpond_core.policies.base import Policy
 from millpond_core.policies.encoded_policy import EncodedPolicy
 from millpond_core.policies.modes import is_built_in, own_copy
+from millpond_core.system.scheduling import run_in_background
 from millpond_core.system.settings import DEFAULT_PREFETCH
 from millpond_learner import ranks
 from millpond_learner.algorithms.base import Algorithm
@@ -59,7 +60,7 @@ class Updater:
         moments = algorithm.policy.return_moments
         self._reward_scale = RewardScale(moments) if moments and not job.serves_once else None
         # The server's status is fetched on a thread, while the algorithm works.
-        self._status_thread = ThreadPoolExecutor(1, "millpond-status")
+        self._status_thread = ThreadPoolExecutor(1, "millpond-status", run_in_background)
         self._next_status: Future[dict[str, Any]] | None = None
         self._status: dict[str, Any] = {}
         self._is_first_batch = True

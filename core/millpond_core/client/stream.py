@@ -19,6 +19,7 @@ from millpond_core.client.outgoing import Outgoing
 from millpond_core.data.arrays import Array
 from millpond_core.errors import MillpondError
 from millpond_core.system.interrupts import InterruptibleCondition, uninterrupted
+from millpond_core.system.scheduling import run_in_background
 from millpond_core.wire import invitation, transport
 from millpond_core.wire.fast_protobuf import Parts, Received, parse
 from millpond_core.wire.messages import MAX_BUNDLED, response_kind
@@ -207,6 +208,7 @@ class Stream:
                 self._call.cancel()
 
     def _run(self) -> None:
+        run_in_background()
         error = None
         try:
             self._call_until_it_ends()

@@ -12,6 +12,8 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
+from millpond_core.system.scheduling import run_in_background
+
 T = TypeVar("T")
 log = logging.getLogger("millpond")
 
@@ -101,6 +103,7 @@ class TableThread:
             file.close()
 
     def _run(self) -> None:
+        run_in_background()
         has_work_left = False
         while True:
             due = deque(self._jobs_of_files(may_sleep=not has_work_left))

@@ -1,0 +1,18 @@
+"""Keeps Millpond's background threads from interrupting the work that they serve."""
+
+import os
+import sys
+from contextlib import suppress
+
+
+def run_in_background() -> None:
+    """Has Linux treat the calling thread, and any that it starts, as batch work.
+
+    Such a thread gets the same share of the cores as before. But when it wakes and no core is idle,
+    it waits for the running thread's turn to end, so each message no longer costs a switch.
+    A scheduling policy that the user has chosen is left as it is.
+    """
+    if sys.platform == "linux":
+        with suppress(OSError):  # A sandbox may forbid it.
+            if os.sched_getscheduler(0) == os.SCHED_OTHER:
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
