@@ -11,6 +11,8 @@ from gymnasium import spaces
 from millpond import Algorithm, PathTable, Policy, PolicySettings, WindowTable
 from millpond.config import sources
 from millpond.config.config import Config
+from millpond_core.policies.base import make_policy
+from millpond_core.policies.normalize import RunningMoments
 from millpond_core.policies.spaces import Spaces
 from millpond_learner import updates
 from millpond_learner.algorithms.factory import make_algorithm
@@ -45,6 +47,27 @@ def test_padding_is_neither_counted_nor_shown_to_the_normalisers(serve):
     with closing(Updater(client, job, algorithm, Guard(algorithm), sampler, {})) as updater:
         assert updater.update().env_steps == 3
     assert seen[0]["id"].equal(torch.tensor([1, 2, 3]))
+
+
+def test_a_built_in_normaliser_takes_in_censored_steps_of_a_window_but_not_its_padding(serve):
+    class TakingOne(Algorithm):
+        def update(self, batches, progress):
+            assert next(batches).info.mask.tolist() == [[True, True, False, False]]
+            return {}
+
+    client = serve(WindowTable("windows", 100, window=4, stride="episode", device="cpu"))
+    obs = np.array([1, 2, 6], np.float32).repeat(3).reshape(3, 1, 3)
+    with client.writer("windows") as writer:
+        writer.write(chunk(3, obs=obs, truncated=lane(0, 0, 1), censored=lane(0, 0, 1)))
+    job = Config.parse(sources.read("cartpole-dqn")).job("main", Path())
+    policy = make_policy(job.policy, Spaces(BOX, spaces.Discrete(2)))
+    algorithm = TakingOne(policy, job.learner)
+    sampler = client.sample("windows", 1)
+    with closing(Updater(client, job, algorithm, Guard(algorithm), sampler, {})) as updater:
+        updater.update()
+    (moments,) = (each for each in policy.modules() if isinstance(each, RunningMoments))
+    assert moments.count.tolist() == [3, 3, 3]
+    assert moments.mean.tolist() == [3, 3, 3]
 
 
 def test_the_rate_of_steps_is_measured_from_the_first_batch_to_the_last():
