@@ -9,7 +9,7 @@ import grpc
 import work
 
 from millpond.launch import process
-from millpond_core.system.scheduling import run_in_background
+from millpond_core.system.scheduling import schedule_as_batch_work
 
 
 def swallow(requests: Iterator[bytes], context: object) -> bytes:
@@ -29,7 +29,7 @@ def serve() -> None:
 def measure(scheduling: str) -> work.Figures:
     """With "batch", both ends are scheduled as Millpond's own threads are."""
     if scheduling == "batch":
-        run_in_background()
+        schedule_as_batch_work()
     message = b"".join(column.tobytes() for column in work.chunks("vector")[0].values())
 
     def messages(until: float) -> Iterator[bytes]:

@@ -13,7 +13,7 @@ from millpond_core.data.chunk import UNSCALED_REWARD
 from millpond_core.policies.base import Policy
 from millpond_core.policies.encoded_policy import EncodedPolicy
 from millpond_core.policies.modes import is_built_in, own_copy
-from millpond_core.system.scheduling import run_in_background
+from millpond_core.system.scheduling import schedule_as_batch_work
 from millpond_core.system.settings import DEFAULT_PREFETCH
 from millpond_learner import ranks
 from millpond_learner.algorithms.base import Algorithm
@@ -60,7 +60,7 @@ class Updater:
         moments = algorithm.policy.return_moments
         self._reward_scale = RewardScale(moments) if moments and not job.serves_once else None
         # The server's status is fetched on a thread, while the algorithm works.
-        self._status_thread = ThreadPoolExecutor(1, "millpond-status", run_in_background)
+        self._status_thread = ThreadPoolExecutor(1, "millpond-status", schedule_as_batch_work)
         self._next_status: Future[dict[str, Any]] | None = None
         self._status: dict[str, Any] = {}
         self._is_first_batch = True
@@ -195,7 +195,8 @@ def _fields_to_observe(policy: Policy, batch: Batch) -> Batch:
     """Leaves out the fields that no statistics are kept of, so that they need not be copied."""
     if not (is_built_in(policy) and isinstance(policy, EncodedPolicy)):
         return batch  # Its `observe` may read any field.
-    names = ("obs", "discounted_return", "censored")  # The last tells real steps from padding.
+    # The mask hides censored steps as it does padding, so "censored" is needed to count them.
+    names = ("obs", "discounted_return", "censored")
     return Batch({name: batch[name] for name in names if name in batch}, batch.info)
 
 

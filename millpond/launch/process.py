@@ -69,11 +69,6 @@ def prepare(threads: int | None) -> None:
     logging.getLogger("millpond").setLevel(logging.INFO)
 
 
-def cores() -> int:
-    """Returns how many cores this process may run on."""
-    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-
-
 def set_name(name: str) -> None:
     """Sets the name that `top` and `pgrep` show for this process, on Linux."""
     with suppress(AttributeError):

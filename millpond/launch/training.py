@@ -14,7 +14,7 @@ import numpy as np
 
 from millpond.config import sources
 from millpond.config.config import Config
-from millpond.launch import process, services
+from millpond.launch import services
 from millpond.launch.folders import as_resumed, make_folder, open_run_folder
 from millpond.launch.plugin_record import reminding_of_plugins
 from millpond.launch.progress import NewLines, ProgressView, newest_line
@@ -26,6 +26,7 @@ from millpond_core.system import run_folder
 from millpond_core.system.access import ClientAccess, ServerAccess
 from millpond_core.system.address import Address
 from millpond_core.system.files import why_unwritable, write_atomically
+from millpond_core.system.scheduling import cores
 from millpond_core.system.settings import MAIN
 from millpond_learner.settings import LocalRank
 
@@ -298,7 +299,7 @@ def _start_ranks(
 def _learner_threads(settings: Config) -> int:
     """Divides among the learners the cores that the actors and the server leave."""
     taken = settings.run.actors * settings.actor.workers + 1
-    spare = (process.cores() - taken) // (len(settings.learners) + settings.run.ranks - 1)
+    spare = (cores() - taken) // (len(settings.learners) + settings.run.ranks - 1)
     return min(max(spare, 1), _MOST_LEARNER_THREADS)
 
 

@@ -165,7 +165,7 @@ def test_small_blocks_are_expanded_without_a_call_for_each(monkeypatch):
 
 @pytest.mark.parametrize("threads", [1, 2, 4])
 def test_a_large_column_keeps_its_order_and_a_fault_in_any_part_is_found(threads, monkeypatch):
-    monkeypatch.setattr(compression, "_EXPANDING_THREADS", threads)
+    monkeypatch.setattr(compression, "cores", lambda: threads)
     field = Field("int32", [7_000])
     steps = np.arange(600, dtype=np.int32).repeat(7_000).reshape(600, 7_000)
     blocks = pack(steps, field)
@@ -175,6 +175,23 @@ def test_a_large_column_keeps_its_order_and_a_fault_in_any_part_is_found(threads
         damaged[place] = ZEROS
         with pytest.raises(ValueError, match="holds 600 bytes"):
             Packed(damaged, field).unpacked()
+
+
+@pytest.mark.parametrize(("cores", "tries"), [(1, 0), (4, 1)])
+def test_a_large_column_expands_where_no_thread_can_start(cores, tries, monkeypatch):
+    refused = []
+
+    def refuse(thread):
+        refused.append(thread)
+        raise RuntimeError("can't start new thread")
+
+    field = Field("int32", [7_000])
+    steps = np.arange(600, dtype=np.int32).repeat(7_000).reshape(600, 7_000)
+    with monkeypatch.context() as patch:
+        patch.setattr(compression, "cores", lambda: cores)
+        patch.setattr("threading.Thread.start", refuse)
+        assert np.array_equal(Packed(pack(steps, field), field).unpacked(), steps)
+    assert len(refused) == tries
 
 
 @pytest.mark.parametrize("noisy_bytes", [12_000, 28_000])

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from millpond_core.system.scheduling import run_in_background
+from millpond_core.system.scheduling import schedule_as_batch_work
 
 pytestmark = pytest.mark.skipif(
     sys.platform != "linux" or os.sched_getscheduler(0) != os.SCHED_OTHER,
@@ -37,7 +37,7 @@ def test_a_policy_that_the_user_chose_is_kept():
     def choose_idle():
         os.sched_setscheduler(0, os.SCHED_IDLE, os.sched_param(0))
 
-    assert policy_after(choose_idle, run_in_background) == os.SCHED_IDLE
+    assert policy_after(choose_idle, schedule_as_batch_work) == os.SCHED_IDLE
 
 
 def test_a_sandbox_that_forbids_it_is_no_error(monkeypatch):
@@ -45,4 +45,4 @@ def test_a_sandbox_that_forbids_it_is_no_error(monkeypatch):
         raise PermissionError
 
     monkeypatch.setattr(os, "sched_setscheduler", forbid)
-    assert policy_after(run_in_background) == os.SCHED_OTHER
+    assert policy_after(schedule_as_batch_work) == os.SCHED_OTHER

@@ -19,7 +19,7 @@ from millpond_core.client.outgoing import Outgoing
 from millpond_core.data.arrays import Array
 from millpond_core.errors import MillpondError
 from millpond_core.system.interrupts import InterruptibleCondition, uninterrupted
-from millpond_core.system.scheduling import run_in_background
+from millpond_core.system.scheduling import schedule_as_batch_work
 from millpond_core.wire import invitation, transport
 from millpond_core.wire.fast_protobuf import Parts, Received, parse
 from millpond_core.wire.messages import MAX_BUNDLED, response_kind
@@ -208,7 +208,7 @@ class Stream:
                 self._call.cancel()
 
     def _run(self) -> None:
-        run_in_background()
+        schedule_as_batch_work()
         error = None
         try:
             self._call_until_it_ends()

@@ -4,7 +4,6 @@ Compressed steps are an array of objects, each the `bytes` of one LZ4 block. A s
 shrink is kept as it is, and is known by having its full size.
 """
 
-import os
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -18,6 +17,7 @@ import numpy as np
 from millpond_core.data.arrays import DTYPES, Array, as_bytes
 from millpond_core.data.spec import Field, Spec
 from millpond_core.data.tree import KeyPath, dotted
+from millpond_core.system.scheduling import cores
 
 Choice: TypeAlias = Literal["auto"] | Sequence[str]
 """Which fields to compress: those where it pays, or those with these names or prefixes."""
@@ -38,9 +38,9 @@ _PROBED_STEPS = 8
 _FRAME_HEADER = bytes.fromhex("04224d18 60 70 73")
 _FRAME_END = bytes(4)
 _NOT_COMPRESSED = 1 << 31
-_BYTES_AT_ONCE = 4 << 20  # The threads share this, so no block in a frame is too large.
+_BYTES_AT_ONCE = 4 << 20  # All the frames that are being expanded hold at most this together.
 _FRAMED_RATIO = 0.5  # Making a frame copies its blocks, which pays only if they shrank to this.
-_EXPANDING_THREADS = min(os.cpu_count() or 1, 4)
+_MOST_THREADS = 4
 
 
 class Packed(NamedTuple):
@@ -57,12 +57,13 @@ class Packed(NamedTuple):
         """
         blocks = self.blocks.ravel().tolist()
         steps = np.empty((len(blocks), self.field.nbytes), np.uint8)
-        at_once = max(_BYTES_AT_ONCE // _EXPANDING_THREADS // self.field.nbytes, 1)
+        threads = min(cores(), _MOST_THREADS)
+        at_once = max(_BYTES_AT_ONCE // threads // self.field.nbytes, 1)
         groups = [
             _Group(blocks[start : start + at_once], steps[start : start + at_once])
             for start in range(0, len(blocks), at_once)
         ]
-        _expand_groups(groups)
+        _expand_groups(groups, threads)
         return steps.view(DTYPES[self.field.dtype]).reshape(*self.blocks.shape, *self.field.shape)
 
 
@@ -122,7 +123,8 @@ class _Group:
     """Some blocks, and the rows of bytes that they expand into.
 
     Attributes:
-        suits_a_frame: A single block needs no frame, and may be too large for one.
+        suits_a_frame: Whether it pays to copy the blocks into one LZ4 frame. It does if they shrank
+            well and are several. A single block needs no frame, and may be too large for one.
     """
 
     def __init__(self, blocks: list[bytes], steps: Array) -> None:
@@ -143,22 +145,25 @@ class _Group:
             _expand(block, step.data)
 
 
-def _expand_groups(groups: list[_Group]) -> None:
+def _expand_groups(groups: list[_Group], threads: int) -> None:
     """Expands the groups that suit a frame side by side, and then the others.
 
     A group whose frame failed is among those others, so that the error names the fault.
     """
     framed = [group for group in groups if group.suits_a_frame]
-    untaken = iter(framed)
+    untaken = iter(framed)  # The threads share this as their queue.
 
     def work() -> None:
         for group in untaken:
             group.try_as_frame()
 
-    # A pool's threads would not survive a fork, and it takes no work once the main thread ends.
-    helpers = [threading.Thread(target=work) for _ in framed[1:_EXPANDING_THREADS]]
-    for helper in helpers:
-        helper.start()
+    # Each call starts its own helpers, since threads that were kept would not survive a fork.
+    helpers = []
+    with suppress(RuntimeError):  # If no more threads may start, this one does their work.
+        for _ in range(min(len(framed), threads) - 1):
+            helper = threading.Thread(target=work, name="millpond-expand")
+            helper.start()
+            helpers.append(helper)
     work()
     for helper in helpers:
         helper.join()

@@ -1,11 +1,16 @@
-"""Keeps Millpond's background threads from interrupting the work that they serve."""
+"""How Millpond's threads share a machine's cores."""
 
 import os
 import sys
 from contextlib import suppress
 
 
-def run_in_background() -> None:
+def cores() -> int:
+    """Returns how many cores this process may run on."""
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+
+
+def schedule_as_batch_work() -> None:
     """Has Linux treat the calling thread, and any that it starts, as batch work.
 
     Such a thread gets the same share of the cores as before. But when it wakes and no core is idle,

@@ -58,15 +58,19 @@ def n_step(batch: Batch, settings: TDSettings, features: Features) -> Iterator[S
     if batch["reward"].shape != mask.shape:
         raise MillpondError('field "reward" must be one number a step for this algorithm')
     ticks = batch["ticks"].numpy() if "ticks" in batch else np.ones(mask.shape, np.int32)
-    steps = batch["reward"].numpy(), batch["terminated"].numpy(), mask, ticks
+    rewards = batch["reward"].numpy()
+    terminated = batch["terminated"].numpy()
     reward, discount = np.zeros((2, len(mask)), np.float32)
-    last_step = np.empty(len(mask), np.int64)
-    _discount(*steps, settings.gamma, reward, discount, last_step)
-    no_bootstrap = np.flatnonzero(last_step < 0)
+    last_row = np.empty(len(mask), np.int64)
+    bootstraps = np.empty(len(mask), bool)
+    _discount(
+        rewards, terminated, mask, ticks, settings.gamma, reward, discount, last_row, bootstraps
+    )
+    no_bootstrap = np.flatnonzero(~bootstraps)
     obs = map_tree(lambda leaf: to_numpy(leaf)[:, 0], batch["obs"])
 
     def next_obs(following: Any, first: Array) -> Array:
-        chosen: Array = to_numpy(following).reshape(mask.size, *first.shape[1:]).take(last_step, 0)
+        chosen: Array = to_numpy(following).reshape(mask.size, *first.shape[1:]).take(last_row, 0)
         chosen[no_bootstrap] = first[no_bootstrap]
         return chosen
 
@@ -270,11 +274,12 @@ def _discount(
     gamma: float,
     total: Array,
     discount: Array,
-    last_step: Array,
+    last_row: Array,
+    bootstraps: Array,
 ) -> None:
     """Adds each window's discounted rewards to `total`, and fills in the `discount` after them.
 
-    `last_step` gets the step that each bootstraps from, as window * length + t, or -1 for none.
+    It also fills in each window's last step, as window * length + t, and whether it bootstraps.
     """
     windows, length = mask.shape
     for window in range(windows):
@@ -288,5 +293,5 @@ def _discount(
                 steps += 1
                 has_terminated |= terminated[window, t]
         discount[window] = 0.0 if has_terminated else decay
-        bootstraps = mask[window, 0] and not has_terminated
-        last_step[window] = window * length + steps - 1 if bootstraps else -1
+        last_row[window] = window * length + max(steps - 1, 0)
+        bootstraps[window] = mask[window, 0] and not has_terminated

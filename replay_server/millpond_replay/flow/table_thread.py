@@ -12,7 +12,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
-from millpond_core.system.scheduling import run_in_background
+from millpond_core.system.scheduling import schedule_as_batch_work
 
 T = TypeVar("T")
 log = logging.getLogger("millpond")
@@ -103,7 +103,7 @@ class TableThread:
             file.close()
 
     def _run(self) -> None:
-        run_in_background()
+        schedule_as_batch_work()
         has_work_left = False
         while True:
             due = deque(self._jobs_of_files(may_sleep=not has_work_left))
@@ -113,16 +113,17 @@ class TableThread:
                 if (job := due.popleft()) is None:
                     return
                 self._work_on(job)
+                # Pumping before the next job stores this one's chunks while they are in the cache.
                 if due and not has_work_left:
-                    has_work_left = self._pump_and_rest()
-            has_work_left = self._pump_and_rest()
+                    has_work_left = bool(self._work_on(self._pump))
+                self._rest_if_it_is_time()
+            has_work_left = bool(self._work_on(self._pump))
+            self._rest_if_it_is_time()
 
-    def _pump_and_rest(self) -> bool:
-        has_work_left = bool(self._work_on(self._pump))
+    def _rest_if_it_is_time(self) -> None:
         if self._busy.seconds > self._busy_at_last_rest + _SECONDS_BETWEEN_RESTS:
             self._busy_at_last_rest = self._busy.seconds
             time.sleep(_REST_SECONDS)
-        return has_work_left
 
     def _jobs_of_files(self, may_sleep: bool) -> list[Callable[[], object] | None]:
         """Returns the jobs of the files that are readable. With no work, it waits up to a tick."""

@@ -16,7 +16,7 @@ from millpond_core.errors import ConfigError
 from millpond_core.proto import replay_pb2 as pb
 from millpond_core.system.access import ServerAccess
 from millpond_core.system.address import Address
-from millpond_core.system.scheduling import run_in_background
+from millpond_core.system.scheduling import schedule_as_batch_work
 from millpond_core.wire import fast_protobuf
 from millpond_core.wire.messages import KEEPALIVE, SERVICE
 from millpond_replay.rpc.auth import RequireToken
@@ -35,7 +35,7 @@ _OPTIONS = {
 def event_loop() -> asyncio.AbstractEventLoop:
     """Returns the loop that all servers of a process share, as grpc.aio has one poller for all."""
     loop = uvloop.new_event_loop()
-    loop.call_soon(run_in_background)
+    loop.call_soon(schedule_as_batch_work)
     threading.Thread(target=loop.run_forever, name="millpond-grpc", daemon=True).start()
     return loop
 
