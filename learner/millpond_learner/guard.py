@@ -82,6 +82,9 @@ class Guard:
 
 
 def _norm(tensors: list[torch.Tensor]) -> float:
-    """On a CPU, torch's public function would make a call for each tensor."""
+    """Returns the norm of all their numbers together.
+
+    On a CPU it avoids torch's public function, which would make a call for each tensor.
+    """
     are_on_a_cpu = tensors and all(each.is_cpu for each in tensors)
     return float(fused.total_norm(tensors) if are_on_a_cpu else get_total_norm(tensors))

@@ -38,7 +38,9 @@ _PROBED_STEPS = 8
 _FRAME_HEADER = bytes.fromhex("04224d18 60 70 73")
 _FRAME_END = bytes(4)
 _NOT_COMPRESSED = 1 << 31
-_BYTES_AT_ONCE = 4 << 20  # All the frames that are being expanded hold at most this together.
+# All the frames that are being expanded hold at most this together.
+# It must not exceed the 4 MiB that the header declares for a block.
+_BYTES_AT_ONCE = 4 << 20
 _FRAMED_RATIO = 0.5  # Making a frame copies its blocks, which pays only if they shrank to this.
 _MOST_THREADS = 4
 

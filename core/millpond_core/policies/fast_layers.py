@@ -134,7 +134,7 @@ _SATURATED = np.float32(9)  # From here on, tanh is 1 in float32.
 
 @float_kernel
 def _tanh(x: np.float32) -> np.float32:
-    """Is within 1e-6 of tanh, and quick on any processor that has vectors. NaN stays NaN."""
+    """Is within 1e-6 of tanh, and compiles to vector instructions. NaN stays NaN."""
     x = _SATURATED if x > _SATURATED else x
     x = -_SATURATED if x < -_SATURATED else x
     square = x * x

@@ -14,7 +14,7 @@ def schedule_as_batch_work() -> None:
     """Has Linux treat the calling thread, and any that it starts, as batch work.
 
     Such a thread gets the same share of the cores as before. But when it wakes and no core is idle,
-    it waits for the running thread's turn to end, so each message no longer costs a switch.
+    it waits for the running thread's turn to end, so a message does not interrupt its sender.
     A scheduling policy that the user has chosen is left as it is.
     """
     if sys.platform == "linux":
