@@ -2,13 +2,11 @@
 
 import copy
 import logging
-import math
 
 import torch
 from torch.nn.utils import get_total_norm
 
 from millpond_core.errors import MillpondError
-from millpond_learner import fused
 from millpond_learner.algorithms.base import Algorithm
 from millpond_learner.optimizer import optimizers_of
 
@@ -78,13 +76,6 @@ class Guard:
         """Tells whether the weights are finite. A buffer may hold infinite bounds, but no NaN."""
         policy = self._algorithm.policy
         buffers = [each for each in policy.buffers() if each.is_floating_point()]
-        return math.isfinite(_norm([*policy.parameters()])) and not math.isnan(_norm(buffers))
-
-
-def _norm(tensors: list[torch.Tensor]) -> float:
-    """Returns the norm of all their numbers together.
-
-    On a CPU it avoids torch's public function, which would make a call for each tensor.
-    """
-    are_on_a_cpu = tensors and all(each.is_cpu for each in tensors)
-    return float(fused.total_norm(tensors) if are_on_a_cpu else get_total_norm(tensors))
+        if not get_total_norm(policy.parameters()).isfinite():
+            return False
+        return not get_total_norm(buffers).isnan()

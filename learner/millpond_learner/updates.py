@@ -196,7 +196,7 @@ def _fields_to_observe(policy: Policy, batch: Batch) -> Batch:
     if not (is_built_in(policy) and isinstance(policy, EncodedPolicy)):
         return batch  # Its `observe` may read any field.
     # The mask hides censored steps as it does padding, so "censored" is needed to count them.
-    names = ("obs", "discounted_return", "censored")
+    names = (*policy.observed_fields, "discounted_return", "censored")
     return Batch({name: batch[name] for name in names if name in batch}, batch.info)
 
 

@@ -24,6 +24,9 @@ class EncodedPolicy(Policy):
 
     settings: NetworkSettings
 
+    observed_fields = ("obs",)
+    """The fields that `observe` reads, here and in the built-in subclasses."""
+
     def __init__(
         self,
         observation_space: gymnasium.Space[Any],

@@ -10,11 +10,12 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from millpond_core.system.scheduling import schedule_as_batch_work
 
 T = TypeVar("T")
+_Job: TypeAlias = Callable[[], object]
 log = logging.getLogger("millpond")
 
 TICK_SECONDS = 0.05
@@ -43,7 +44,7 @@ class TableThread:
     """
 
     def __init__(self, pump: Callable[[], bool]) -> None:
-        self._jobs: deque[Callable[[], object] | None] = deque()
+        self._jobs: deque[_Job | None] = deque()
         self._is_asleep = False
         self._bell, self._bell_push = socket.socketpair()
         self._bell_push.setblocking(False)
@@ -61,7 +62,7 @@ class TableThread:
         seconds, since = self._busy
         return seconds if since is None else seconds + time.monotonic() - since
 
-    def post(self, job: Callable[[], object] | None) -> None:
+    def post(self, job: _Job | None) -> None:
         """Queues a job, and does not wait for it. None stops the thread."""
         self._jobs.append(job)
         if self._is_asleep:
@@ -69,7 +70,7 @@ class TableThread:
             with suppress(OSError):  # The thread is about to wake anyway, or has stopped.
                 self._bell_push.send(b"!")
 
-    def watch(self, file: Any, job: Callable[[], object]) -> None:
+    def watch(self, file: Any, job: _Job) -> None:
         """Runs a job whenever a file is readable. Only jobs may call this and `unwatch`."""
         self._files.register(file, selectors.EVENT_READ, job)
 
@@ -106,7 +107,7 @@ class TableThread:
         schedule_as_batch_work()
         has_work_left = False
         while True:
-            due = deque(self._jobs_of_files(may_sleep=not has_work_left))
+            due: deque[_Job | None] = deque(self._jobs_of_files(may_sleep=not has_work_left))
             for _ in range(len(self._jobs)):
                 due.append(self._jobs.popleft())
             while due:
@@ -125,7 +126,7 @@ class TableThread:
             self._busy_at_last_rest = self._busy.seconds
             time.sleep(_REST_SECONDS)
 
-    def _jobs_of_files(self, may_sleep: bool) -> list[Callable[[], object] | None]:
+    def _jobs_of_files(self, may_sleep: bool) -> list[_Job]:
         """Returns the jobs of the files that are readable. With no work, it waits up to a tick."""
         if self._jobs and len(self._files.get_map()) == 1:
             return []
@@ -135,7 +136,7 @@ class TableThread:
         self._is_asleep = False
         return [file.data for file, _ in readable]
 
-    def _work_on(self, job: Callable[[], object]) -> object:
+    def _work_on(self, job: _Job) -> object:
         self._busy = _Busy(self._busy.seconds, since=time.monotonic())
         try:
             return job()
