@@ -10,9 +10,32 @@ from millpond_core.client.sampler import Sampler
 from millpond_core.data.batch import Batch, FlatBatch
 from millpond_core.data.priorities import refuse_priorities
 from millpond_core.errors import ConfigError
+from millpond_core.system.settings import DEFAULT_PREFETCH
 from millpond_core.tensors.convert import as_tensors, batch_on_device
 from millpond_learner import ranks
+from millpond_learner.algorithms.base import Algorithm
+from millpond_learner.algorithms.on_policy import OnPolicyAlgorithm
 from millpond_learner.settings import Job, OffPolicySettings
+
+
+def runs_ahead(client: RunClient, job: Job) -> bool:
+    """Tells whether the server is far away, and the settings let the learner wait for no answer."""
+    may_run_ahead = job.learner.prefetch > DEFAULT_PREFETCH or not job.serves_once
+    return may_run_ahead and client.has_a_slow_link
+
+
+def claim_batches_if_safe(client: RunClient, job: Job, algorithm: Algorithm) -> None:
+    """Lets a learner of paths get each batch while it trains on the one before, if it can.
+
+    The table grants such a batch on the promise of one publish for each batch. The built-in
+    algorithms keep that promise, and with others it is the user who makes it, by running ahead.
+    """
+    is_alone = ranks.count() == 1 and client.shards == 1
+    keeps_promise = isinstance(algorithm, OnPolicyAlgorithm) or runs_ahead(client, job)
+    if not (job.serves_once and is_alone and keeps_promise):
+        return
+    if client.describe(job.learner.table)["settings"].get("policy") == job.name:
+        client.promise_a_publish_per_batch(job.learner.table, job.name)
 
 
 def open_batches(

@@ -6,6 +6,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any
 
+from millpond_core.client.learner_sampler import LearnerSampler
 from millpond_core.client.run import RunClient
 from millpond_core.client.sampler import Sampler
 from millpond_core.data.batch import Batch
@@ -14,10 +15,10 @@ from millpond_core.policies.base import Policy
 from millpond_core.policies.encoded_policy import EncodedPolicy
 from millpond_core.policies.modes import is_built_in, own_copy
 from millpond_core.system.scheduling import schedule_as_batch_work
-from millpond_core.system.settings import DEFAULT_PREFETCH
 from millpond_learner import ranks
 from millpond_learner.algorithms.base import Algorithm
 from millpond_learner.batch_stream import BatchStream
+from millpond_learner.feeding import runs_ahead
 from millpond_learner.guard import Guard
 from millpond_learner.in_step import agree_on_update, common_statistics
 from millpond_learner.maths.batches import single_steps
@@ -65,9 +66,11 @@ class Updater:
         self._status: dict[str, Any] = {}
         self._is_first_batch = True
         self._has_a_batch_size = bool(algorithm.sample_options().get("size"))
-        # Over a slow link, no answer is waited for. A table that counts lag must allow for that.
-        may_run_ahead = job.learner.prefetch > DEFAULT_PREFETCH or not job.serves_once
-        self._runs_ahead = may_run_ahead and client.has_a_slow_link
+        self._runs_ahead = runs_ahead(client, job)
+        # A table that counts lag must know a new version before it counts the next batch.
+        # A `LearnerSampler` sees to that itself.
+        must_wait = job.serves_once and not (self._runs_ahead or type(sampler) is LearnerSampler)
+        self._publish = client.publish if must_wait else client.publish_ahead
         self._wants_status = True
         self._status_at = time.monotonic()
         self._full_status_at = time.monotonic()
@@ -87,10 +90,7 @@ class Updater:
         self._bottleneck = table["bottleneck"] or self._bottleneck
         if self._wants_status and not self._job.serves_once:
             self._count_stored(table["inserted_steps"], list(status.get("shards", {}).values()))
-        # A table that counts lag must know the new version before it is asked for the next batch.
-        must_wait = self._job.serves_once and not self._runs_ahead
-        publish = self._client.publish if must_wait else self._client.publish_ahead
-        version = publish(self._algorithm.policy.state_dict(), name=self._job.name)
+        version = self._publish(self._algorithm.policy.state_dict(), name=self._job.name)
         return Update(
             metrics=metrics,
             skipped=skipped,

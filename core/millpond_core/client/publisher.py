@@ -49,6 +49,12 @@ class Publisher:
         """Whether its stream has failed or was closed."""
         return self._stream.ended
 
+    @property
+    def expected_version(self) -> int:
+        """The version that the server has given, or should give, to the last weights sent."""
+        with self._stream.lock:
+            return self.version + self._unanswered
+
     def publish(self, weights: bytes, most_unanswered: int = 0) -> int:
         """Sends a safetensors file, and returns the version that the server gave it.
 
@@ -56,10 +62,17 @@ class Publisher:
         """
         with self._one_at_a_time:
             self.send(weights)
-            if not self._stream.wait(lambda: self._unanswered <= most_unanswered):
-                raise MillpondError("this client is closed")
-            with self._stream.lock:
-                return self.version + self._unanswered
+            self.wait_for_answers(most_unanswered)
+            return self.expected_version
+
+    def wait_for_answers(self, most_unanswered: int = 0, seconds: float | None = None) -> bool:
+        """Says whether they came in time. It goes on waiting while the server is away."""
+        if self._stream.wait(lambda: self._unanswered <= most_unanswered, seconds):
+            return True
+        if self.ended:
+            self._stream.check()
+            raise MillpondError("this client is closed")
+        return False
 
     @uninterrupted
     def send(self, weights: bytes, version: int = 0) -> None:
@@ -133,15 +146,20 @@ class SharedPublisher:
             self.version = max(self.version, *(each.version for each in self._publishers)) + 1
             for each in self._publishers:
                 each.send(weights, self.version)
-            while True:
-                arrived = [p.has_arrived(most_unanswered, POLL_SECONDS) for p in self._publishers]
-                if True in arrived and False not in arrived:
-                    return self.version
-                if self.ended:
-                    raise MillpondError("this client is closed")
-                if set(arrived) == {None}:
-                    self._wait_for_a_shard()
-                    time.sleep(POLL_SECONDS)
+            self.wait_for_answers(most_unanswered)
+            return self.version
+
+    def wait_for_answers(self, most_unanswered: int = 0) -> None:
+        """Waits for those of each shard that is up."""
+        while True:
+            arrived = [p.has_arrived(most_unanswered, POLL_SECONDS) for p in self._publishers]
+            if True in arrived and False not in arrived:
+                return
+            if self.ended:
+                raise MillpondError("this client is closed")
+            if set(arrived) == {None}:
+                self._wait_for_a_shard()
+                time.sleep(POLL_SECONDS)
 
     def close(self) -> None:
         for each in self._publishers:

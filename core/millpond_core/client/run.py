@@ -9,11 +9,13 @@ They start in any order, and meet through the server:
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 from millpond_core.client.client import Client
 from millpond_core.client.connection import Connection, Outage
-from millpond_core.client.frameworks import AS_IT_CAME
+from millpond_core.client.frameworks import AS_IT_CAME, Delivery
+from millpond_core.client.learner_sampler import LearnerSampler
+from millpond_core.client.publisher import Publisher
 from millpond_core.client.sampler import Sampler
 from millpond_core.client.writer import Writer
 from millpond_core.data.tree import Tree
@@ -28,6 +30,8 @@ _MOST_UNANSWERED = 16
 
 class RunClient(Client):
     """A `Client`, with the calls that only a run's own services make."""
+
+    _policy_trained_on: Mapping[str, str] = {}  # It is by table.
 
     def run(self) -> RunInfo:
         """Returns the run as the server has it now, without joining it."""
@@ -94,6 +98,19 @@ class RunClient(Client):
         """Publishes without waiting for the answer, and returns the version that it should have."""
         return self._publish(weights, name, 0, resumes=False, most_unanswered=_MOST_UNANSWERED)
 
+    def promise_a_publish_per_batch(self, table: str, policy: str) -> None:
+        """Has later samplers of this path table be `LearnerSampler`s, so `publish_ahead` is safe.
+
+        The table's lag must count this policy's versions, and there must be one server.
+        """
+        self._policy_trained_on = {table: policy}
+
+    def finish(self) -> None:
+        """Finishes the run, once the server has the policies that were published ahead."""
+        for publisher in list(self._publishers.values()):
+            publisher.wait_for_answers()
+        super().finish()
+
     def totals(self, retry: bool = True) -> dict[str, Any]:
         """Returns the status without the fleet and the recent rates, which cost the most.
 
@@ -132,6 +149,17 @@ class RunClient(Client):
         """Writes a chunk, with what the environment logged during its steps."""
         writer._logged = {name: total._asdict() for name, total in totals.items()}
         writer.write(columns, state=state)
+
+    def _new_sampler(
+        self, opening: pb.SampleRequest.Open, delivery: Delivery, timeout: float | None
+    ) -> Sampler:
+        if (policy := self._policy_trained_on.get(opening.table)) is None:
+            return super()._new_sampler(opening, delivery, timeout)
+
+        def publisher() -> Publisher | None:
+            return cast(Publisher | None, self._publishers.get(policy))
+
+        return LearnerSampler(self._connection, opening, delivery, timeout, publisher)
 
     def _join(self, is_ready: Callable[[RunInfo], object]) -> RunInfo | None:
         """Waits until `is_ready` holds of the run, or it has finished."""

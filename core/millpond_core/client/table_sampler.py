@@ -143,11 +143,19 @@ class TableSampler(Sampler):
 
     def close(self) -> None:
         self._closed = True
-        if self._opening.runs_ahead:
+        if self._gets_grants_unasked:
             self._stream.send(pb.SampleRequest(leave={}))
         self._stream.close(_CLOSE_SECONDS, self._timeout)
         self._granted.clear()
         self._prefetched.clear()
+
+    @property
+    def _gets_grants_unasked(self) -> bool:
+        return self._opening.runs_ahead
+
+    def _report_of_a_use(self) -> pb.SampleRequest:
+        """Returns the message which says that a granted batch is now being used."""
+        return _USED
 
     def _check_open(self) -> None:
         if self._closed:
@@ -168,7 +176,7 @@ class TableSampler(Sampler):
     def _use_granted(self) -> Batch:
         if len(self._granted) == self._granted_on_this_call:
             self._granted_on_this_call -= 1
-            self._stream.send(_USED)
+            self._stream.send(self._report_of_a_use())
         return self._granted.popleft()
 
     def _use_prefetched_windows(self) -> Batch | None:

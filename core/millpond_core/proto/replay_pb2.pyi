@@ -207,7 +207,7 @@ class WriteResponse(_message.Message):
     def __init__(self, opened: _Optional[_Union[WriteResponse.Opened, _Mapping]] = ..., ack: _Optional[_Union[WriteResponse.Ack, _Mapping]] = ..., refusal: _Optional[_Union[WriteResponse.Refusal, _Mapping]] = ..., credit: _Optional[_Union[WriteResponse.Credit, _Mapping]] = ..., finished: _Optional[_Union[WriteResponse.Finished, _Mapping]] = ..., notice: _Optional[_Union[WriteResponse.Notice, _Mapping]] = ..., piece: _Optional[_Union[Piece, _Mapping]] = ...) -> None: ...
 
 class SampleRequest(_message.Message):
-    __slots__ = ("open", "take", "used", "update", "leave", "bundle")
+    __slots__ = ("open", "take", "used", "update", "leave", "claim", "bundle")
     class Open(_message.Message):
         __slots__ = ("table", "size", "length", "fields", "shares", "beta", "sampler_id", "last_batch", "prefetch", "uncompressed", "seat", "runs_ahead", "round_trip_seconds")
         TABLE_FIELD_NUMBER: _ClassVar[int]
@@ -264,10 +264,17 @@ class SampleRequest(_message.Message):
         by_source: _containers.ScalarMap[str, float]
         def __init__(self, by_source: _Optional[_Mapping[str, float]] = ...) -> None: ...
     class Used(_message.Message):
-        __slots__ = ("waited_seconds",)
+        __slots__ = ("waited_seconds", "version")
         WAITED_SECONDS_FIELD_NUMBER: _ClassVar[int]
+        VERSION_FIELD_NUMBER: _ClassVar[int]
         waited_seconds: float
-        def __init__(self, waited_seconds: _Optional[float] = ...) -> None: ...
+        version: int
+        def __init__(self, waited_seconds: _Optional[float] = ..., version: _Optional[int] = ...) -> None: ...
+    class Claim(_message.Message):
+        __slots__ = ("batch_id",)
+        BATCH_ID_FIELD_NUMBER: _ClassVar[int]
+        batch_id: int
+        def __init__(self, batch_id: _Optional[int] = ...) -> None: ...
     class Update(_message.Message):
         __slots__ = ("keys", "priorities")
         KEYS_FIELD_NUMBER: _ClassVar[int]
@@ -287,14 +294,16 @@ class SampleRequest(_message.Message):
     USED_FIELD_NUMBER: _ClassVar[int]
     UPDATE_FIELD_NUMBER: _ClassVar[int]
     LEAVE_FIELD_NUMBER: _ClassVar[int]
+    CLAIM_FIELD_NUMBER: _ClassVar[int]
     BUNDLE_FIELD_NUMBER: _ClassVar[int]
     open: SampleRequest.Open
     take: SampleRequest.Take
     used: SampleRequest.Used
     update: SampleRequest.Update
     leave: SampleRequest.Leave
+    claim: SampleRequest.Claim
     bundle: _containers.RepeatedCompositeFieldContainer[SampleRequest]
-    def __init__(self, open: _Optional[_Union[SampleRequest.Open, _Mapping]] = ..., take: _Optional[_Union[SampleRequest.Take, _Mapping]] = ..., used: _Optional[_Union[SampleRequest.Used, _Mapping]] = ..., update: _Optional[_Union[SampleRequest.Update, _Mapping]] = ..., leave: _Optional[_Union[SampleRequest.Leave, _Mapping]] = ..., bundle: _Optional[_Iterable[_Union[SampleRequest, _Mapping]]] = ...) -> None: ...
+    def __init__(self, open: _Optional[_Union[SampleRequest.Open, _Mapping]] = ..., take: _Optional[_Union[SampleRequest.Take, _Mapping]] = ..., used: _Optional[_Union[SampleRequest.Used, _Mapping]] = ..., update: _Optional[_Union[SampleRequest.Update, _Mapping]] = ..., leave: _Optional[_Union[SampleRequest.Leave, _Mapping]] = ..., claim: _Optional[_Union[SampleRequest.Claim, _Mapping]] = ..., bundle: _Optional[_Iterable[_Union[SampleRequest, _Mapping]]] = ...) -> None: ...
 
 class TopPrioritiesRequest(_message.Message):
     __slots__ = ("table", "count", "fields", "uncompressed")
@@ -352,12 +361,14 @@ class DrawState(_message.Message):
 class SampleResponse(_message.Message):
     __slots__ = ("opened", "batch", "recall", "taken", "again", "starved", "granted", "draw_state", "piece")
     class Opened(_message.Message):
-        __slots__ = ("windows", "last_taken")
+        __slots__ = ("windows", "last_taken", "takes_claims")
         WINDOWS_FIELD_NUMBER: _ClassVar[int]
         LAST_TAKEN_FIELD_NUMBER: _ClassVar[int]
+        TAKES_CLAIMS_FIELD_NUMBER: _ClassVar[int]
         windows: bool
         last_taken: int
-        def __init__(self, windows: bool = ..., last_taken: _Optional[int] = ...) -> None: ...
+        takes_claims: bool
+        def __init__(self, windows: bool = ..., last_taken: _Optional[int] = ..., takes_claims: bool = ...) -> None: ...
     class Batch(_message.Message):
         __slots__ = ("id", "envelope")
         ID_FIELD_NUMBER: _ClassVar[int]

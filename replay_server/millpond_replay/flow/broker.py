@@ -92,6 +92,7 @@ class Broker:
         for name, policy in self.run.policies.newest().items():
             for feed in self.feeds.values():
                 feed.note_version(name, policy.version)
+        self.samplers.note_versions()
 
     def _count_waiting(self, now: float) -> None:
         seconds = now - self._pumped_at

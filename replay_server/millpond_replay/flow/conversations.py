@@ -224,13 +224,17 @@ class SampleConversation(Conversation):
             timeout = take.timeout_seconds if take.HasField("timeout_seconds") else math.inf
             samplers.take(session, take.batch_id, timeout)
         elif message.HasField("used"):
-            samplers.used(session, message.used.waited_seconds)
+            samplers.used(session, message.used.waited_seconds, message.used.version)
+        elif message.HasField("claim"):
+            samplers.claim(session, message.claim.batch_id)
         elif message.HasField("update"):
             samplers.update_priorities(session, *decode_priorities(message.update))
         elif message.HasField("leave"):
             samplers.leave(session)
         else:
-            raise MillpondError('after "open" a sampler sends "take", "used", "update" or "leave"')
+            raise MillpondError(
+                'after "open" a sampler sends "take", "claim", "used", "update" or "leave"'
+            )
 
     def _open(self, message: pb.SampleRequest.Open) -> None:
         broker = self._broker
@@ -254,8 +258,10 @@ class SampleConversation(Conversation):
         )
         self._declines_compression = message.uncompressed
         self._session = broker.samplers.open(self, opening)
+        serves_once = broker.feeds[opening.table].store.settings.serves_once
         opened = pb.SampleResponse.Opened(
-            windows=not broker.feeds[opening.table].store.settings.serves_once,
+            windows=not serves_once,
+            takes_claims=serves_once and opening.seat is None,
             last_taken=broker.records.last_taken.get(opening.id, 0),
         )
         self._outbox.send(pb.SampleResponse(opened=opened))

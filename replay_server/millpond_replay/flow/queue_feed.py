@@ -71,6 +71,13 @@ class QueueFeed(Feed):
             refuse_priorities(self.store.name)  # The sampler takes this for a window table.
         self._count_as_served(sampler)
 
+    def detach(self, sampler: SamplerSession, error: Exception | None) -> None:
+        if sampler.granted and sampler.last_claim and sampler.opening.id:
+            # A grant may have been lost with the call. The sampler learns of it as it opens again.
+            last_granted = sampler.prefetched[sampler.granted - 1]
+            self._records.remember_taken(sampler.opening.id, last_granted.id)
+        super().detach(sampler, error)
+
     def serve(self, now: float, finished: bool) -> None:
         self._recall_overtaken()
         self._note_congestion()
@@ -83,12 +90,18 @@ class QueueFeed(Feed):
             with on_failure(partial(self.detach, sampler)):
                 while sampler.can_prefetch and self._send_batch(sampler):
                     pass
-                while sampler.opening.runs_ahead and self._may_grant_unasked(sampler):
+                while self._may_grant_unasked(sampler):
                     self._grant(sampler)
 
     def _may_grant_unasked(self, sampler: SamplerSession) -> bool:
-        """Says whether its next batch will be fresh in its turn, after a publish for each batch."""
-        if (batch := sampler.next_batch) is None or self._must_wait(batch.reservation):
+        """Says whether it wants its next batch early, and that will be fresh in its turn.
+
+        Its turn comes after one publish for each batch before it.
+        """
+        batch = sampler.next_batch
+        if batch is None or not (sampler.opening.runs_ahead or batch.id <= sampler.last_claim):
+            return False
+        if self._must_wait(batch.reservation):
             return False
         is_training = self._version_at_last_take == self.store.version
         return not self.store.is_stale(batch.reservation.version, sampler.granted + is_training)

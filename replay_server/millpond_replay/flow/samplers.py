@@ -1,5 +1,6 @@
 """A server's samplers: their calls from start to end. Each table's feed answers them."""
 
+import math
 from dataclasses import replace
 
 from millpond_core.data.arrays import Array
@@ -57,17 +58,28 @@ class Samplers:
 
     def take(self, sampler: SamplerSession, batch_id: int, timeout: float) -> None:
         """Notes that the sampler asks to use a batch, or with id 0 that it waits for one."""
+        self._count_early_uses(sampler, up_to=math.inf)  # The versions may never come.
         if sampler.granted and not sampler.opening.seat:
             sampler.peer.again()  # It asked while a grant was on its way.
             return
         sampler.take = Take(batch_id, deadline=self._clock() + timeout)
         sampler.hungry = True
 
-    def used(self, sampler: SamplerSession, waited: float) -> None:
-        """Notes that the sampler has used its oldest batch, after waiting this many seconds."""
+    def claim(self, sampler: SamplerSession, batch_id: int) -> None:
+        """Notes that the sampler holds this batch, and wants it granted ahead of its turn."""
+        sampler.last_claim = batch_id
+
+    def used(self, sampler: SamplerSession, waited: float, version: int = 0) -> None:
+        """Notes that the sampler has used its oldest batch, after waiting this many seconds.
+
+        If it trains a `version` that has yet to arrive, the use is counted when that does.
+        """
         feed = self._feed_of(sampler)
+        is_early = version > feed.store.version or sampler.early_uses
         if group := self._group_of(sampler):
             group.used(sampler)
+        elif is_early and len(sampler.early_uses) < sampler.granted:
+            sampler.early_uses.append(version)
         else:
             feed.use(sampler)
         if 0 < waited < _LONGEST_BELIEVED_WAIT:
@@ -85,8 +97,14 @@ class Samplers:
     def leave(self, sampler: SamplerSession) -> None:
         """Ends a sampler that says it has not used the batches which it has yet to report."""
         if not sampler.opening.seat:  # The rest of a group may have used their parts.
-            sampler.granted = 0
+            sampler.granted = len(sampler.early_uses)
         self.end(sampler, None)
+
+    def note_versions(self) -> None:
+        """Counts the uses that were waiting for the versions which the tables now have."""
+        for feed in self._feeds.values():
+            for sampler in list(feed.samplers):
+                self._count_early_uses(sampler, up_to=feed.store.version)
 
     def pass_takes_on(self, now: float, finished: bool) -> None:
         """Has each group ask its table for what its members wait for."""
@@ -101,6 +119,11 @@ class Samplers:
         # A caller may ask for more windows than there are, to get them all.
         feed.check_limits(replace(request, size=min(request.size or 1, feed.store.held or 1)))
         return feed.store.top_priorities(request)
+
+    def _count_early_uses(self, sampler: SamplerSession, up_to: float) -> None:
+        while sampler.early_uses and sampler.early_uses[0] <= up_to:
+            sampler.early_uses.popleft()
+            self._feed_of(sampler).use(sampler)
 
     def _group_of(self, sampler: SamplerSession) -> Group | None:
         seat = sampler.opening.seat

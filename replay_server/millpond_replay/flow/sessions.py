@@ -239,6 +239,9 @@ class SamplerSession:
     last_batch: int  # The id of the last batch that was sent.
     prefetched: deque[SentBatch] = field(default_factory=deque)
     granted: int = 0  # This many of those, the oldest, are the sampler's and cannot be recalled.
+    last_claim: int = 0  # It has said that it holds the batches up to this id, and wants them.
+    # For each granted batch that it has used before the table had the policy, that version.
+    early_uses: deque[int] = field(default_factory=deque)
     last_turn: int = 0  # For a member of a group, the highest turn that it has been granted.
     take: Take | None = None
     congested: bool = False  # It wants a batch, but too much is waiting to leave the server.

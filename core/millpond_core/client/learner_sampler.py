@@ -1,0 +1,84 @@
+"""The sampler of a learner that publishes after each batch, and does not wait for the answer.
+
+A path table measures lag from the newest version that it has. So it must learn of a publish before
+it counts the next batch, although the two travel on different calls. This sampler keeps that order
+without holding the learner up:
+
+1. It claims each batch as that arrives. The table grants one that will be fresh in its turn.
+   A sampler that runs ahead over a slow link is granted those without a claim.
+2. It reports each use of a granted batch with the version that was last sent. The table counts the
+   use once it has that version.
+3. With no granted batch, it waits for the publish's answer, and then asks as any sampler does.
+"""
+
+from collections.abc import Callable
+
+from millpond_core.client.connection import Connection
+from millpond_core.client.frameworks import Delivery
+from millpond_core.client.publisher import Publisher
+from millpond_core.client.table_sampler import TableSampler
+from millpond_core.data.batch import Batch
+from millpond_core.proto import replay_pb2 as pb
+
+_LOOK_AGAIN_SECONDS = 0.002  # A grant that comes during the wait for a publish is seen this late.
+
+
+class LearnerSampler(TableSampler):
+    """Samples a path table whose lag counts the versions that this client publishes.
+
+    Args:
+        connection: The channel to call on.
+        opening: What it asks of the table.
+        delivery: How batches reach the learner.
+        timeout: How many seconds each `next` may wait for the table.
+        publisher: Gives the publisher of the table's policy, or None before the first publish.
+    """
+
+    def __init__(
+        self,
+        connection: Connection,
+        opening: pb.SampleRequest.Open,
+        delivery: Delivery,
+        timeout: float | None,
+        publisher: Callable[[], Publisher | None],
+    ) -> None:
+        self._publisher = publisher
+        self._server_takes_claims = False
+        self._has_taken_on_this_call = False
+        self._last_claim = 0  # The id of the newest batch that it has claimed.
+        super().__init__(connection, opening, delivery, timeout)
+
+    def __next__(self) -> Batch:
+        if publisher := self._publisher():
+            while not (self._granted or publisher.wait_for_answers(seconds=_LOOK_AGAIN_SECONDS)):
+                pass
+        return super().__next__()
+
+    @property
+    def _gets_grants_unasked(self) -> bool:
+        return self._last_claim > 0 or super()._gets_grants_unasked
+
+    def _report_of_a_use(self) -> pb.SampleRequest:
+        publisher = self._publisher()
+        return pb.SampleRequest(used={"version": publisher.expected_version if publisher else 0})
+
+    def _on_message(self, message: pb.SampleResponse, batch: Batch) -> None:
+        super()._on_message(message, batch)
+        self._has_taken_on_this_call |= message.HasField("taken")
+        if self._may_claim and self._prefetched and self._prefetched[-1].id > self._last_claim:
+            self._last_claim = self._prefetched[-1].id
+            self._stream.send(pb.SampleRequest(claim={"batch_id": self._last_claim}))
+
+    @property
+    def _may_claim(self) -> bool:
+        """Until a call has had a take, the table does not know how many publishes are to come."""
+        return self._server_takes_claims and self._has_taken_on_this_call
+
+    def _on_opened(self, opened: pb.SampleResponse.Opened) -> None:
+        # A grant may have been lost with the last call, though the table counts its batch as served.
+        last_granted = min(opened.last_taken, self._last_claim)
+        while self._prefetched and self._prefetched[0].id <= last_granted:
+            self._granted.append(self._prefetched.popleft().batch)
+        super()._on_opened(opened)
+        self._server_takes_claims = opened.takes_claims
+        self._has_taken_on_this_call = False
