@@ -75,7 +75,7 @@ class LearnerSampler(TableSampler):
         return self._server_takes_claims and self._has_taken_on_this_call
 
     def _on_opened(self, opened: pb.SampleResponse.Opened) -> None:
-        # A grant may have been lost with the last call, though the table counts its batch as served.
+        # A grant may have been lost with the last call, and its batch counts as served.
         last_granted = min(opened.last_taken, self._last_claim)
         while self._prefetched and self._prefetched[0].id <= last_granted:
             self._granted.append(self._prefetched.popleft().batch)

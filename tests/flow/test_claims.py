@@ -1,0 +1,131 @@
+"""Batches that a learner claims, so that it need not wait for its publish to be answered."""
+
+import random
+
+import pytest
+
+from flow_rig import Rig
+from millpond_core.client.learner_sampler import LearnerSampler
+from millpond_core.client.run import RunClient
+from millpond_replay.flow.conversations import SampleConversation
+from proxy import Proxy
+from support import WEIGHTS, chunk, eventually, table_status
+
+
+def training_on_a_first_batch(max_lag):
+    """Has a sampler that took steps 0 and 1 under version 1, and has claimed three more batches."""
+    rig = Rig(max_lag=max_lag)
+    sampler = rig.sampler(2, id="s", prefetch=3)
+    rig.writer().write(chunk(8), version=rig.publish())
+    assert sampler.next() == [0, 1]
+    rig.do(rig.broker.samplers.claim, sampler.session, 4)
+    return rig, sampler
+
+
+@pytest.mark.parametrize(("max_lag", "granted"), [(0, 0), (1, 1), (2, 2), (None, 3)])
+def test_claimed_batches_are_granted_as_far_as_they_will_be_fresh(max_lag, granted):
+    _, sampler = training_on_a_first_batch(max_lag)
+    assert sampler.said == ["granted 2", "granted 3", "granted 4"][:granted]
+
+
+def test_a_batch_that_is_not_claimed_is_not_granted():
+    rig = Rig()
+    sampler = rig.sampler(2, prefetch=3)
+    rig.writer().write(chunk(6))
+    rig.do(rig.broker.samplers.claim, sampler.session, 1)
+    assert sampler.said == ["granted 1"]
+
+
+@pytest.mark.parametrize("use_comes_first", [False, True])
+def test_it_makes_no_difference_whether_a_use_overtakes_the_publish_before_it(use_comes_first):
+    rig, sampler = training_on_a_first_batch(max_lag=1)
+    events = [rig.publish, lambda: rig.do(rig.broker.samplers.used, sampler.session, 0.0, 2)]
+    for event in reversed(events) if use_comes_first else events:
+        event()
+    status = rig.status()
+    assert (status["sampled_steps"], status["policy_lag"]) == (4, 1)
+    assert sampler.said == ["granted 2"]  # The third batch would be two versions old.
+
+
+def test_a_take_counts_the_uses_whose_version_never_came():
+    rig, sampler = training_on_a_first_batch(max_lag=1)
+    rig.do(rig.broker.samplers.used, sampler.session, 0.0, 99)
+    assert rig.status()["sampled_steps"] == 2
+    rig.do(rig.broker.samplers.take, sampler.session, 3, 10)
+    assert rig.status()["sampled_steps"] == 6
+
+
+def test_a_sampler_that_leaves_gives_back_the_granted_batches_that_it_did_not_use():
+    rig, sampler = training_on_a_first_batch(max_lag=None)
+    rig.do(rig.broker.samplers.used, sampler.session, 0.0, 2)
+    rig.do(rig.broker.samplers.leave, sampler.session)
+    assert rig.sampler(None).next() == [4, 5, 6, 7]
+
+
+# With a real server
+
+
+def learner_sampler(client):
+    client.promise_a_publish_per_batch("paths", "main")
+    sampler = client.sample("paths", 2, timeout=60)
+    assert isinstance(sampler, LearnerSampler)
+    return sampler
+
+
+def test_closing_a_learners_sampler_loses_no_granted_batch(serve):
+    client = serve(max_lag=1)
+    with client.writer("paths") as writer:
+        writer.write(chunk(6), version=client.publish(WEIGHTS))
+    with learner_sampler(client) as batches:
+        assert next(batches)["id"].tolist() == [0, 1]
+        eventually(lambda: batches._granted)
+    assert next(client.sample("paths"))["id"].tolist() == [2, 3, 4, 5]
+
+
+def test_a_grant_that_is_lost_with_its_call_loses_no_batch(serve, monkeypatch):
+    near, lost = serve(), []
+    with near.writer("paths") as writer:
+        writer.write(chunk(8))
+    with Proxy(near.server.address) as proxy, RunClient(proxy.address) as far:
+        with monkeypatch.context() as patch:
+            patch.setattr(SampleConversation, "granted", lambda _, batch_id: lost.append(batch_id))
+            batches = learner_sampler(far)
+            served = next(batches)["id"].tolist()
+            eventually(lambda: lost == [2, 3])
+        proxy.cut()
+        eventually(lambda: len(batches._granted) == 2)
+        served += [id for _ in range(3) for id in next(batches)["id"].tolist()]
+    assert served == list(range(8))
+
+
+@pytest.mark.parametrize("shared_memory", [False, True])
+@pytest.mark.parametrize("max_lag", [0, 1, 3])
+def test_a_learner_that_publishes_ahead_keeps_to_max_lag(serve, max_lag, shared_memory):
+    """Steps of every age are on offer, so only the table keeps the learner from stale ones."""
+    actor, chance, served = serve(max_lag=max_lag), random.Random(0), []
+    with (
+        RunClient(actor.server.address, shared_memory=shared_memory) as learner,
+        actor.writer("paths") as writer,
+        learner_sampler(learner) as batches,
+    ):
+        version = learner.publish(WEIGHTS)
+        for update in range(40):
+            writer.write(chunk(8, start=8 * update), version=version)
+            for _ in range(chance.choice([1, 1 + max_lag])):
+                batch = next(batches)
+                assert version - batch.info.version.min() <= max_lag
+                served += batch["id"].tolist()
+                version = learner.publish_ahead(WEIGHTS, name="main")
+            eventually(lambda: actor.status()["policy_versions"]["main"] == version)  # noqa: B023
+    assert len(served) == len(set(served)) == table_status(actor)["sampled_steps"]
+
+
+def test_the_last_policy_arrives_before_the_run_finishes(serve):
+    client = serve()
+    client.publish(WEIGHTS)
+    watcher = client.watch()
+    assert next(watcher).version == 1
+    for _ in range(10):
+        client.publish_ahead(WEIGHTS, name="main")
+    client.finish()
+    assert [*watcher][-1].version == 11
