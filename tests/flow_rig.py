@@ -51,9 +51,10 @@ class Rig:
         names = [table.name for table in self.tables]
         return FakeWriter(self, WriterOpening(id or next(self._ids), names, **opening))
 
-    def sampler(self, size, table=None, id="", prefetch=2, **request):
+    def sampler(self, size, table=None, id="", prefetch=2, shares_memory=False, **request):
         table = table or self.tables[0].name
-        return FakeSampler(self, SamplerOpening(table, Request(size, **request), id, 0, prefetch))
+        opening = SamplerOpening(table, Request(size, **request), id, 0, prefetch)
+        return FakeSampler(self, opening._replace(shares_memory=shares_memory))
 
 
 class FakeWriter:
@@ -145,6 +146,9 @@ class FakeSampler:
     def batch(self, batch_id, batch, compress):
         ids = batch.columns["id",][batch.info["mask",]]
         self.held.append((batch_id, ids.tolist()))
+
+    def uses_on_their_way(self):
+        return 0
 
     def recall(self):
         self.held.clear()

@@ -14,7 +14,8 @@ from millpond_core.system.settings import DEFAULT_PREFETCH
 from millpond_core.tensors.convert import as_tensors, batch_on_device
 from millpond_learner import ranks
 from millpond_learner.algorithms.base import Algorithm
-from millpond_learner.algorithms.on_policy import OnPolicyAlgorithm
+from millpond_learner.algorithms.impala import Impala
+from millpond_learner.algorithms.ppo import PPO
 from millpond_learner.settings import Job, OffPolicySettings
 
 
@@ -24,14 +25,14 @@ def runs_ahead(client: RunClient, job: Job) -> bool:
     return may_run_ahead and client.has_a_slow_link
 
 
-def claim_batches_if_safe(client: RunClient, job: Job, algorithm: Algorithm) -> None:
+def get_batches_early_if_safe(client: RunClient, job: Job, algorithm: Algorithm) -> None:
     """Lets a learner of paths get each batch while it trains on the one before, if it can.
 
-    The table grants such a batch on the promise of one publish for each batch. The built-in
-    algorithms keep that promise, and with others it is the user who makes it, by running ahead.
+    The table grants such a batch on the promise of one publish for each batch. PPO and IMPALA keep
+    that promise. For any other algorithm, raising `prefetch` on a slow link is taken as making it.
     """
     is_alone = ranks.count() == 1 and client.shards == 1
-    keeps_promise = isinstance(algorithm, OnPolicyAlgorithm) or runs_ahead(client, job)
+    keeps_promise = type(algorithm) in (PPO, Impala) or runs_ahead(client, job)
     if not (job.serves_once and is_alone and keeps_promise):
         return
     if client.describe(job.learner.table)["settings"].get("policy") == job.name:

@@ -1,21 +1,31 @@
 """Batches that a learner claims, so that it need not wait for its publish to be answered."""
 
 import random
+import time
+from contextlib import ExitStack
+from pathlib import Path
 
 import pytest
+from gymnasium.spaces import Box, Discrete
 
 from flow_rig import Rig
+from millpond import PathTable, Server
+from millpond.config import sources
+from millpond.config.config import Config
 from millpond_core.client.learner_sampler import LearnerSampler
 from millpond_core.client.run import RunClient
-from millpond_replay.flow.conversations import SampleConversation
-from proxy import Proxy
+from millpond_core.client.table_sampler import TableSampler
+from millpond_core.policies.spaces import Spaces
+from millpond_learner.algorithms.factory import make_algorithm
+from millpond_learner.feeding import get_batches_early_if_safe
+from millpond_replay.rpc.links import LinkRequests
 from support import WEIGHTS, chunk, eventually, table_status
 
 
 def training_on_a_first_batch(max_lag):
     """Has a sampler that took steps 0 and 1 under version 1, and has claimed three more batches."""
     rig = Rig(max_lag=max_lag)
-    sampler = rig.sampler(2, id="s", prefetch=3)
+    sampler = rig.sampler(2, id="s", prefetch=3, shares_memory=True)
     rig.writer().write(chunk(8), version=rig.publish())
     assert sampler.next() == [0, 1]
     rig.do(rig.broker.samplers.claim, sampler.session, 4)
@@ -30,7 +40,7 @@ def test_claimed_batches_are_granted_as_far_as_they_will_be_fresh(max_lag, grant
 
 def test_a_batch_that_is_not_claimed_is_not_granted():
     rig = Rig()
-    sampler = rig.sampler(2, prefetch=3)
+    sampler = rig.sampler(2, prefetch=3, shares_memory=True)
     rig.writer().write(chunk(6))
     rig.do(rig.broker.samplers.claim, sampler.session, 1)
     assert sampler.said == ["granted 1"]
@@ -82,20 +92,54 @@ def test_closing_a_learners_sampler_loses_no_granted_batch(serve):
     assert next(client.sample("paths"))["id"].tolist() == [2, 3, 4, 5]
 
 
-def test_a_grant_that_is_lost_with_its_call_loses_no_batch(serve, monkeypatch):
-    near, lost = serve(), []
-    with near.writer("paths") as writer:
-        writer.write(chunk(8))
-    with Proxy(near.server.address) as proxy, RunClient(proxy.address) as far:
-        with monkeypatch.context() as patch:
-            patch.setattr(SampleConversation, "granted", lambda _, batch_id: lost.append(batch_id))
-            batches = learner_sampler(far)
+@pytest.mark.parametrize("ends_with", ["a cut", "a stop"])
+@pytest.mark.parametrize("is_used_unheard", [False, True])
+def test_a_granted_batch_comes_back_as_the_call_breaks_unless_it_was_used(
+    ends_with, is_used_unheard, monkeypatch
+):
+    table = PathTable("paths", device="cpu")
+    table.write(chunk(8))
+    with ExitStack() as running:
+        server = running.enter_context(Server([table], "127.0.0.1:0"))
+        with RunClient(server.address) as client:
+            batches = learner_sampler(client)
             served = next(batches)["id"].tolist()
-            eventually(lambda: lost == [2, 3])
-        proxy.cut()
-        eventually(lambda: len(batches._granted) == 2)
-        served += [id for _ in range(3) for id in next(batches)["id"].tolist()]
-    assert served == list(range(8))
+            eventually(lambda: len(batches._granted) == 2)
+            if is_used_unheard:
+                monkeypatch.setattr(LinkRequests, "_handle_what_may_be", LinkRequests._pause)
+                served += next(batches)["id"].tolist()
+            if ends_with == "a cut":
+                batches._stream._call.cancel()
+                eventually(lambda: table_status(client)["samplers"] == 0)
+            running.close()
+            assert batches._use_granted() is None
+    assert served + table.sample()["id"].tolist() == list(range(8))
+
+
+def test_a_learner_whose_link_keeps_being_cut_gets_every_step_once(serve):
+    client, chance, served = serve(), random.Random(0), []
+    with client.writer("paths") as writer:
+        writer.write(chunk(400))
+    with learner_sampler(client) as batches:
+        for _ in range(200):
+            served += next(batches)["id"].tolist()
+            client.publish_ahead(WEIGHTS, name="main")
+            time.sleep(chance.random() / 500)
+            if chance.random() < 0.1 and (reader := batches._stream._link_reader):
+                reader._link.cut()
+    assert served == list(range(400))
+
+
+@pytest.mark.parametrize(("is_subclass", "kind"), [(False, LearnerSampler), (True, TableSampler)])
+def test_only_an_algorithm_that_surely_publishes_for_each_batch_gets_them_early(
+    serve, is_subclass, kind
+):
+    client, job = serve(), Config.parse(sources.read("cartpole")).job("main", Path())
+    algorithm = make_algorithm(job, Spaces(Box(-1, 1, (3,)), Discrete(2)), "cpu", example=None)
+    if is_subclass:
+        algorithm.__class__ = type("Own", (type(algorithm),), {})
+    get_batches_early_if_safe(client, job, algorithm)
+    assert type(client.sample("paths", 2)) is kind
 
 
 @pytest.mark.parametrize("shared_memory", [False, True])

@@ -4,11 +4,15 @@ A path table measures lag from the newest version that it has. So it must learn 
 it counts the next batch, although the two travel on different calls. This sampler keeps that order
 without holding the learner up:
 
-1. It claims each batch as that arrives. The table grants one that will be fresh in its turn.
-   A sampler that runs ahead over a slow link is granted those without a claim.
+1. It claims each batch as that arrives, which asks to have it before its turn. The table grants one
+   that will be fresh in its turn, and then does not recall it.
 2. It reports each use of a granted batch with the version that was last sent. The table counts the
    use once it has that version.
 3. With no granted batch, it waits for the publish's answer, and then asks as any sampler does.
+
+A claimed batch goes back to the table if the call ends before its use is reported. So both ends
+must agree on whether a report arrived, and that is why claims need shared memory. Over a slow
+link, a sampler that runs ahead is granted batches without claims, and those never go back.
 """
 
 from collections.abc import Callable
@@ -54,9 +58,13 @@ class LearnerSampler(TableSampler):
                 pass
         return super().__next__()
 
-    @property
-    def _gets_grants_unasked(self) -> bool:
-        return self._last_claim > 0 or super()._gets_grants_unasked
+    def _use_granted(self) -> Batch | None:
+        if not self._server_takes_claims:
+            return super()._use_granted()
+        if self._stream.send_at_once(self._report_of_a_use()):
+            return self._granted.popleft()
+        self._granted.clear()
+        return None
 
     def _report_of_a_use(self) -> pb.SampleRequest:
         publisher = self._publisher()
@@ -74,11 +82,12 @@ class LearnerSampler(TableSampler):
         """Until a call has had a take, the table does not know how many publishes are to come."""
         return self._server_takes_claims and self._has_taken_on_this_call
 
+    def _on_connect(self) -> None:
+        if self._server_takes_claims:
+            self._granted.clear()
+        self._has_taken_on_this_call = False
+        super()._on_connect()
+
     def _on_opened(self, opened: pb.SampleResponse.Opened) -> None:
-        # A grant may have been lost with the last call, and its batch counts as served.
-        last_granted = min(opened.last_taken, self._last_claim)
-        while self._prefetched and self._prefetched[0].id <= last_granted:
-            self._granted.append(self._prefetched.popleft().batch)
         super()._on_opened(opened)
         self._server_takes_claims = opened.takes_claims
-        self._has_taken_on_this_call = False

@@ -31,7 +31,7 @@ _MOST_UNANSWERED = 16
 class RunClient(Client):
     """A `Client`, with the calls that only a run's own services make."""
 
-    _policy_trained_on: Mapping[str, str] = {}  # It is by table.
+    _policy_trained_on: Mapping[str, str] = {}  # It maps a table to the policy that trains on it.
 
     def run(self) -> RunInfo:
         """Returns the run as the server has it now, without joining it."""
@@ -99,8 +99,9 @@ class RunClient(Client):
         return self._publish(weights, name, 0, resumes=False, most_unanswered=_MOST_UNANSWERED)
 
     def promise_a_publish_per_batch(self, table: str, policy: str) -> None:
-        """Has later samplers of this path table be `LearnerSampler`s, so `publish_ahead` is safe.
+        """Makes the samplers that are opened later on this path table `LearnerSampler`s.
 
+        With those, `publish_ahead` is safe.
         The table's lag must count this policy's versions, and there must be one server.
         """
         self._policy_trained_on = {table: policy}

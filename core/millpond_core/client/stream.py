@@ -132,6 +132,11 @@ class Stream:
         with self.lock:
             self._outgoing.put_first(message, may_linger)
 
+    def send_at_once(self, message: Message) -> bool:
+        """Says whether a small message is now in shared memory. If not, the call is over."""
+        with self.lock:
+            return self._outgoing.send_at_once(message)
+
     def send_last(self, message: Message) -> None:
         """Sends one small message, behind all that is queued."""
         with self.lock:

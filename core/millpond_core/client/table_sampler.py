@@ -93,8 +93,8 @@ class TableSampler(Sampler):
         has_asked = False  # Until it has, a "starved" is the answer to an earlier call's `take`.
         while True:
             with self._stream.lock:
-                if self._granted:
-                    return self._use_granted()
+                if self._granted and (batch := self._use_granted()) is not None:
+                    return batch
                 if self._of_windows and self._taking is None and not self._opening.HasField("seat"):
                     batch = self._use_prefetched_windows()
                     if batch is not None:
@@ -143,15 +143,11 @@ class TableSampler(Sampler):
 
     def close(self) -> None:
         self._closed = True
-        if self._gets_grants_unasked:
+        if self._opening.runs_ahead:
             self._stream.send(pb.SampleRequest(leave={}))
         self._stream.close(_CLOSE_SECONDS, self._timeout)
         self._granted.clear()
         self._prefetched.clear()
-
-    @property
-    def _gets_grants_unasked(self) -> bool:
-        return self._opening.runs_ahead
 
     def _report_of_a_use(self) -> pb.SampleRequest:
         """Returns the message which says that a granted batch is now being used."""
@@ -173,7 +169,8 @@ class TableSampler(Sampler):
                 reason = stream.interrupted or "the server has yet to take the earlier ones"
                 raise TimeoutError(f"could not send priorities within {timeout:g} s: {reason}")
 
-    def _use_granted(self) -> Batch:
+    def _use_granted(self) -> Batch | None:
+        """Returns the oldest granted batch. A subclass gives None if that has been taken back."""
         if len(self._granted) == self._granted_on_this_call:
             self._granted_on_this_call -= 1
             self._stream.send(self._report_of_a_use())
@@ -218,7 +215,7 @@ class TableSampler(Sampler):
                 return
             # A path table gets them only now, since a shorter chunk changes its advantages.
             held_steps.send(self._opening.table)
-        if self._answer is None and not self._granted:
+        if stream.ended and self._answer is None and not self._granted:
             stream.check()
             raise StopIteration
 

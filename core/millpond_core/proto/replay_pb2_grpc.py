@@ -135,11 +135,13 @@ class ReplayServicer(object):
         the run is over no more batches are drawn.
 
         A sampler in a group, or one that runs ahead, is sent `granted` in place of `taken`, perhaps
-        unasked. It sends `used` for each such batch, and a `take` only when it has none. So does a
-        sampler that is sent `granted` for a batch that it has named in a `claim`.
+        unasked. It sends `used` for each such batch, and a `take` only when it has none.
+
+        A sampler that sends `claim` is sent `granted` too. It may use such a batch only once its `used`
+        is in the link's shared memory. The others go back to the table when the call ends.
 
         After a break, open again with the same id. If a `take` had no answer and `last_taken` is its
-        batch, that batch is yours. So are claimed batches up to `last_taken`. Forget the others.
+        batch, that batch is yours. Forget the others.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

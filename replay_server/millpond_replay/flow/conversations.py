@@ -7,7 +7,7 @@ work off the event loop.
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, Protocol
 
 import numpy as np
@@ -44,6 +44,8 @@ class Outbox(Protocol):
     """Where a call's messages go. The table thread calls it, and it never waits."""
 
     shares_memory: bool
+    last_requests: Callable[[], list[Any]]
+    """Stops a link's requests, and returns those that were sent and have not been handled."""
 
     def send(self, message: Message, payload: transport.Staged | None = None) -> None: ...
 
@@ -261,7 +263,7 @@ class SampleConversation(Conversation):
         serves_once = broker.feeds[opening.table].store.settings.serves_once
         opened = pb.SampleResponse.Opened(
             windows=not serves_once,
-            takes_claims=serves_once and opening.seat is None,
+            takes_claims=serves_once and opening.may_claim,
             last_taken=broker.records.last_taken.get(opening.id, 0),
         )
         self._outbox.send(pb.SampleResponse(opened=opened))
@@ -277,6 +279,9 @@ class SampleConversation(Conversation):
         self._broker.settings.check("max_message_bytes", payload.size, "batch", refuse_config)
         head = pb.SampleResponse.Batch(id=batch_id, envelope=envelope)
         self._outbox.send_batch(pb.SampleResponse(batch=head), payload)
+
+    def uses_on_their_way(self) -> int:
+        return sum(message.HasField("used") for message in self._outbox.last_requests())
 
     def recall(self) -> None:
         self._outbox.send(pb.SampleResponse(recall={}))

@@ -128,6 +128,9 @@ class Group:
             member.last_turn = max(member.last_turn, self._last_turn)
             member.peer.granted(batch_id, self._last_turn)
 
+    def uses_on_their_way(self) -> int:
+        return 0  # Only a sampler that claims batches is asked, and a group claims none.
+
     def recall(self) -> None:
         for member in self.members.values():
             member.peer.recall()

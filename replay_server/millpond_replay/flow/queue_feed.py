@@ -72,10 +72,12 @@ class QueueFeed(Feed):
         self._count_as_served(sampler)
 
     def detach(self, sampler: SamplerSession, error: Exception | None) -> None:
-        if sampler.granted and sampler.last_claim and sampler.opening.id:
-            # A grant may have been lost with the call. The sampler learns of it as it opens again.
-            last_granted = sampler.prefetched[sampler.granted - 1]
-            self._records.remember_taken(sampler.opening.id, last_granted.id)
+        if sampler.granted and sampler.last_claim:
+            # A claimed batch is used only once that has been reported, so the others come back.
+            used = len(sampler.early_uses) + sampler.peer.uses_on_their_way()
+            for _ in range(min(used, sampler.granted)):
+                self._count_as_served(sampler)
+            sampler.granted = 0
         super().detach(sampler, error)
 
     def serve(self, now: float, finished: bool) -> None:

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from millpond_core.data.arrays import Array
 from millpond_core.data.batch import FlatBatch
-from millpond_core.errors import ConfigError, ServerUnavailableError
+from millpond_core.errors import ConfigError, MillpondError, ServerUnavailableError
 from millpond_replay.flow.feed import Feed, Feeds
 from millpond_replay.flow.groups import Group
 from millpond_replay.flow.sessions import (
@@ -67,6 +67,8 @@ class Samplers:
 
     def claim(self, sampler: SamplerSession, batch_id: int) -> None:
         """Notes that the sampler holds this batch, and wants it granted ahead of its turn."""
+        if not (sampler.opening.may_claim and self._feed_of(sampler).store.settings.serves_once):
+            raise MillpondError('"claim" is for a sampler whose "opened" has "takes_claims"')
         sampler.last_claim = batch_id
 
     def used(self, sampler: SamplerSession, waited: float, version: int = 0) -> None:

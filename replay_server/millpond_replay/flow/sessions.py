@@ -175,6 +175,9 @@ class SamplerPeer(Protocol):
     def batch(self, batch_id: int, batch: FlatBatch, compress: Choice) -> None:
         """Sends a batch ahead of need."""
 
+    def uses_on_their_way(self) -> int:
+        """Lets no more reports of a use be sent, and counts those that have yet to be handled."""
+
     def recall(self) -> None:
         """Takes back every batch that was sent and not taken."""
 
@@ -219,6 +222,10 @@ class SamplerOpening(NamedTuple):
     round_trip: float = 0.0
     shares_memory: bool = False
 
+    @property
+    def may_claim(self) -> bool:
+        return self.shares_memory and not (self.seat or self.runs_ahead)
+
 
 class SentBatch(NamedTuple):
     id: int
@@ -240,7 +247,7 @@ class SamplerSession:
     prefetched: deque[SentBatch] = field(default_factory=deque)
     granted: int = 0  # This many of those, the oldest, are the sampler's and cannot be recalled.
     last_claim: int = 0  # It has said that it holds the batches up to this id, and wants them.
-    # For each granted batch that it has used before the table had the policy, that version.
+    # These are the versions that its uses have named, and whose publishes have yet to arrive.
     early_uses: deque[int] = field(default_factory=deque)
     last_turn: int = 0  # For a member of a group, the highest turn that it has been granted.
     take: Take | None = None

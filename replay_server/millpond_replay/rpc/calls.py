@@ -41,11 +41,13 @@ class LoopOutbox:
 
     Attributes:
         on_progress: Is called on the event loop each time that it has written something.
+        last_requests: Is as in `Outbox`. The reader of the call's link sets it.
     """
 
     def __init__(self, account: Account, link: Link | None = None) -> None:
         self.shares_memory = link is not None
         self.on_progress: Callable[[], None] = lambda: None
+        self.last_requests: Callable[[], list[Any]] = list
         self._account = account
         self._link = link
         self._loop = asyncio.get_running_loop()

@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections import deque
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -91,6 +91,7 @@ class LinkRequests:
     async def serve(self, opening: Any) -> None:
         """Starts the reading, and raises if it stalls. The call cancels this as it ends."""
         self._outbox.on_progress = self._resume_soon
+        self._outbox.last_requests = self._last_requests
         if self._account:
             self._account.on_room = self._resume_soon
         self._thread.post(partial(self._conversation.receive, [(opening, transport.NO_PAYLOAD)]))
@@ -123,8 +124,17 @@ class LinkRequests:
 
     def _stop(self) -> None:
         self._has_ended = True
-        self._unhandled.clear()
+        if self._account:  # A writer's are large, and a sampler's are kept for `_last_requests`.
+            self._unhandled.clear()
         self._pause()
+
+    def _last_requests(self) -> list[Any]:
+        self._stop()
+        self._link.refuse_more()
+        with suppress(MillpondError):  # The link ends after its last message.
+            while self._fetch():
+                pass
+        return [message for message, _ in self._unhandled]
 
     def _fail(self, error: Exception) -> None:
         self._stop()
@@ -155,7 +165,7 @@ class LinkRequests:
         calls.check_bundle(bundle)
         self._heard_at = time.monotonic()
         self._unhandled.extend(bundle)
-        if not bundle:
+        if not (bundle or self._has_ended):
             self._stop()
             self._conversation.half_close()
         return bool(bundle)
