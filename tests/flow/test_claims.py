@@ -13,6 +13,7 @@ from millpond import PathTable, Server
 from millpond.config import sources
 from millpond.config.config import Config
 from millpond_core.client.learner_sampler import LearnerSampler
+from millpond_core.client.publisher import Publisher
 from millpond_core.client.run import RunClient
 from millpond_core.client.table_sampler import TableSampler
 from millpond_core.policies.spaces import Spaces
@@ -114,6 +115,22 @@ def test_a_granted_batch_comes_back_as_the_call_breaks_unless_it_was_used(
             running.close()
             assert batches._use_granted() is None
     assert served + table.sample()["id"].tolist() == list(range(8))
+
+
+def test_a_learner_whose_grant_is_taken_back_waits_for_its_publish_before_it_asks(
+    serve, monkeypatch
+):
+    client, waits = serve(), []
+    with client.writer("paths") as writer:
+        writer.write(chunk(8), version=client.publish(WEIGHTS))
+    with learner_sampler(client) as batches:
+        next(batches)
+        eventually(lambda: len(batches._granted) == 2)
+        monkeypatch.setattr(Publisher, "wait_for_answers", lambda *_, **__: not waits.append(1))
+        with batches._stream.lock:  # The sampler then learns of the cut only as it uses a grant.
+            batches._stream._link_reader._link.cut()
+            assert next(batches)["id"].tolist() == [2, 3]
+    assert waits
 
 
 def test_a_learner_whose_link_keeps_being_cut_gets_every_step_once(serve):

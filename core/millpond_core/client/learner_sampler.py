@@ -52,11 +52,14 @@ class LearnerSampler(TableSampler):
         self._last_claim = 0  # The id of the newest batch that it has claimed.
         super().__init__(connection, opening, delivery, timeout)
 
-    def __next__(self) -> Batch:
-        if publisher := self._publisher():
-            while not (self._granted or publisher.wait_for_answers(seconds=_LOOK_AGAIN_SECONDS)):
-                pass
-        return super().__next__()
+    def _next_batch(self) -> Batch:
+        publisher = self._publisher()
+        while True:
+            with self._stream.lock:
+                if self._granted and (batch := self._use_granted()) is not None:
+                    return batch
+            if publisher is None or publisher.wait_for_answers(seconds=_LOOK_AGAIN_SECONDS):
+                return super()._next_batch()
 
     def _use_granted(self) -> Batch | None:
         if not self._server_takes_claims:
