@@ -4,8 +4,8 @@ A path table measures lag from the newest version that it has. So it must learn 
 it counts the next batch, although the two travel on different calls. This sampler keeps that order
 without holding the learner up:
 
-1. It claims each batch as that arrives, which asks to have it before its turn. The table grants one
-   that will be fresh in its turn, and then does not recall it.
+1. It sends a claim for each batch that arrives, to ask for that batch before it is needed.
+   The table grants the batch if it will still be within `max_lag` then, and does not recall it.
 2. It reports each use of a granted batch with the version that was last sent. The table counts the
    use once it has that version.
 3. With no granted batch, it waits for the publish's answer, and then asks as any sampler does.

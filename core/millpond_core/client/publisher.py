@@ -66,7 +66,10 @@ class Publisher:
             return self.expected_version
 
     def wait_for_answers(self, most_unanswered: int = 0, seconds: float | None = None) -> bool:
-        """Says whether they came in time. It goes on waiting while the server is away."""
+        """Waits until at most this many publishes lack an answer, even while the server is away.
+
+        Returns False if the time is up first.
+        """
         if self._stream.wait(lambda: self._unanswered <= most_unanswered, seconds):
             return True
         if self.ended:
@@ -150,7 +153,7 @@ class SharedPublisher:
             return self.version
 
     def wait_for_answers(self, most_unanswered: int = 0) -> None:
-        """Waits for those of each shard that is up."""
+        """Waits until at most this many publishes lack an answer, on each shard that is up."""
         while True:
             arrived = [p.has_arrived(most_unanswered, POLL_SECONDS) for p in self._publishers]
             if True in arrived and False not in arrived:

@@ -133,7 +133,7 @@ class Stream:
             self._outgoing.put_first(message, may_linger)
 
     def send_at_once(self, message: Message) -> bool:
-        """Says whether a small message is now in shared memory. If not, the call is over."""
+        """Puts a small message into shared memory. Returns False if it will never arrive."""
         with self.lock:
             return self._outgoing.send_at_once(message)
 

@@ -73,7 +73,7 @@ class QueueFeed(Feed):
 
     def detach(self, sampler: SamplerSession, error: Exception | None) -> None:
         if sampler.granted and sampler.last_claim:
-            # A claimed batch is used only once that has been reported, so the others come back.
+            # A sampler reports each claimed batch before it uses it. Unreported ones come back.
             used = len(sampler.early_uses) + sampler.peer.uses_on_their_way()
             for _ in range(min(used, sampler.granted)):
                 self._count_as_served(sampler)
@@ -92,10 +92,10 @@ class QueueFeed(Feed):
             with on_failure(partial(self.detach, sampler)):
                 while sampler.can_prefetch and self._send_batch(sampler):
                     pass
-                while self._may_grant_unasked(sampler):
+                while self._may_grant_early(sampler):
                     self._grant(sampler)
 
-    def _may_grant_unasked(self, sampler: SamplerSession) -> bool:
+    def _may_grant_early(self, sampler: SamplerSession) -> bool:
         """Says whether it wants its next batch early, and that will be fresh in its turn.
 
         Its turn comes after one publish for each batch before it.

@@ -41,7 +41,7 @@ class LoopOutbox:
 
     Attributes:
         on_progress: Is called on the event loop each time that it has written something.
-        last_requests: Is as in `Outbox`. The reader of the call's link sets it.
+        last_requests: Stops the requests, and returns the unhandled ones. A link's reader sets it.
     """
 
     def __init__(self, account: Account, link: Link | None = None) -> None:

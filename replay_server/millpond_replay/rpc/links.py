@@ -124,7 +124,8 @@ class LinkRequests:
 
     def _stop(self) -> None:
         self._has_ended = True
-        if self._account:  # A writer's are large, and a sampler's are kept for `_last_requests`.
+        # A writer's chunks are large, so they go now. A sampler's messages are still to be counted.
+        if self._account:
             self._unhandled.clear()
         self._pause()
 
