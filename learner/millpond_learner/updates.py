@@ -27,7 +27,7 @@ from millpond_learner.reward_scale import RewardScale
 from millpond_learner.settings import Job
 
 _FULL_STATUS_SECONDS = 1.0  # The status that names the bottleneck costs the server more.
-_STATUS_SECONDS = 0.05  # Quick updates share a status for up to this long.
+_STATUS_SECONDS = 0.05  # Updates on replayed steps share a status for up to this long.
 _STOP = -1.0  # Rank 0 gives the other ranks this in place of the run's progress.
 
 
@@ -125,10 +125,10 @@ class Updater:
     def _can_share_last_status(self) -> bool:
         """Says whether this update may report the last status, and not fetch a new one.
 
-        It may if that status is recent, unless the run is about to end.
+        Only a learner of replayed steps does so, and not when the run is about to end.
         """
         rate = self._counter.steps_per_second
-        if rate is None:
+        if self._job.serves_once or rate is None:
             return False
         is_ending = self._counter.steps + 2 * _STATUS_SECONDS * rate >= self._job.run.steps
         return not is_ending and time.monotonic() - self._status_at < _STATUS_SECONDS
