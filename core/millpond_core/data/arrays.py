@@ -23,6 +23,7 @@ DTYPES: dict[str, np.dtype[Any]] = {"bfloat16": BFLOAT16} | {
     )
 }
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+_BYTE = DTYPES["uint8"]
 _LARGEST_CACHED_CONSTANT = 1 << 16
 
 
@@ -61,7 +62,7 @@ def aligned(size: int) -> int:
 
 def as_bytes(array: Array) -> Array:
     """Returns the array's bytes, flat. They are a view of it if it is contiguous."""
-    return array.ravel().view(np.uint8)
+    return array.ravel().view(_BYTE)
 
 
 def frozen(array: Array) -> Array:
@@ -69,7 +70,8 @@ def frozen(array: Array) -> Array:
 
     Numba compiles a function again for writable arrays, so this lets one compilation do for all.
     """
-    if array.flags.c_contiguous and not array.flags.writeable:
+    flags = array.flags
+    if flags.c_contiguous and not flags.writeable:
         return array
     view = np.ascontiguousarray(array).view()
     view.setflags(write=False)

@@ -33,6 +33,8 @@ GAME_CONTINUES = "game_continues"
 UNSCALED_REWARD = "reward_before_scaling"
 """With `policy.normalize_reward`, this field lets a learner scale old and new steps alike."""
 
+_RESERVED_DTYPES = [((name,), DTYPES[dtype]) for name, dtype in RESERVED.items()]
+
 # The key path, dtype and shape of each array: all that decides whether arrays fit together.
 _Outline: TypeAlias = tuple[tuple[KeyPath, Any, tuple[int, ...]], ...]
 
@@ -78,6 +80,8 @@ class Chunk:
         real: [T, B], false on the rows that `skip` marks as no transition.
         ended: [T, B], true on the real steps that end an episode.
         steps: The number of real steps.
+        skips: Whether any row is skipped.
+        packed: The key paths of the columns that are compressed.
 
     Raises:
         ChunkError: The arrays do not fit together, or a reserved field has a wrong value.
@@ -95,7 +99,7 @@ class Chunk:
         self.columns = dict(columns)
         self.sparse = dict(sparse)
         self.state = dict(state)
-        self._may_be_packed = bool(packed)
+        self.packed = [path for path in packed if path in columns] if packed else []
         is_whole = version is None or isinstance(version, int | Integral)
         if not (is_whole and 0 <= (version or 0) < 2**63):
             refuse(f"version must be a whole number from 0 up, not {version!r}")
@@ -109,19 +113,24 @@ class Chunk:
         )
         self.real = constant((self.length, self.lanes), True, "bool")
         self.steps = self.real.size
-        if ("skip",) in self.columns:
-            self.real = frozen(~self._convert("skip"))
+        if (skip := self.columns.get(("skip",))) is not None:
+            skip = skip if _is_sound(skip, DTYPES["bool"]) else self._convert("skip")
+            self.real = frozen(~skip)
             self.steps = int(np.count_nonzero(self.real))
-        for name in RESERVED:
-            if (name,) in self.columns:
-                if packed and (name,) in packed and packed[name,].dtype != RESERVED[name]:
-                    refuse(f'field "{name}" must be {RESERVED[name]} if it is compressed')
-                self.columns[name,] = self._convert(name)
-        ended = self["terminated"] | self["truncated"]
+        self.skips = self.steps < self.real.size
+        for path, dtype in _RESERVED_DTYPES:
+            if (given := self.columns.get(path)) is None:
+                continue
+            if packed and path in packed and packed[path].dtype != dtype.name:
+                refuse(f'field "{path[0]}" must be {dtype} if it is compressed')
+            if not _is_sound(given, dtype):
+                self.columns[path] = self._convert(path[0])
+        ended = self.columns["terminated",] | self.columns["truncated",]
         self.ended = frozen(ended & self.real if self.skips else ended)
-        if "censored" in self:
+        if ("censored",) in self.columns:
             self._refuse_any(self["censored"] & ~self.ended, "censored", "set without truncated")
-        self._keep_pairs_sparse()
+        if self.sparse or self.spec.pairs:
+            self._keep_pairs_sparse()
         self.priority = None
         if priority is not None:
             self.priority = checked_first_priorities(priority, self.real, may_have_gaps=True)
@@ -146,11 +155,6 @@ class Chunk:
 
     def __contains__(self, name: str) -> bool:
         return (name,) in self.columns
-
-    @property
-    def skips(self) -> bool:
-        """Whether any row is skipped."""
-        return self.steps < self.real.size
 
     def rows(self, path: KeyPath) -> Array:
         """Returns a column's real steps as [steps, ...], in the order of t * B + b."""
@@ -177,9 +181,9 @@ class Chunk:
 
     def packed_as(self, paths: Collection[KeyPath]) -> Self:
         """Returns the same steps, with exactly these fields compressed."""
-        if not (paths or self._may_be_packed):
+        if not (paths or self.packed):
             return self
-        changed = [p for p, column in self.columns.items() if is_packed(column) != (p in paths)]
+        changed = [path for path in self.columns if (path in self.packed) != (path in paths)]
         if not changed:
             return self
 
@@ -188,7 +192,7 @@ class Chunk:
             return Packed(steps, field).unpacked() if is_packed(steps) else pack(steps, field)
 
         other = copy.copy(self)
-        other._may_be_packed = True
+        other.packed = [path for path in self.columns if path in paths]
         other.columns = self.columns | {path: toggled(path, self.columns[path]) for path in changed}
         other.sparse = self.sparse | {
             path: Sparse(steps, toggled(path, values))
@@ -200,8 +204,6 @@ class Chunk:
     def _convert(self, name: str) -> Array:
         """Returns a reserved field in its own dtype. Rows that are skipped may hold anything."""
         given, dtype = self.columns[name,], RESERVED[name]
-        if given.dtype == DTYPES[dtype] and _is_sound(given):
-            return given
         if is_packed(given):  # Only a long vector is ever compressed.
             return self._checked_blocks(name)
         if given.dtype == BFLOAT16:
@@ -212,7 +214,7 @@ class Chunk:
             given = given.view(np.uint8)  # A bool off the wire can hold any byte.
         with np.errstate(over="ignore", invalid="ignore"):
             converted = given.astype(dtype)
-        if dtype == "float32" and _is_sound(converted):
+        if dtype == "float32" and _is_sound(converted, converted.dtype):
             return converted
         if dtype == "float32":
             converted[~np.isfinite(converted) & _spread(self._never_used(name), converted)] = 0
@@ -267,17 +269,19 @@ def _spread(flags: Array, like: Array) -> Array:
     return flags.reshape(flags.shape + (1,) * (like.ndim - 2))
 
 
-def _is_sound(given: Array) -> bool:
-    """Says whether a reserved field that has its own dtype surely passes as it is.
+def _is_sound(given: Array, dtype: np.dtype[Any]) -> bool:
+    """Says whether a reserved field, which is to be stored in `dtype`, surely passes as it is.
 
     The field is read as bytes, because NumPy would let go of the GIL, and getting that back costs
     more than the check. A field that fails here gets the plain check, so a false alarm is harmless.
     """
-    if given.dtype.kind == "f":
+    if given.dtype != dtype:
+        return False
+    if dtype.kind == "f":
         # The top byte of a float32 is its sign and all but the last bit of its exponent.
         tops = given.tobytes()[3::4]
         return 0x7F not in tops and 0xFF not in tops
-    if given.dtype.kind == "b":
+    if dtype.kind == "b":
         return not given.tobytes().translate(None, b"\0\1")
     return bool(given.min() >= 1)
 

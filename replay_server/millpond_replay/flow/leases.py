@@ -71,6 +71,8 @@ class Leases:
 
     def spend(self, writer: WriterSession, length: int, now: float) -> None:
         """Charges a writer for the chunk that was just answered."""
+        if not writer.leases:
+            return
         for lease in writer.leases:
             if lease.after < writer.answered <= lease.until:
                 feeds = [self._feeds[name] for name in writer.pacers]

@@ -81,6 +81,8 @@ class QueueFeed(Feed):
         super().detach(sampler, error)
 
     def serve(self, now: float, finished: bool) -> None:
+        if not self.samplers:
+            return
         self._recall_overtaken()
         self._note_congestion()
         for sampler in [each for each in self.samplers if each.take]:

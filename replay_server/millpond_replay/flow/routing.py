@@ -38,14 +38,14 @@ class Router:
             if not offer.in_doubt:
                 feed.store.check_version(chunk.version, self._run.policies.highest_version)
         # A chunk in doubt may have been served by an earlier server, and must not be served again.
-        passing_over = [f for f in feeds if offer.in_doubt and f.store.settings.serves_once]
-        taking = [feed for feed in feeds if feed not in passing_over]
+        taking = [f for f in feeds if not f.store.settings.serves_once] if offer.in_doubt else feeds
         if not self._have_room(taking, writer, chunk, now):
             return False
-        for feed in taking:
-            feed.store.insert(writer.id, chunk)
-        for feed in passing_over:
-            feed.store.pass_over(writer.id, chunk)
+        for feed in feeds:
+            if feed in taking:
+                feed.store.insert(writer.id, chunk)
+            else:
+                feed.store.pass_over(writer.id, chunk)
         self._record(writer, offer.sequence, chunk)
         self._run.logged.add(offer.logged)
         return True
@@ -80,5 +80,6 @@ class Router:
             record.running_lengths = np.full(chunk.lanes, np.nan)
         self._run.episodes.add(chunk, record.running_returns, record.running_lengths)
         record.last_stored = sequence
-        record.refusals = [each for each in record.refusals if each.sequence != sequence]
+        if record.refusals:
+            record.refusals = [each for each in record.refusals if each.sequence != sequence]
         self._records.remember_writer(writer.id, record)

@@ -1,13 +1,14 @@
 """The compiled loops that chain steps by lane, compute their advantages, and cut sequences."""
 
 from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from millpond_core.data.arrays import Array, constant, frozen
 from millpond_core.data.chunk import Chunk
 from millpond_core.data.spec import RESERVED
-from millpond_core.tensors.kernel import kernel
+from millpond_core.tensors.kernel import inlined, kernel
 
 STEP = np.dtype(
     [
@@ -51,7 +52,24 @@ LANE = np.dtype(
 )
 """Where one lane stands."""
 
+_LATER = np.dtype([("advantage", "f8"), ("to_go", "f8"), ("counts", "?")], align=True)
+"""What a scan backwards knows of the step after the one that it is at, if that step `counts`."""
+
+Rule: TypeAlias = tuple[float, float, bool]
+"""How targets are computed: gamma, lam, and whether returns are the reward-to-go."""
+
 _DEFAULTS = {"reward": 0, "value": 0, "next_value": 0, "ticks": 1, "terminated": 0, "censored": 0}
+
+
+class _Cell(NamedTuple):
+    """The members of an `OPEN` that a step's targets depend on, for a step that is never open."""
+
+    reward: float
+    value: float
+    next_value: float
+    ticks: int
+    terminated: bool
+    ended: bool
 
 
 @dataclass
@@ -68,11 +86,53 @@ class OpenLanes:
 
 def inputs(chunk: Chunk) -> tuple[Array, ...]:
     """Returns the columns that `link` takes, with defaults for those that the chunk lacks."""
-    given = (
-        frozen(chunk[name]) if name in chunk else constant(chunk.real.shape, value, RESERVED[name])
-        for name, value in _DEFAULTS.items()
-    )
-    return *given, chunk.ended
+    columns = []
+    for name, default in _DEFAULTS.items():
+        given = chunk.columns.get((name,))
+        columns.append(
+            constant(chunk.real.shape, default, RESERVED[name]) if given is None else frozen(given)
+        )
+    return *columns, chunk.ended
+
+
+@inlined
+def _set_targets(step: Any, cell: Any, rule: Rule, later: Any) -> None:
+    """Gives a step its advantage and its value target, and then makes it its lane's `later` step.
+
+    Advantages are GAE (Schulman et al. 2016), with a step of d ticks discounted d times.
+    """
+    gamma, lam, monte_carlo = rule
+    discount = gamma
+    decay = gamma * lam
+    if cell.ticks != 1:
+        discount = discount**cell.ticks
+        decay = decay**cell.ticks
+    bootstrap = 0.0 if cell.terminated else cell.next_value
+    delta = cell.reward + discount * bootstrap - cell.value
+    if later.counts and not cell.ended:
+        advantage = delta + decay * later.advantage
+        to_go = cell.reward + discount * later.to_go
+    else:
+        advantage = delta
+        to_go = cell.reward + discount * bootstrap
+    if step.mask:
+        step.advantage = advantage
+        step.returns = to_go if monte_carlo else advantage + cell.value
+    else:
+        step.advantage = 0.0
+        step.returns = 0.0
+    later.advantage = advantage
+    later.to_go = to_go
+    later.counts = step.mask  # The step before a censored one is where its path really ends.
+
+
+@inlined
+def _begin(step: Any, lane: Any, version: int, censored: bool, ended: bool) -> None:
+    """Notes what is known of a lane's next step as it arrives."""
+    step.version = version
+    step.mask = not censored
+    step.first = not lane.in_episode
+    lane.in_episode = not ended
 
 
 @kernel
@@ -95,10 +155,7 @@ def link(
             else:
                 used += 1
                 place = used
-            step = steps[slot]
-            step.version = version
-            step.mask = not censored[t, b]
-            step.first = not lane.in_episode
+            _begin(steps[slot], lane, version, censored[t, b], ended[t, b])
             cell = cells[place]
             cell.previous = lane.newest
             cell.slot = slot
@@ -109,7 +166,6 @@ def link(
             cell.terminated = terminated[t, b]
             cell.ended = ended[t, b]
             lane.newest = place
-            lane.in_episode = not cell.ended
             lane.open += 1
             if cell.ended:
                 lane.last_ended = place
@@ -119,20 +175,9 @@ def link(
 
 
 @kernel
-def close(
-    steps: Array,
-    cells: Array,
-    lanes: Array,
-    cut: bool,
-    gamma: float,
-    lam: float,
-    monte_carlo: bool,
-    serial: int,
-) -> Array:
-    """Closes whole episodes, and with `cut` all other open steps. Returns slots lane by lane.
-
-    Advantages are GAE (Schulman et al. 2016), with a step of d ticks discounted d times.
-    """
+def close(steps: Array, cells: Array, lanes: Array, cut: bool, rule: Rule, serial: int) -> Array:
+    """Closes whole episodes, and with `cut` all other open steps. Returns slots lane by lane."""
+    later = np.zeros(len(lanes), _LATER)
     end = 0
     for b in range(len(lanes)):
         end += lanes[b].open if cut else lanes[b].whole
@@ -141,35 +186,12 @@ def close(
     for b in range(len(lanes) - 1, -1, -1):
         lane = lanes[b]
         place, count = (lane.newest, lane.open) if cut else (lane.last_ended, lane.whole)
-        advantage = 0.0
-        to_go = 0.0
-        goes_on = False
         for position in range(end - 1, end - count - 1, -1):
             cell = cells[place]
             step = steps[cell.slot]
             order[position] = cell.slot
             step.serial = serial + position + b  # Adding `b` leaves a gap between lanes.
-            discount = gamma
-            decay = gamma * lam
-            if cell.ticks != 1:
-                discount = discount**cell.ticks
-                decay = decay**cell.ticks
-            bootstrap = 0.0 if cell.terminated else cell.next_value
-            delta = cell.reward + discount * bootstrap - cell.value
-            if goes_on and not cell.ended:
-                advantage = delta + decay * advantage
-                to_go = cell.reward + discount * to_go
-            else:
-                advantage = delta
-                to_go = cell.reward + discount * bootstrap
-            if step.mask:
-                step.advantage = advantage
-                step.returns = to_go if monte_carlo else advantage + cell.value
-            else:
-                step.advantage = 0.0
-                step.returns = 0.0
-            # The step before a censored one is where its path really ends.
-            goes_on = step.mask
+            _set_targets(step, cell, rule, later[b])
             # The cell joins the free list, and the scan moves to the step before.
             before = cell.previous
             cell.previous = free
@@ -179,6 +201,52 @@ def close(
         lane.open -= count
         lane.whole = 0
     cells[0].previous = free
+    return order
+
+
+@kernel
+def close_chunk(
+    steps: Array,
+    lanes: Array,
+    slots: Array,
+    columns: tuple[Array, ...],
+    version: int,
+    rule: Rule,
+    serial: int,
+) -> Array:
+    """Does what `link` and then `close` with `cut` would, for lanes that have no open steps.
+
+    It chains nothing, and goes row by row as the chunk lies in memory, so it is much quicker.
+    """
+    reward, value, next_value, ticks, terminated, censored, ended = columns
+    length, width = slots.shape
+    counts = np.zeros(width, np.int64)
+    for t in range(length):
+        for b in range(width):
+            if slots[t, b]:
+                _begin(steps[slots[t, b]], lanes[b], version, censored[t, b], ended[t, b])
+                counts[b] += 1
+    positions = np.cumsum(counts)  # Each lane's part of `order` is filled from its end.
+    order = np.empty(positions[-1], np.int32)
+    later = np.zeros(width, _LATER)
+    for t in range(length - 1, -1, -1):
+        for b in range(width):
+            slot = slots[t, b]
+            if slot == 0:
+                continue
+            step = steps[slot]
+            positions[b] -= 1
+            order[positions[b]] = slot
+            step.serial = serial + positions[b] + b
+            cell = _Cell(
+                reward[t, b],
+                value[t, b],
+                next_value[t, b],
+                ticks[t, b],
+                terminated[t, b],
+                ended[t, b],
+            )
+            _set_targets(step, cell, rule, later[b])
     return order
 
 
@@ -213,5 +281,8 @@ def compile_now() -> None:
     """Compiles the loops, so that the first chunk does not wait for that."""
     steps, cells, lanes = (np.zeros(1, each) for each in (STEP, OPEN, LANE))
     slots = np.zeros((1, 1), np.int64)
-    link(steps, cells, lanes, slots, inputs(Chunk.of({"terminated": slots, "truncated": slots})), 0)
-    close(steps, cells, lanes, True, 1.0, 1.0, False, 0)
+    columns = inputs(Chunk.of({"terminated": slots, "truncated": slots}))
+    rule = 1.0, 1.0, False
+    link(steps, cells, lanes, slots, columns, 0)
+    close(steps, cells, lanes, True, rule, 0)
+    close_chunk(steps, lanes, slots, columns, 0, rule, 0)

@@ -162,19 +162,28 @@ class PathStore(Store):
             self.adopt(self.spec or chunk.spec, chunk.probe)
         slots = self.storage.put(chunk)
         self.steps = grown(self.steps, self.storage.slot_count)
-        cells_needed = self.open + chunk.steps
-        if len(self.cells) <= cells_needed:
-            self.cells = grown(self.cells, cells_needed + cells_needed // 4 + 1)
         if writer not in self.writers:
             self.writers[writer] = OpenLanes(np.zeros(chunk.lanes, scan.LANE))
         lanes = self.writers[writer]
         lanes.version = chunk.version
         version = -1 if chunk.version is None else chunk.version
         self._highest_written_version = max(self._highest_written_version, version)
-        scan.link(self.steps, self.cells, lanes.records, slots, scan.inputs(chunk), version)
         self.inserted += chunk.steps
-        self.open += chunk.steps
-        self._make_ready(self._close_paths(lanes, cut=not self.settings.whole_episodes))
+        if self.settings.whole_episodes:
+            self._open_paths(lanes, slots, chunk, version)
+            parcel = self._close_paths(lanes, cut=False)
+        else:
+            closed = scan.close_chunk(
+                self.steps,
+                lanes.records,
+                slots,
+                scan.inputs(chunk),
+                version,
+                self._rule,
+                self.serial,
+            )
+            parcel = self._parcel_of(lanes, closed)
+        self._make_ready(parcel)
 
     def adopt(self, spec: Spec, ratio_of: Callable[[KeyPath], float]) -> None:
         self.storage = StepStorage(spec, self._backing(spec, ratio_of), self.settings.capacity)
@@ -351,23 +360,35 @@ class PathStore(Store):
     def _has_values(self) -> bool:
         return self.spec is not None and "value" in self.spec
 
-    def _close_paths(self, lanes: OpenLanes, cut: bool) -> Parcel:
-        """Computes the advantages of the episodes that have ended, or with `cut` of all steps."""
+    @property
+    def _rule(self) -> scan.Rule:
         settings = self.settings
         # With values of zero and a lam of 1, the advantage is the reward-to-go.
         lam = settings.lam if self._has_values else 1.0
-        monte_carlo = settings.returns == "monte_carlo"
-        serial = self.serial
-        slots = scan.close(
-            self.steps, self.cells, lanes.records, cut, settings.gamma, lam, monte_carlo, serial
-        )
-        self.serial += len(slots) + lanes.count
+        return settings.gamma, lam, settings.returns == "monte_carlo"
+
+    def _open_paths(self, lanes: OpenLanes, slots: Array, chunk: Chunk, version: int) -> None:
+        """Chains a chunk's steps onto the open paths of their lanes."""
+        self.open += chunk.steps
+        if len(self.cells) <= self.open:
+            self.cells = grown(self.cells, self.open + self.open // 4 + 1)
+        scan.link(self.steps, self.cells, lanes.records, slots, scan.inputs(chunk), version)
+
+    def _close_paths(self, lanes: OpenLanes, cut: bool) -> Parcel:
+        """Computes the advantages of the episodes that have ended, or with `cut` of all steps."""
+        slots = scan.close(self.steps, self.cells, lanes.records, cut, self._rule, self.serial)
         self.open -= len(slots)
+        return self._parcel_of(lanes, slots)
+
+    def _parcel_of(self, lanes: OpenLanes, slots: Array) -> Parcel:
+        """Gives steps that have just closed their place in the order of serving."""
+        serial = self.serial
+        self.serial += len(slots) + lanes.count
         # Under a lag limit, what an older policy made goes first, or it would go stale in line.
         rank = 0
-        if settings.max_lag is not None:
+        if self.settings.max_lag is not None:
             rank = self.version if lanes.version is None else lanes.version
-        return Parcel(rank=rank, place=serial, version=lanes.version, slots=slots)
+        return Parcel(rank, serial, lanes.version, slots)
 
     def _make_ready(self, parcel: Parcel) -> None:
         if self.is_stale(parcel.version):
