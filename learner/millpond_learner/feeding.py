@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from millpond_core.client.frameworks import Undelivered
+from millpond_core.client.learner_sampler import LearnerSampler
 from millpond_core.client.run import RunClient
 from millpond_core.client.sampler import Sampler
 from millpond_core.data.batch import Batch, FlatBatch
@@ -37,6 +38,20 @@ def get_batches_early_if_safe(client: RunClient, job: Job, algorithm: Algorithm)
         return
     if client.describe(job.learner.table)["settings"].get("policy") == job.name:
         client.promise_a_publish_per_batch(job.learner.table, job.name)
+
+
+def may_publish_ahead(client: RunClient, job: Job, sampler: Sampler) -> bool:
+    """Tells whether the learner may go on to its next batch before a publish has been answered.
+
+    A table that limits lag must know a new version before it counts the next batch.
+    Only a `LearnerSampler` sees to that itself.
+    """
+    if not job.serves_once or type(sampler) is LearnerSampler:
+        return True
+    if not runs_ahead(client, job):
+        return False
+    table = client.describe(job.learner.table)["settings"]
+    return table.get("max_lag") is None or table.get("policy") != job.name
 
 
 def open_batches(

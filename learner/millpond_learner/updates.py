@@ -6,7 +6,6 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any
 
-from millpond_core.client.learner_sampler import LearnerSampler
 from millpond_core.client.run import RunClient
 from millpond_core.client.sampler import Sampler
 from millpond_core.data.batch import Batch
@@ -18,7 +17,7 @@ from millpond_core.system.scheduling import schedule_as_batch_work
 from millpond_learner import ranks
 from millpond_learner.algorithms.base import Algorithm
 from millpond_learner.batch_stream import BatchStream
-from millpond_learner.feeding import runs_ahead
+from millpond_learner.feeding import may_publish_ahead, runs_ahead
 from millpond_learner.guard import Guard
 from millpond_learner.in_step import agree_on_update, common_statistics
 from millpond_learner.maths.batches import single_steps
@@ -67,10 +66,8 @@ class Updater:
         self._is_first_batch = True
         self._has_a_batch_size = bool(algorithm.sample_options().get("size"))
         self._runs_ahead = runs_ahead(client, job)
-        # A table that counts lag must know a new version before it counts the next batch.
-        # A `LearnerSampler` sees to that itself.
-        must_wait = job.serves_once and not (self._runs_ahead or type(sampler) is LearnerSampler)
-        self._publish = client.publish if must_wait else client.publish_ahead
+        is_ahead = may_publish_ahead(client, job, sampler)
+        self._publish = client.publish_ahead if is_ahead else client.publish
         self._wants_status = True
         self._status_at = time.monotonic()
         self._full_status_at = time.monotonic()

@@ -7,10 +7,12 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
+from slow_link import SlowLink
 
 from millpond import Algorithm, PathTable, Policy, PolicySettings, WindowTable
 from millpond.config import sources
 from millpond.config.config import Config
+from millpond_core.client.run import RunClient
 from millpond_core.policies.base import make_policy
 from millpond_core.policies.normalize import RunningMoments
 from millpond_core.policies.spaces import Spaces
@@ -68,6 +70,49 @@ def test_a_built_in_normaliser_takes_in_censored_steps_of_a_window_but_not_its_p
     (moments,) = (each for each in policy.modules() if isinstance(each, RunningMoments))
     assert moments.count.tolist() == [3, 3, 3]
     assert moments.mean.tolist() == [3, 3, 3]
+
+
+def path_updater(client, sampler, **learner):
+    """Has an algorithm that takes one batch for each update, and learns nothing."""
+
+    class TakingOne(Algorithm):
+        def update(self, batches, progress):
+            next(batches)
+            return {}
+
+    config = sources.read("cartpole")
+    config["learners"]["main"] |= learner
+    job = Config.parse(config).job("main", Path())
+    policy = Policy(BOX, BOX, PolicySettings())
+    policy.layer = torch.nn.Linear(1, 1)
+    algorithm = TakingOne(policy, job.learner)
+    return closing(Updater(client, job, algorithm, Guard(algorithm), sampler, {}))
+
+
+def test_a_quick_update_on_paths_reports_counts_that_include_its_own_batch(serve, monkeypatch):
+    monkeypatch.setattr(updates, "_STATUS_SECONDS", 5)
+    client = serve()
+    with client.writer("paths") as writer, path_updater(client, client.sample("paths", 2)) as ours:
+        for steps in range(2, 12, 2):
+            writer.write(chunk(2))
+            update = ours.update()
+            assert update.env_steps == update.status["tables"]["paths"]["inserted_steps"] == steps
+
+
+def test_over_a_slow_link_a_rank_waits_for_each_publish_that_max_lag_counts(serve):
+    """A rank's sampler does not say which version it trains, so only the wait keeps the order."""
+    near = serve(max_lag=8)
+    with near.writer("paths") as writer:
+        writer.write(chunk(8))
+    with (
+        SlowLink(near.server.address, 0.025) as link,
+        RunClient(link.address, shared_memory=False) as far,
+        far.sample("paths", 2, prefetch=6, group="g", rank=0, world_size=1) as sampler,
+        path_updater(far, sampler, prefetch=6) as updater,
+    ):
+        for version in (1, 2, 3):
+            assert updater.update().policy_version == version
+            assert near.status()["policy_versions"] == {"main": version}
 
 
 def test_the_rate_of_steps_is_measured_from_the_first_batch_to_the_last():
