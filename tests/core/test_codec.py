@@ -109,6 +109,15 @@ def test_a_damaged_envelope_is_decoded_or_refused_cleanly():
     assert 500 < refused < 2000
 
 
+@pytest.mark.parametrize("offset", [1 << 20, 2**63 - 64, 2**64 - 64])
+def test_an_array_beyond_the_payload_is_refused_by_name(offset):
+    envelope, payload = encoded(Chunk.of(chunk(4, 2, obs=np.zeros((4, 2, 30)))))
+    envelope = pb.Envelope.FromString(envelope.SerializeToString())
+    next(each for each in envelope.fields if each.path == ["obs"]).offset = offset
+    with pytest.raises(ChunkError, match=f'"obs" ends at byte {offset + 4 * 2 * 30 * 8}'):
+        codec.decode_chunk(envelope, np.frombuffer(payload, np.uint8), None)
+
+
 def test_the_largest_rewards_pass_and_those_beyond_them_do_not():
     most = np.finfo(np.float32).max
     assert Chunk.of(chunk(2, reward=np.float32([[most], [-most]])))["reward"][1] == -most

@@ -7,6 +7,8 @@ from gymnasium import spaces
 from stable_baselines3.common.buffers import RolloutBuffer
 
 from millpond import PathTable
+from millpond_core.data.chunk import Chunk
+from millpond_replay.tables.paths import scan
 from support import DEVICES, ROOT, chunk, lane
 
 CASES = json.loads((ROOT / "tests/cases/advantages.json").read_text())
@@ -101,3 +103,25 @@ def test_normalisation_is_by_population_deviation_over_unmasked_steps():
     info = served(chunk(3, reward=lane(1, 5, 100), **ends), normalize=True)
     assert (info.advantage.tolist(), info.returns.tolist()) == ([-1, 1, 0], [1, 5, 0])
     assert served(chunk(1), normalize=True).advantage.tolist() == [0]
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_closing_a_chunk_at_once_does_what_linking_and_then_cutting_it_does(seed):
+    rng = np.random.default_rng(seed)
+    shape, rule = (9, 4), (0.9, 0.8, seed % 2 == 0)
+    cells = np.zeros(100, scan.OPEN)
+    steps, lanes = np.zeros((2, 100), scan.STEP), np.zeros((2, 4), scan.LANE)
+    for version in range(3):
+        columns = {name: rng.normal(size=shape) for name in ("reward", "value", "next_value")}
+        columns |= {name: rng.random(shape) < 0.2 for name in ("terminated", "truncated", "skip")}
+        columns["censored"] = columns["truncated"] & (rng.random(shape) < 0.5)
+        columns["skip"][:, version] = True
+        written = Chunk.of(columns | {"ticks": rng.integers(1, 4, shape)})
+        slots = (1 + rng.permutation(99)[: 9 * 4]).reshape(shape) * written.real
+        inputs = scan.inputs(written)
+
+        scan.link(steps[0], cells, lanes[0], slots, inputs, version)
+        expected = scan.close(steps[0], cells, lanes[0], True, rule, 7)
+        closed = scan.close_chunk(steps[1], lanes[1], slots, inputs, version, rule, 7)
+        assert closed.tolist() == expected.tolist()
+        assert steps[1].tolist() == steps[0].tolist()
