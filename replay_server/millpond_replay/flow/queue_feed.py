@@ -21,6 +21,9 @@ class QueueFeed(Feed):
 
     Until then it is recalled if it goes stale, if older steps arrive that must be served first, or
     if another sampler is waiting and the table has nothing else.
+
+    A sampler that claims batches, or that runs ahead, may be granted one before it asks.
+    A granted batch is never recalled, so it is granted only if it will not be in the way later.
     """
 
     def __init__(self, store: Store, limits: ServerSettings, records: Records) -> None:
@@ -105,10 +108,11 @@ class QueueFeed(Feed):
         batch = sampler.next_batch
         if batch is None or not (sampler.opening.runs_ahead or batch.id <= sampler.last_claim):
             return False
-        if self._must_wait(batch.reservation):
-            return False
         is_training = self._version_at_last_take == self.store.version
-        return not self.store.is_stale(batch.reservation.version, sampler.granted + is_training)
+        publishes = sampler.granted + is_training
+        if self._must_wait(batch.reservation, after_publishes=publishes):
+            return False
+        return not self.store.is_stale(batch.reservation.version, after_publishes=publishes)
 
     def _answer_take(self, sampler: SamplerSession, now: float, finished: bool) -> None:
         take = sampler.take
@@ -164,14 +168,18 @@ class QueueFeed(Feed):
         self._move_to_back(sampler)
         self._note_congestion()
 
-    def _expiring_version(self) -> int | None:
-        """Returns the oldest version of leased steps that would be stale after the next publish."""
+    def _expiring_version(self, after_publishes: int = 1) -> int | None:
+        """Returns the oldest version of leased steps that would be stale after these publishes."""
         versions = self.leases.versions
-        return min((v for v in versions if self.store.is_stale(v, after_publishes=1)), default=None)
+        return min((v for v in versions if self.store.is_stale(v, after_publishes)), default=None)
 
-    def _must_wait(self, reservation: Reservation) -> bool:
-        """Says whether steps on their way should be in this batch, in place of newer ones."""
-        version = self._expiring_version()
+    def _must_wait(self, reservation: Reservation, after_publishes: int = 0) -> bool:
+        """Says whether steps on their way should be in this batch, in place of newer ones.
+
+        They should if they would be stale for the batch after it. This one's turn comes after
+        `after_publishes` more publishes.
+        """
+        version = self._expiring_version(after_publishes + 1)
         return version is not None and reservation.rank > version
 
     def _recall_overtaken(self) -> None:
