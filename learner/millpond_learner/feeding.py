@@ -1,4 +1,7 @@
-"""Opens a learner's stream of batches, of which each rank gets its part."""
+"""Opens a learner's stream of batches, of which each rank gets its part.
+
+It also decides which of the server's answers the learner can go on without.
+"""
 
 from typing import Any
 
@@ -20,20 +23,21 @@ from millpond_learner.algorithms.ppo import PPO
 from millpond_learner.settings import Job, OffPolicySettings
 
 
-def runs_ahead(client: RunClient, job: Job) -> bool:
+def hides_a_slow_link(client: RunClient, job: Job) -> bool:
     """Tells whether the server is far away, and the settings let the learner wait for no answer."""
-    may_run_ahead = job.learner.prefetch > DEFAULT_PREFETCH or not job.serves_once
-    return may_run_ahead and client.has_a_slow_link
+    is_allowed = job.learner.prefetch > DEFAULT_PREFETCH or not job.serves_once
+    return is_allowed and client.has_a_slow_link
 
 
-def get_batches_early_if_safe(client: RunClient, job: Job, algorithm: Algorithm) -> None:
-    """Lets a learner of paths get each batch while it trains on the one before, if it can.
+def promise_publishes_if_safe(client: RunClient, job: Job, algorithm: Algorithm) -> None:
+    """Has `open_batches` give a learner of paths a `LearnerSampler`, if it can have one.
 
+    With that, it gets each batch while it trains on the one before.
     The table grants such a batch on the promise of one publish for each batch. PPO and IMPALA keep
     that promise. For any other algorithm, raising `prefetch` on a slow link is taken as making it.
     """
     is_alone = ranks.count() == 1 and client.shards == 1
-    keeps_promise = type(algorithm) in (PPO, Impala) or runs_ahead(client, job)
+    keeps_promise = type(algorithm) in (PPO, Impala) or hides_a_slow_link(client, job)
     if not (job.serves_once and is_alone and keeps_promise):
         return
     if client.describe(job.learner.table)["settings"].get("policy") == job.name:
@@ -48,7 +52,7 @@ def may_publish_ahead(client: RunClient, job: Job, sampler: Sampler) -> bool:
     """
     if not job.serves_once or type(sampler) is LearnerSampler:
         return True
-    if not runs_ahead(client, job):
+    if not hides_a_slow_link(client, job):
         return False
     table = client.describe(job.learner.table)["settings"]
     return table.get("max_lag") is None or table.get("policy") != job.name

@@ -23,7 +23,7 @@ from millpond_core.tensors.transfer import needing_gpu_memory
 from millpond_learner.algorithms.base import Algorithm
 from millpond_learner.algorithms.factory import make_algorithm
 from millpond_learner.checkpoint import load_newest_checkpoint
-from millpond_learner.feeding import get_batches_early_if_safe, open_batches
+from millpond_learner.feeding import open_batches, promise_publishes_if_safe
 from millpond_learner.follower import dismiss_followers, start_followers
 from millpond_learner.guard import Guard
 from millpond_learner.reporting.evaluations import Evaluations, Evaluator
@@ -90,7 +90,7 @@ def _train(
         Evaluations(evaluator, algorithm.policy, report, job.folder) if evaluator else None
     )
     options = sample_options(algorithm, job)
-    get_batches_early_if_safe(client, job, algorithm)
+    promise_publishes_if_safe(client, job, algorithm)
     # The sampler opens before the first publish, so that the actors' first credit fits its batches.
     with (
         open_batches(client, job, options, device, group) as sampler,

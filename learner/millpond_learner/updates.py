@@ -6,6 +6,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any
 
+from millpond_core.client.learner_sampler import LearnerSampler
 from millpond_core.client.run import RunClient
 from millpond_core.client.sampler import Sampler
 from millpond_core.data.batch import Batch
@@ -17,7 +18,7 @@ from millpond_core.system.scheduling import schedule_as_batch_work
 from millpond_learner import ranks
 from millpond_learner.algorithms.base import Algorithm
 from millpond_learner.batch_stream import BatchStream
-from millpond_learner.feeding import may_publish_ahead, runs_ahead
+from millpond_learner.feeding import hides_a_slow_link, may_publish_ahead
 from millpond_learner.guard import Guard
 from millpond_learner.in_step import agree_on_update, common_statistics
 from millpond_learner.maths.batches import single_steps
@@ -53,6 +54,7 @@ class Updater:
         self._job = job
         self._algorithm = algorithm
         self._guard = guard
+        self._sampler = sampler
         self._batches = BatchStream(sampler, self._prepare, so_far.get("blocked_seconds", 0.0))
         self._counter = StepCounter(so_far.get("env_steps", 0))
         self._inserted_steps: int | None = None if so_far else 0
@@ -65,7 +67,7 @@ class Updater:
         self._status: dict[str, Any] = {}
         self._is_first_batch = True
         self._has_a_batch_size = bool(algorithm.sample_options().get("size"))
-        self._runs_ahead = runs_ahead(client, job)
+        self._hides_a_slow_link = hides_a_slow_link(client, job)
         is_ahead = may_publish_ahead(client, job, sampler)
         self._publish = client.publish_ahead if is_ahead else client.publish
         self._wants_status = True
@@ -88,6 +90,7 @@ class Updater:
         if self._wants_status and not self._job.serves_once:
             self._count_stored(table["inserted_steps"], list(status.get("shards", {}).values()))
         version = self._publish(self._algorithm.policy.state_dict(), name=self._job.name)
+        sampler = self._sampler
         return Update(
             metrics=metrics,
             skipped=skipped,
@@ -97,6 +100,7 @@ class Updater:
             blocked_seconds=self._batches.blocked_seconds,
             status=status,
             bottleneck=self._bottleneck,
+            policy_lag=sampler.policy_lag if isinstance(sampler, LearnerSampler) else None,
         )
 
     def follow(self) -> None:
@@ -132,18 +136,18 @@ class Updater:
 
     def _ask_for_status(self) -> None:
         self._status_at = time.monotonic()
-        if self._next_status and not self._next_status.done() and self._runs_ahead:
+        if self._next_status and not self._next_status.done() and self._hides_a_slow_link:
             return
         fetch: Callable[[], dict[str, Any]] = self._client.totals
         if time.monotonic() - self._full_status_at >= _FULL_STATUS_SECONDS:
             self._full_status_at = time.monotonic()
             fetch = self._client.status
-        if self._next_status and self._runs_ahead:
+        if self._next_status and self._hides_a_slow_link:
             self._status = self._next_status.result()
         self._next_status = self._status_thread.submit(fetch)
 
     def _newest_status(self) -> dict[str, Any]:
-        if not (self._runs_ahead and self._status):
+        if not (self._hides_a_slow_link and self._status):
             asked, self._next_status = self._next_status, None
             self._status = asked.result() if asked else self._client.totals()
         return self._status

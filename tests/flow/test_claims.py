@@ -18,7 +18,7 @@ from millpond_core.client.run import RunClient
 from millpond_core.client.table_sampler import TableSampler
 from millpond_core.policies.spaces import Spaces
 from millpond_learner.algorithms.factory import make_algorithm
-from millpond_learner.feeding import get_batches_early_if_safe
+from millpond_learner.feeding import promise_publishes_if_safe
 from millpond_replay.rpc.links import LinkRequests
 from support import WEIGHTS, chunk, eventually, table_status
 
@@ -37,6 +37,23 @@ def training_on_a_first_batch(max_lag):
 def test_claimed_batches_are_granted_as_far_as_they_will_be_fresh(max_lag, granted):
     _, sampler = training_on_a_first_batch(max_lag)
     assert sampler.said == ["granted 2", "granted 3", "granted 4"][:granted]
+
+
+def test_a_batch_is_not_granted_if_older_steps_on_their_way_need_its_turn():
+    rig = Rig(max_lag=2)
+    sampler = rig.sampler(2, id="s", shares_memory=True)
+    slow, quick = rig.writer(), rig.writer()
+    rig.publish()
+    slow.ask(lanes=1, length=2)
+    quick.write(chunk(4, start=2), version=rig.publish())
+    assert sampler.next() == [2, 3]
+    # The next turn is under version 3, which is the last that steps of version 1 are fresh for.
+    rig.do(rig.broker.samplers.claim, sampler.session, 2)
+    assert "granted 2" not in sampler.said
+    slow.write(chunk(2), version=1)
+    rig.publish()
+    assert sampler.next() == [0, 1]
+    assert rig.status()["dropped_steps"]["stale"] == 0
 
 
 def test_a_batch_that_is_not_claimed_is_not_granted():
@@ -155,7 +172,7 @@ def test_only_an_algorithm_that_surely_publishes_for_each_batch_gets_them_early(
     algorithm = make_algorithm(job, Spaces(Box(-1, 1, (3,)), Discrete(2)), "cpu", example=None)
     if is_subclass:
         algorithm.__class__ = type("Own", (type(algorithm),), {})
-    get_batches_early_if_safe(client, job, algorithm)
+    promise_publishes_if_safe(client, job, algorithm)
     assert type(client.sample("paths", 2)) is kind
 
 
@@ -175,6 +192,7 @@ def test_a_learner_that_publishes_ahead_keeps_to_max_lag(serve, max_lag, shared_
             for _ in range(chance.choice([1, 1 + max_lag])):
                 batch = next(batches)
                 assert version - batch.info.version.min() <= max_lag
+                assert batches.policy_lag == (version - batch.info.version).double().mean()
                 served += batch["id"].tolist()
                 version = learner.publish_ahead(WEIGHTS, name="main")
             eventually(lambda: actor.status()["policy_versions"]["main"] == version)  # noqa: B023

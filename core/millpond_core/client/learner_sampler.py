@@ -21,7 +21,8 @@ from millpond_core.client.connection import Connection
 from millpond_core.client.frameworks import Delivery
 from millpond_core.client.publisher import Publisher
 from millpond_core.client.table_sampler import TableSampler
-from millpond_core.data.batch import Batch
+from millpond_core.data.arrays import to_numpy
+from millpond_core.data.batch import Batch, mean_lag
 from millpond_core.proto import replay_pb2 as pb
 
 _LOOK_AGAIN_SECONDS = 0.002  # A grant that comes during the wait for a publish is seen this late.
@@ -36,6 +37,10 @@ class LearnerSampler(TableSampler):
         delivery: How batches reach the learner.
         timeout: How many seconds each `next` may wait for the table.
         publisher: Gives the publisher of the table's policy, or None before the first publish.
+
+    Attributes:
+        policy_lag: The mean lag of the last batch that it returned. The server's status may still
+            have that of an earlier one, since a use is counted only once its publish has arrived.
     """
 
     def __init__(
@@ -46,6 +51,7 @@ class LearnerSampler(TableSampler):
         timeout: float | None,
         publisher: Callable[[], Publisher | None],
     ) -> None:
+        self.policy_lag = 0.0
         self._publisher = publisher
         self._server_takes_claims = False
         self._has_taken_on_this_call = False
@@ -54,6 +60,12 @@ class LearnerSampler(TableSampler):
 
     def _next_batch(self) -> Batch:
         publisher = self._publisher()
+        batch = self._granted_or_taken(publisher)
+        newest = publisher.expected_version if publisher else 0
+        self.policy_lag = mean_lag(newest, to_numpy(batch.info.version))
+        return batch
+
+    def _granted_or_taken(self, publisher: Publisher | None) -> Batch:
         while True:
             with self._stream.lock:
                 if self._granted and (batch := self._use_granted()) is not None:

@@ -57,7 +57,7 @@ class TableSampler(Sampler):
         self._opened = False  # Whether the server has answered this call's `open`.
         self._of_windows = False
         self._prefetched: deque[_Prefetched] = deque()
-        self._granted: deque[Batch] = deque()  # These are ours, whatever becomes of the call.
+        self._granted: deque[Batch] = deque()  # They outlast the call, unless they were claimed.
         self._granted_on_this_call = 0  # The newest this many of them are to be reported as used.
         self._taking: int | None = None  # The batch that the unanswered `take` names, if any.
         self._answer: Batch | pb.SampleResponse | None = None

@@ -117,6 +117,12 @@ def real_steps(batch: Batch) -> Tensor:
     return real | (batch.info.version >= 0) if isinstance(batch.info, PathInfo) else real
 
 
+def mean_lag(newest: int, versions: Array) -> float:
+    """Returns how many versions old some steps are, on average over those that have a version."""
+    lags = np.maximum(newest - versions[versions >= 0], 0)
+    return float(lags.mean()) if len(lags) else 0.0
+
+
 @dataclass(frozen=True)
 class FlatBatch:
     """A batch as it leaves a table and as it travels: three groups of columns by key path.

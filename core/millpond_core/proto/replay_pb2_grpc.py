@@ -138,7 +138,8 @@ class ReplayServicer(object):
         unasked. It sends `used` for each such batch, and a `take` only when it has none.
 
         A sampler that sends `claim` is sent `granted` too. It may use such a batch only once its
-        `used` is in the link's shared memory. The others go back to the table when the call ends.
+        `used` is in the link's shared memory. Granted batches with no `used` go back to the table
+        when the call ends.
 
         After a break, open again with the same id. If a `take` had no answer and `last_taken` is its
         batch, that batch is yours. Forget the others.

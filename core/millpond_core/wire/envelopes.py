@@ -140,7 +140,7 @@ class Descriptor(NamedTuple):
 
 
 class ArrayGroup:
-    """Reads one group of an envelope's arrays. What it can know without a payload, it knows once.
+    """Reads one group of an envelope's arrays. It checks them once, for any number of payloads.
 
     Most arrays are plain: dense, not compressed and not empty. One check of a payload's size is
     enough for all of those.

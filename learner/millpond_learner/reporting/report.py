@@ -45,6 +45,7 @@ class Update:
         blocked_seconds: The time spent waiting for batches so far.
         status: The replay server's status.
         bottleneck: What the server last named as the bottleneck of this learner's table.
+        policy_lag: That of the update's last batch, or None to report what the status says.
     """
 
     metrics: dict[str, float]
@@ -55,6 +56,7 @@ class Update:
     blocked_seconds: float
     status: dict[str, Any]
     bottleneck: str | None = None
+    policy_lag: float | None = None
 
 
 class Report:
@@ -129,7 +131,7 @@ class Report:
             "reserved_seeds": status["reserved_seeds"],
             "actors": status["actors"],
             "fill_ratio": table["fill_ratio"],
-            "policy_lag": table["policy_lag"],
+            "policy_lag": table["policy_lag"] if update.policy_lag is None else update.policy_lag,
             "inserted_steps": table["inserted_steps"],
             "dropped_steps": table["dropped_steps"],
             "blocked_seconds": update.blocked_seconds,

@@ -85,7 +85,7 @@ class OpenLanes:
 
 
 def inputs(chunk: Chunk) -> tuple[Array, ...]:
-    """Returns the columns that `link` takes, with defaults for those that the chunk lacks."""
+    """Returns the columns for `link` and `close_chunk`, with defaults for those that it lacks."""
     columns = []
     for name, default in _DEFAULTS.items():
         given = chunk.columns.get((name,))

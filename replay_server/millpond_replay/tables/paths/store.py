@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from millpond_core.data.arrays import Array
-from millpond_core.data.batch import FlatBatch
+from millpond_core.data.batch import FlatBatch, mean_lag
 from millpond_core.data.chunk import Chunk
 from millpond_core.data.spec import MAY_BE_VECTORS, Spec, refuse
 from millpond_core.data.tree import KeyPath
@@ -278,9 +278,7 @@ class PathStore(Store):
 
     def consume(self, reservation: PathReservation) -> None:
         slots = reservation.slots
-        versions = self.steps["version"][slots]
-        lags = np.maximum(self.version - versions[versions >= 0], 0)
-        self._last_lag = float(lags.mean()) if len(lags) else 0.0
+        self._last_lag = mean_lag(self.version, self.steps["version"][slots])
         self.storage.free(slots)
         self.reserved -= reservation.steps
         self.sampled += reservation.steps
