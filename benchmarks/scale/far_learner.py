@@ -17,7 +17,7 @@ DELAY_SECONDS = 0.025
 # Each has the steps to train on, and the settings for the link.
 CASES = {
     "cartpole": (300_000, ["learners.main.prefetch=6", "tables.paths.max_lag=8"]),
-    "cartpole-dqn": (150_000, ["learners.main.prefetch=16", "tables.windows.tolerance=32768"]),
+    "cartpole-dqn": (150_000, ["learners.main.prefetch=32", "tables.windows.tolerance=65536"]),
 }
 
 
