@@ -84,12 +84,13 @@ class Updater:
         progress = min(self._counter.steps / self._job.run.steps, 1.0)
         self._wants_status = not self._can_share_last_status()
         metrics, skipped = self._train(ranks.total(progress))
+        # Actors may be waiting for this version, so it does not wait for the status.
+        version = self._publish(self._algorithm.policy.state_dict(), name=self._job.name)
         status = self._newest_status() if self._wants_status else self._status
         table = status["tables"][self._job.learner.table]
         self._bottleneck = table["bottleneck"] or self._bottleneck
         if self._wants_status and not self._job.serves_once:
             self._count_stored(table["inserted_steps"], list(status.get("shards", {}).values()))
-        version = self._publish(self._algorithm.policy.state_dict(), name=self._job.name)
         sampler = self._sampler
         return Update(
             metrics=metrics,

@@ -142,7 +142,9 @@ class RunClient(Client):
     ) -> Writer:
         """Opens a writer, and tells the status how often this actor's environment has failed."""
         opening = pb.WriteRequest.Open(tables=tables, policy=MAIN, env_failures=env_failures)
-        return self._open_writer(opening, lanes=lanes, chunk_length=chunk_length, timeout=None)
+        writer = self._open_writer(opening, lanes=lanes, chunk_length=chunk_length, timeout=None)
+        writer._asks_before_each_chunk = True
+        return writer
 
     def write_with_totals(
         self, writer: Writer, columns: Tree, state: Tree | None, totals: Mapping[str, Total]

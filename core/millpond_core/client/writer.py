@@ -108,6 +108,9 @@ class Writer:
         self._steps_sent = 0  # This counts the steps of one lane.
         self._is_after_a_gap = False
         self._logged: dict[str, Any] | None = None  # `RunClient` sets it, for the next chunk.
+        # `RunClient` sets this for an actor, which calls `next_policy` after every chunk.
+        # The server can then grant the next credit before it stores and serves the chunk.
+        self._asks_before_each_chunk = False
 
         # The server says these as each call opens.
         self._opened = False
@@ -253,14 +256,7 @@ class Writer:
             TimeoutError: No credit came within `timeout`. The call can be made again.
         """
         self._send_appended()
-        if not (self._credit_request or self._run_finished):
-            wanted = pb.WriteRequest.WantCredit(
-                lanes=self._lanes or 1, length=self._chunk_length, after_sequence=self._sequence
-            )
-            with self._stream.lock:
-                self._credit_request = pb.WriteRequest(want_credit=wanted)
-                if self._opened:
-                    self._stream.send(self._credit_request)
+        self._ask_for_credit()
         self._wait(lambda: self._grant or self._run_finished, "credit")
         if self._grant is None:
             return None
@@ -404,9 +400,23 @@ class Writer:
             sent = _Sent(head, staged, self._chunks_sent, steps)
             self._unanswered.append(sent)
             self._unanswered_bytes += len(staged)
+            if self._asks_before_each_chunk:
+                self._ask_for_credit()
             if self._opened:
                 self._held_back += 1
                 self._transmit(sent, flush=self._release_bundle())
+
+    def _ask_for_credit(self) -> None:
+        """Asks for the steps that follow the last chunk, unless it has asked already."""
+        if self._credit_request or self._run_finished:
+            return
+        wanted = pb.WriteRequest.WantCredit(
+            lanes=self._lanes or 1, length=self._chunk_length, after_sequence=self._sequence
+        )
+        with self._stream.lock:
+            self._credit_request = pb.WriteRequest(want_credit=wanted)
+            if self._opened:
+                self._stream.send(self._credit_request)
 
     def _transmit(self, sent: _Sent, flush: bool = True) -> None:
         self._stream.send_payload(partial(_leaving, sent, self._lineage), sent.payload, flush)
