@@ -7,7 +7,9 @@ import numpy as np
 import pytest
 
 from millpond_actor.settings import ActorSettings, Assignment, EnvSettings
+from millpond_core.client.run import RunClient
 from millpond_core.policies.settings import PolicySettings
+from millpond_replay.flow.leases import Leases
 from support import PLUGIN, WEIGHTS, chunk, eventually, table_status
 
 
@@ -105,6 +107,33 @@ def test_a_batch_waits_for_older_steps_that_could_not_wait_for_the_next(serve):
     slow.write(chunk(4))
     slow.flush()
     assert next(batches)["id"].tolist() == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize("shared_memory", [False, True])
+def test_an_actor_asks_once_for_its_next_credit_before_its_chunk_leaves(
+    serve, monkeypatch, shared_memory
+):
+    asked, ask = [], Leases.ask
+
+    def note(leases, writer, request):
+        asked.append((request.after_sequence, writer.answered))
+        ask(leases, writer, request)
+
+    monkeypatch.setattr(Leases, "ask", note)
+    learner = serve()
+    learner.publish(WEIGHTS)
+    with (
+        RunClient(learner.server.address, shared_memory=shared_memory) as actor,
+        actor.actor_writer(["paths"], lanes=1, chunk_length=4, env_failures=0) as writer,
+    ):
+        for start in (0, 4, 8):
+            writer.next_policy()
+            assert writer.credit == 4
+            writer.write(chunk(4, start=start))
+            writer.flush()
+    # Each pair is the chunk that the credit is to follow, and the last one that was stored by then.
+    assert asked == [(0, 0), (1, 0), (2, 1), (3, 2)]
+    assert next(learner.sample("paths"))["id"].tolist() == list(range(12))
 
 
 def test_a_frozen_actors_credit_goes_to_another_and_its_steps_are_still_kept(serve, launch):
