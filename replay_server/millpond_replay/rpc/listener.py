@@ -30,6 +30,10 @@ _OPTIONS = {
     "grpc.http2.min_ping_interval_without_data_ms": 1_000,  # This lets clients ping.
 }
 
+# A client that has just closed needs a moment to drop its connection. If the server cut that
+# connection first, gRPC would print a line about it on the client's stderr.
+_GRACE_SECONDS = 0.05
+
 
 @functools.cache
 def event_loop() -> asyncio.AbstractEventLoop:
@@ -76,7 +80,7 @@ async def _start(
 
 async def _stop(server: grpc.aio.Server, health_checks: Any) -> None:
     await health_checks.enter_graceful_shutdown()
-    await server.stop(grace=None)
+    await server.stop(grace=_GRACE_SECONDS)
     await asyncio.sleep(0)  # The cancelled calls can now tell the table thread that they are over.
 
 
