@@ -301,8 +301,8 @@ def test_numbered_steps_outlive_a_shard_that_is_killed_and_comes_back(launch, tm
 @pytest.mark.parametrize(
     ("preset", "ranks", "flags", "target"),
     [
-        ("cartpole", 1, ["--until-return=300"], 300),
-        ("cartpole", 2, ["--until-return=300"], 300),
+        ("cartpole", 1, ["--until-return=475"], 400),
+        ("cartpole", 2, ["--until-return=475"], 400),
         ("cartpole-dqn", 1, [], 400),
         ("cartpole-dqn", 2, ["--steps=60000"], 150),
     ],
