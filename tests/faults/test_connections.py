@@ -5,6 +5,7 @@ import sys
 import time
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 from subprocess import PIPE, Popen
 
@@ -13,6 +14,7 @@ import pytest
 import torch
 
 from millpond import Client, MillpondError, ServerUnavailableError
+from millpond_core.errors import PolicyTakenError
 from millpond_core.wire.shared_memory import Link, LinkClosedError
 from numbered import Numbered, every_id, stored_windows, whole_lengths
 from proxy import Proxy
@@ -109,8 +111,13 @@ def test_both_sides_notice_silence_within_15_seconds(server):
         with pytest.raises(ServerUnavailableError):
             next(batches)
         eventually(lambda: direct.status()["actors"] == table_status(direct)["samplers"] == 0)
+        # A client that cuts its links ends those two calls before the server notices the silence.
+        version = None
+        while version is None and time.monotonic() - since < 15:
+            with suppress(PolicyTakenError):
+                version = direct.publish(WEIGHTS)
         assert time.monotonic() - since < 15
-        assert direct.publish(WEIGHTS) == 2
+        assert version == 2
         with pytest.raises(ServerUnavailableError):
             writer.flush()
 
