@@ -29,6 +29,7 @@ from millpond_core.wire.envelopes import (
     ArrayGroup,
     Described,
     Descriptor,
+    as_messages,
     envelope_of,
     reader_for,
 )
@@ -158,7 +159,8 @@ def decode_update(envelope: pb.Envelope, payload: Array) -> FieldUpdate:
 def encode_arrays(arrays: Mapping[KeyPath, Array | Packed]) -> tuple[bytes, Payload]:
     """Returns a serialised envelope and its payload, to be stored in a file."""
     payload = Payload()
-    return envelope_of(_add_all(arrays, payload), (), ()).SerializeToString(), payload
+    fields = as_messages(_add_all(arrays, payload))
+    return pb.Envelope(fields=fields).SerializeToString(), payload
 
 
 def decode_arrays(envelope: bytes, payload: Array) -> dict[KeyPath, Array]:

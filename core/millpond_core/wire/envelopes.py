@@ -157,12 +157,13 @@ class ArrayGroup:
                 self._end_of_plain = max(self._end_of_plain, each.offset + each.decoded_bytes)
             else:
                 self._others.append(each)
+        # `read` fills a copy of this, so that its arrays keep the envelope's order.
         self._in_order = dict.fromkeys(each.path for each in self.descriptors)
 
     def read(
         self, payload: Array, read_one: Callable[[Descriptor, Array], Any] = Descriptor.read_array
     ) -> dict[KeyPath, Any]:
-        """Returns views of the plain arrays, and what `read_one` makes of each other."""
+        """Returns views of the plain arrays, and calls `read_one` for the rest."""
         if len(payload) < self._end_of_plain:  # Reading them one by one names the faulty one.
             return {each.path: read_one(each, payload) for each in self.descriptors}
         arrays = self._in_order.copy()
@@ -181,7 +182,7 @@ class Reader:
         decoded_bytes: The size of its fields and state, once they are dense and expanded.
         sparse: The fields of a chunk that are sparse.
         packed: What one block holds, for each field of a chunk that is compressed.
-        priority: The first priorities of a chunk, if it has any.
+        priority: The descriptor of a chunk's first priorities, if it has any.
     """
 
     def __init__(self, serialized: bytes) -> None:
@@ -214,14 +215,14 @@ def envelope_of(
     fields: Described, state: Described, info: Described, sources: tuple[str, ...] = ()
 ) -> pb.Envelope:
     return pb.Envelope(
-        fields=_as_messages(fields),
-        state=_as_messages(state),
-        info=_as_messages(info),
+        fields=as_messages(fields),
+        state=as_messages(state),
+        info=as_messages(info),
         sources=sources,
     )
 
 
-def _as_messages(described: Described) -> list[pb.Field]:
+def as_messages(described: Described) -> list[pb.Field]:
     return [pb.Field(**Descriptor(*each)._asdict()) for each in described]
 
 
