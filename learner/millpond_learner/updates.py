@@ -84,7 +84,7 @@ class Updater:
         progress = min(self._counter.steps / self._job.run.steps, 1.0)
         self._wants_status = not self._can_share_last_status()
         metrics, skipped = self._train(ranks.total(progress))
-        # Actors may be waiting for this version, so it does not wait for the status.
+        # The publish comes before the wait for the status, since actors may be waiting for it.
         version = self._publish(self._algorithm.policy.state_dict(), name=self._job.name)
         status = self._newest_status() if self._wants_status else self._status
         table = status["tables"][self._job.learner.table]

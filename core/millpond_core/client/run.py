@@ -143,7 +143,7 @@ class RunClient(Client):
         """Opens a writer, and tells the status how often this actor's environment has failed."""
         opening = pb.WriteRequest.Open(tables=tables, policy=MAIN, env_failures=env_failures)
         writer = self._open_writer(opening, lanes=lanes, chunk_length=chunk_length, timeout=None)
-        writer._asks_before_each_chunk = True
+        writer._asks_for_credit_early = True
         return writer
 
     def write_with_totals(

@@ -110,7 +110,7 @@ class Writer:
         self._logged: dict[str, Any] | None = None  # `RunClient` sets it, for the next chunk.
         # `RunClient` sets this for an actor, which calls `next_policy` after every chunk.
         # The server can then grant the next credit before it stores and serves the chunk.
-        self._asks_before_each_chunk = False
+        self._asks_for_credit_early = False
 
         # The server says these as each call opens.
         self._opened = False
@@ -400,7 +400,7 @@ class Writer:
             sent = _Sent(head, staged, self._chunks_sent, steps)
             self._unanswered.append(sent)
             self._unanswered_bytes += len(staged)
-            if self._asks_before_each_chunk:
+            if self._asks_for_credit_early:
                 self._ask_for_credit()
             if self._opened:
                 self._held_back += 1

@@ -45,7 +45,7 @@ class Update:
         blocked_seconds: The time spent waiting for batches so far.
         status: The replay server's status.
         bottleneck: What the server last named as the bottleneck of this learner's table.
-        policy_lag: That of the update's last batch, or None to report what the status says.
+        policy_lag: The mean lag of the update's last batch, or None to report the status's.
     """
 
     metrics: dict[str, float]

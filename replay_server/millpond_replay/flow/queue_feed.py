@@ -23,7 +23,8 @@ class QueueFeed(Feed):
     if another sampler is waiting and the table has nothing else.
 
     A sampler that claims batches, or that runs ahead, may be granted one before it asks.
-    A granted batch is never recalled, so it is granted only if it will not be in the way later.
+    A granted batch is never recalled.
+    So it is granted only if it will be fresh in its turn, and no older steps need that turn.
     """
 
     def __init__(self, store: Store, limits: ServerSettings, records: Records) -> None:

@@ -52,8 +52,11 @@ LANE = np.dtype(
 )
 """Where one lane stands."""
 
-_LATER = np.dtype([("advantage", "f8"), ("to_go", "f8"), ("counts", "?")], align=True)
-"""What a scan backwards knows of the step after the one that it is at, if that step `counts`."""
+_LATER = np.dtype([("advantage", "f8"), ("to_go", "f8"), ("goes_on", "?")], align=True)
+"""What a lane's backward scan carries from each step to the one before it.
+
+`goes_on` is false at the start of the scan and after a censored step, where nothing is carried.
+"""
 
 Rule: TypeAlias = tuple[float, float, bool]
 """How targets are computed: gamma, lam, and whether returns are the reward-to-go."""
@@ -85,7 +88,7 @@ class OpenLanes:
 
 
 def inputs(chunk: Chunk) -> tuple[Array, ...]:
-    """Returns the columns for `link` and `close_chunk`, with defaults for those that it lacks."""
+    """Returns a chunk's columns for `link` and `close_chunk`, with defaults for missing ones."""
     columns = []
     for name, default in _DEFAULTS.items():
         given = chunk.columns.get((name,))
@@ -97,7 +100,7 @@ def inputs(chunk: Chunk) -> tuple[Array, ...]:
 
 @inlined
 def _set_targets(step: Any, cell: Any, rule: Rule, later: Any) -> None:
-    """Gives a step its advantage and its value target, and then makes it its lane's `later` step.
+    """Gives a step its advantage and its value target, and updates `later` for the step before.
 
     Advantages are GAE (Schulman et al. 2016), with a step of d ticks discounted d times.
     """
@@ -109,7 +112,7 @@ def _set_targets(step: Any, cell: Any, rule: Rule, later: Any) -> None:
         decay = decay**cell.ticks
     bootstrap = 0.0 if cell.terminated else cell.next_value
     delta = cell.reward + discount * bootstrap - cell.value
-    if later.counts and not cell.ended:
+    if later.goes_on and not cell.ended:
         advantage = delta + decay * later.advantage
         to_go = cell.reward + discount * later.to_go
     else:
@@ -123,11 +126,11 @@ def _set_targets(step: Any, cell: Any, rule: Rule, later: Any) -> None:
         step.returns = 0.0
     later.advantage = advantage
     later.to_go = to_go
-    later.counts = step.mask  # The step before a censored one is where its path really ends.
+    later.goes_on = step.mask  # The step before a censored one is where its path really ends.
 
 
 @inlined
-def _begin(step: Any, lane: Any, version: int, censored: bool, ended: bool) -> None:
+def _note_arrival(step: Any, lane: Any, version: int, censored: bool, ended: bool) -> None:
     """Notes what is known of a lane's next step as it arrives."""
     step.version = version
     step.mask = not censored
@@ -155,7 +158,7 @@ def link(
             else:
                 used += 1
                 place = used
-            _begin(steps[slot], lane, version, censored[t, b], ended[t, b])
+            _note_arrival(steps[slot], lane, version, censored[t, b], ended[t, b])
             cell = cells[place]
             cell.previous = lane.newest
             cell.slot = slot
@@ -224,7 +227,7 @@ def close_chunk(
     for t in range(length):
         for b in range(width):
             if slots[t, b]:
-                _begin(steps[slots[t, b]], lanes[b], version, censored[t, b], ended[t, b])
+                _note_arrival(steps[slots[t, b]], lanes[b], version, censored[t, b], ended[t, b])
                 counts[b] += 1
     positions = np.cumsum(counts)  # Each lane's part of `order` is filled from its end.
     order = np.empty(positions[-1], np.int32)

@@ -386,7 +386,7 @@ class PathStore(Store):
         rank = 0
         if self.settings.max_lag is not None:
             rank = self.version if lanes.version is None else lanes.version
-        return Parcel(rank, serial, lanes.version, slots)
+        return Parcel(rank=rank, place=serial, version=lanes.version, slots=slots)
 
     def _make_ready(self, parcel: Parcel) -> None:
         if self.is_stale(parcel.version):
