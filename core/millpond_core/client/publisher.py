@@ -10,6 +10,7 @@ from millpond_core.client.stream import POLL_SECONDS, Stream
 from millpond_core.errors import MillpondError
 from millpond_core.proto import replay_pb2 as pb
 from millpond_core.system.interrupts import uninterrupted
+from millpond_core.wire.transport import PIECE_BYTES
 
 _CLOSE_SECONDS = 5.0
 
@@ -42,6 +43,7 @@ class Publisher:
             on_connect=self._on_connect,
             on_message=self._on_message,
             bundles=False,
+            answers_first_message=lambda: len(self._weights) <= PIECE_BYTES,
         )
 
     @property

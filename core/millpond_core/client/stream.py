@@ -48,8 +48,10 @@ class Stream:
         on_message: Gets each message with its payload.
         decode: Turns a message's payload into what `on_message` gets. It runs without the lock, so
             that the owner does not wait for a large payload to be decoded.
-        bundles: Whether the method's requests can be bundled. Those are the methods that begin
-            with `open`, and that can go on through shared memory.
+        bundles: Whether the method's requests can be bundled.
+        answers_first_message: Says, just before `on_connect`, whether the server will answer the
+            first message that it sends. Only such a call can go on through shared memory, since
+            the others wait until the server has shown which way they take.
         relocate: Is asked after each failed call. It runs without the lock.
 
     Attributes:
@@ -66,6 +68,7 @@ class Stream:
         on_message: Callable[[Any, Any], None],
         decode: Callable[[Any, Array], Any] = lambda message, payload: payload,
         bundles: bool = True,
+        answers_first_message: Callable[[], bool] = lambda: True,
         relocate: Relocate = lambda connection, seconds: None,
     ) -> None:
         self.lock = threading.RLock()
@@ -77,11 +80,12 @@ class Stream:
         self._on_connect = on_connect
         self._on_message = on_message
         self._decode = decode
+        self._answers_first_message = answers_first_message
         self._largest_bundle = MAX_BUNDLED if bundles else 1
         self._changed = InterruptibleCondition(self.lock)
         self._closing = threading.Event()
         self._outgoing = Outgoing(self._largest_bundle)
-        self._may_share_memory = bundles and connection.shares_memory
+        self._may_share_memory = connection.shares_memory
         self._assembler = transport.Assembler()
         self._link_reader: LinkReader | None = None
         self._call: Any = None
@@ -253,13 +257,13 @@ class Stream:
             with self.lock:
                 if self._closing.is_set():
                     return
-                self._outgoing = Outgoing(self._largest_bundle, bool(invited.metadata))
+                offer = invited.metadata if self._answers_first_message() else ()
+                self._outgoing = Outgoing(self._largest_bundle, awaits_route=bool(offer))
                 self._assembler = transport.Assembler()
                 self._on_connect()
                 method = connection.bidirectional(self._method)
-                metadata = connection.metadata + invited.metadata
-                self._call = method(iter(self._outgoing), metadata=metadata)
-            link = self._link_for(invited) if invited.metadata else None
+                self._call = method(iter(self._outgoing), metadata=connection.metadata + offer)
+            link = self._link_for(invited) if offer else None
         self._outgoing.route(link)
         if link:
             self._read_link(link, outage)

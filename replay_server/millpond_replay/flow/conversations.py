@@ -1,4 +1,4 @@
-"""The table thread's side of the Write, Sample and TopPriorities calls.
+"""The table thread's side of the Write, Sample, TopPriorities and Publish calls.
 
 A conversation turns the client's messages into calls on the broker, and is the peer that turns the
 broker's answers into messages. Chunks are decoded and batches are encoded here, which keeps that
@@ -37,6 +37,7 @@ from millpond_replay.flow.sessions import (
     WriterSession,
     on_failure,
 )
+from millpond_replay.run.policies import PublishCall
 from millpond_replay.tables.store import Request
 
 
@@ -55,8 +56,8 @@ class Outbox(Protocol):
     def send_batch(self, message: Message, payload: codec.Payload) -> None:
         """Copies a batch and sends it. It takes up room until it has left."""
 
-    def answer_chunks(self, message: Message, chunks: int) -> None:
-        """Sends the answer to this many chunks, which lets as many more be read."""
+    def answer(self, message: Message, payloads: int) -> None:
+        """Sends the answer to this many chunks or policies, which lets as many more be read."""
 
     def end(self, error: Exception | None) -> None: ...
 
@@ -70,7 +71,7 @@ class Conversation(ABC):
         self._ended = False
 
     def receive(self, messages: Iterable[tuple[Any, Array]]) -> None:
-        """Takes the client's next messages, each with its payload. The first is `open`."""
+        """Takes the client's next messages, each with its payload."""
         with on_failure(self.close):
             for message, payload in messages:
                 if self._ended:
@@ -176,10 +177,10 @@ class WriteConversation(Conversation):
 
     def acknowledge(self, sequence: int, chunks: int) -> None:
         ack = pb.WriteResponse.Ack(sequence=sequence)
-        self._outbox.answer_chunks(pb.WriteResponse(ack=ack), chunks)
+        self._outbox.answer(pb.WriteResponse(ack=ack), chunks)
 
     def refuse(self, refusal: Refusal) -> None:
-        self._outbox.answer_chunks(pb.WriteResponse(refusal=refusal._asdict()), 1)
+        self._outbox.answer(pb.WriteResponse(refusal=refusal._asdict()), 1)
 
     def credit(self, length: int, version: int, weights: bytes | None) -> None:
         credit = pb.WriteResponse.Credit(length=length, version=version)
@@ -297,6 +298,32 @@ class SampleConversation(Conversation):
 
     def starved(self, reason: str) -> None:
         self._outbox.send(pb.SampleResponse(starved={"reason": reason}))
+
+
+class PublishConversation(Conversation):
+    def __init__(self, broker: Broker, outbox: Outbox) -> None:
+        super().__init__(broker, outbox)
+        self._call = PublishCall()
+
+    def _end_session(self, error: Exception | None) -> None:
+        self._broker.run.policies.end_call(self._call)
+        self.end(error)
+
+    def _handle(self, message: pb.PublishRequest, payload: Array) -> None:
+        run = self._broker.run
+        if message.sequence <= 1:
+            run.note_new_publisher()
+        version = run.policies.publish(
+            self._call,
+            message.name or MAIN,
+            payload.data,
+            publisher_id=message.publisher_id,
+            sequence=message.sequence,
+            after_version=message.after_version,
+            resumes=message.resumes,
+            version=message.version,
+        )
+        self._outbox.answer(pb.PublishResponse(version=version), 1)
 
 
 def decode_request(message: pb.SampleRequest.Open) -> Request:

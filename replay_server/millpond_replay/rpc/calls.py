@@ -13,6 +13,7 @@ from google.protobuf.message import Message
 
 from millpond_core.data.arrays import Array
 from millpond_core.errors import MillpondError, ServerUnavailableError
+from millpond_core.proto import replay_pb2 as pb
 from millpond_core.wire import codec, fast_protobuf, transport
 from millpond_core.wire.errors import encode_error
 from millpond_core.wire.fast_protobuf import Parts, Received
@@ -37,7 +38,7 @@ class LoopOutbox:
 
     The table thread calls the methods of `Outbox`, which put things on the loop. But if the call
     has a `link`, and nothing is waiting to go before it, a message goes straight there. The
-    `account` is for a sampler's batches or for a writer's chunks.
+    `account` is for a sampler's batches, a writer's chunks or a publisher's policies.
 
     Attributes:
         on_progress: Is called on the event loop each time that it has written something.
@@ -54,7 +55,7 @@ class LoopOutbox:
         self._queue: asyncio.Queue[Iterable[Parts] | Exception | None] = asyncio.Queue()
         self._items_put = 0  # Only the table thread changes this, and only the loop the next.
         self._items_written = 0
-        self._unanswered_chunks = 0
+        self._unanswered = 0
         self._progress = asyncio.Event()
 
     @property
@@ -86,31 +87,31 @@ class LoopOutbox:
             self._account.charge(len(payload))
             self._put(write_and_refund())
 
-    def answer_chunks(self, message: Message, chunks: int) -> None:
+    def answer(self, message: Message, payloads: int) -> None:
         def write_and_count() -> Iterator[Parts]:
             yield serialized
-            self._unanswered_chunks -= chunks
-            self._account.refund(chunks)
+            self._unanswered -= payloads
+            self._account.refund(payloads)
 
         serialized: Parts = [message.SerializeToString()]
         if self._send_at_once([serialized]):
             self._put(write_and_count())
         else:
-            self._account.refund(chunks)
+            self._account.refund(payloads)
 
     def end(self, error: Exception | None) -> None:
         self._put(error)
 
-    async def admit(self, chunks: int = 0) -> None:
-        """Waits before a bundle that has this many chunks is handled, if its client is far ahead.
+    async def admit(self, payloads: int) -> None:
+        """Waits before a bundle of this many chunks or policies, if its client is far ahead.
 
         A client is far ahead while a few such bundles have had no answer, or while it leaves its
         answers unread. The server then stops reading, and that is what holds the client back.
         """
-        while self.is_backed_up or (chunks and self._unanswered_chunks >= _BUNDLES_AHEAD * chunks):
+        while self.is_backed_up or (payloads and self._unanswered >= _BUNDLES_AHEAD * payloads):
             self._progress.clear()
             await self._progress.wait()
-        self._unanswered_chunks += chunks
+        self._unanswered += payloads
 
     async def write_to(self, context: Context) -> None:
         """Writes the messages to the call, until it is ended.
@@ -179,7 +180,7 @@ async def whole_messages(
         check_bundle(bundle)
         messages: list[tuple[Any, Array]] = []
         for message, data in bundle:
-            if account and begins_a_chunk(message):
+            if account and begins_a_payload(message, assembler):
                 if messages and not account.has_room():
                     yield messages  # Storing these may be what makes the room.
                     messages = []
@@ -231,7 +232,10 @@ def check_bundle(bundle: list[Received]) -> None:
         raise MillpondError(f"a bundle has up to {MAX_BUNDLED} messages")
 
 
-def begins_a_chunk(message: Any) -> bool:
+def begins_a_payload(message: Any, assembler: transport.Assembler) -> bool:
+    """Says whether a writer's message begins a chunk, or a publisher's begins a policy."""
+    if isinstance(message, pb.PublishRequest):
+        return not assembler.is_midway
     if message.HasField("chunk"):
         return True
     if message.piece.payload_size:

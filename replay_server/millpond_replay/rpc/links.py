@@ -61,8 +61,8 @@ class Links:
 class LinkRequests:
     """Has the table thread read a call's requests itself, since the loop would only delay them.
 
-    As over gRPC, it stops reading while the client leaves its answers unread, or while a writer's
-    `account` has no room for its next chunk.
+    As over gRPC, it stops reading while the client leaves its answers unread, or while its
+    `account` has no room for the next chunk or policy. A sampler has no such account.
     """
 
     def __init__(
@@ -88,13 +88,12 @@ class LinkRequests:
         self._has_ended = False
         self._heard_at = time.monotonic()
 
-    async def serve(self, opening: Any) -> None:
+    async def serve(self) -> None:
         """Starts the reading, and raises if it stalls. The call cancels this as it ends."""
         self._outbox.on_progress = self._resume_soon
         self._outbox.last_requests = self._last_requests
         if self._account:
             self._account.on_room = self._resume_soon
-        self._thread.post(partial(self._conversation.receive, [(opening, transport.NO_PAYLOAD)]))
         self._resume_soon()
         try:
             while True:
@@ -124,7 +123,7 @@ class LinkRequests:
 
     def _stop(self) -> None:
         self._has_ended = True
-        # A writer's chunks are large, so they go now. A sampler's messages are still to be counted.
+        # Chunks and policies are large, so they go now. A sampler's messages are yet to be counted.
         if self._account:
             self._unhandled.clear()
         self._pause()
@@ -176,7 +175,7 @@ class LinkRequests:
         whole_messages = []
         while self._unhandled and not self._outbox.is_backed_up:
             message, data = self._unhandled[0]
-            if account and calls.begins_a_chunk(message):
+            if account and calls.begins_a_payload(message, self._assembler):
                 if not account.has_room(MAX_BUNDLED):
                     break
                 account.charge(message.piece.payload_size)

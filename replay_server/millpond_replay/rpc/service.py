@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any, TypeVar, cast
 from urllib.parse import unquote
 
-from millpond_core.data.arrays import Array
 from millpond_core.errors import MillpondError
 from millpond_core.proto import replay_pb2 as pb
 from millpond_core.system.settings import MAIN
@@ -17,7 +16,12 @@ from millpond_core.wire.messages import run_from_message, run_to_message
 from millpond_core.wire.shared_memory import Link
 from millpond_replay.flow import table_requests
 from millpond_replay.flow.broker import Broker
-from millpond_replay.flow.conversations import Conversation, SampleConversation, WriteConversation
+from millpond_replay.flow.conversations import (
+    Conversation,
+    PublishConversation,
+    SampleConversation,
+    WriteConversation,
+)
 from millpond_replay.flow.table_thread import TableThread
 from millpond_replay.monitor.status import Monitor
 from millpond_replay.rpc import links
@@ -33,7 +37,6 @@ from millpond_replay.rpc.calls import (
     unless_stalled,
     whole_messages,
 )
-from millpond_replay.run.policies import PublishCall
 
 F = TypeVar("F", bound=Callable[..., Awaitable[Any]])
 T = TypeVar("T")
@@ -178,22 +181,12 @@ class Service:
 
     @_streaming_method
     async def Publish(self, requests: AsyncIterator[pb.PublishRequest], context: Context) -> None:
-        assembler = self._assembler("policy")
-        call = PublishCall()
         account = Account(self._budgets.policies)
-        try:
-            async for message in unless_stalled(requests, assembler):
-                if not assembler.is_midway:
-                    await account.wait_for_room()
-                    account.charge(message.piece.payload_size)
-                if whole := assembler.feed(message):
-                    version = await self._on_table_thread(self._publish, call, *whole)
-                    del whole  # The call may now be idle for long, and must not hold this copy.
-                    account.refund()
-                    await context.write(pb.PublishResponse(version=version))
-        finally:
-            account.close()
-            self._post(self._run.policies.end_call, call)
+        async with self._links.for_call(context) as link:
+            outbox = LoopOutbox(account, link)
+            conversation = PublishConversation(self._broker, outbox)
+            read = partial(self._read_policies, requests, link, outbox, conversation, account)
+            await self._converse(context, outbox, read, conversation)
 
     @_streaming_method
     async def WatchPolicy(self, request: pb.WatchPolicyRequest, context: Context) -> None:
@@ -267,18 +260,10 @@ class Service:
         A writer has an `account` for its chunks.
         """
         assembler = self._assembler("chunk") if account else transport.Assembler()
-        if isinstance(requests, Link):
-            reader = links.LinkRequests(
-                requests,
-                type(opening),
-                assembler,
-                conversation,
-                outbox=outbox,
-                account=account,
-                table_thread=self._table_thread,
-            )
-            return await reader.serve(opening)
         self._post(conversation.receive, [(opening, transport.NO_PAYLOAD)])
+        if isinstance(requests, Link):
+            kind = type(opening)
+            return await self._read_link(requests, kind, assembler, outbox, conversation, account)
         bundles_without_chunks = 0
         async for messages in whole_messages(requests, assembler, account):
             chunks = sum(message.WhichOneof("kind") == "chunk" for message, _ in messages)
@@ -293,20 +278,49 @@ class Service:
                 bundles_without_chunks = 0
         self._post(conversation.half_close)
 
-    def _publish(self, call: PublishCall, head: pb.PublishRequest, weights: Array) -> int:
-        """Runs on the table thread."""
-        if head.sequence <= 1:
-            self._run.note_new_publisher()
-        return self._run.policies.publish(
-            call,
-            head.name or MAIN,
-            weights.data,
-            publisher_id=head.publisher_id,
-            sequence=head.sequence,
-            after_version=head.after_version,
-            resumes=head.resumes,
-            version=head.version,
+    async def _read_policies(
+        self,
+        requests: AsyncIterator[pb.PublishRequest],
+        link: Link | None,
+        outbox: LoopOutbox,
+        conversation: Conversation,
+        account: Account,
+    ) -> None:
+        """Hands policies to the table thread one by one. A `link` has all but the first."""
+        assembler = self._assembler("policy")
+        async for message in unless_stalled(requests, assembler):
+            if not assembler.is_midway:
+                await outbox.admit(1)
+                await account.wait_for_room()
+                account.charge(message.piece.payload_size)
+            if whole := assembler.feed(message):
+                await self._on_table_thread(conversation.receive, [whole])
+                del whole  # The call may now be idle for long, and must not hold this copy.
+            if link:
+                kind = pb.PublishRequest
+                return await self._read_link(link, kind, assembler, outbox, conversation, account)
+        self._post(conversation.half_close)
+
+    async def _read_link(
+        self,
+        link: Link,
+        kind: Any,
+        assembler: transport.Assembler,
+        outbox: LoopOutbox,
+        conversation: Conversation,
+        account: Account | None,
+    ) -> None:
+        """Has the table thread read the rest of a call's messages, which are of class `kind`."""
+        reader = links.LinkRequests(
+            link,
+            kind,
+            assembler,
+            conversation,
+            outbox=outbox,
+            account=account,
+            table_thread=self._table_thread,
         )
+        await reader.serve()
 
     async def _converse(
         self,
