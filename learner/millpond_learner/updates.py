@@ -27,7 +27,7 @@ from millpond_learner.reward_scale import RewardScale
 from millpond_learner.settings import Job
 
 _FULL_STATUS_SECONDS = 1.0  # The status that names the bottleneck costs the server more.
-_STATUS_SECONDS = 0.05  # Updates on replayed steps share a status for up to this long.
+_STATUS_SECONDS = 0.05  # An update may start with a status that is up to this old.
 _STOP = -1.0  # Rank 0 gives the other ranks this in place of the run's progress.
 
 
@@ -143,9 +143,18 @@ class Updater:
         if time.monotonic() - self._full_status_at >= _FULL_STATUS_SECONDS:
             self._full_status_at = time.monotonic()
             fetch = self._client.status
+        elif status := self._status_from_the_sampler():
+            self._status = status
+            self._wants_status = False
+            return
         if self._next_status and self._hides_a_slow_link:
             self._status = self._next_status.result()
         self._next_status = self._status_thread.submit(fetch)
+
+    def _status_from_the_sampler(self) -> dict[str, Any] | None:
+        if isinstance(self._sampler, LearnerSampler) and not self._hides_a_slow_link:
+            return self._sampler.recent_status(_STATUS_SECONDS)
+        return None
 
     def _newest_status(self) -> dict[str, Any]:
         if not (self._hides_a_slow_link and self._status):

@@ -15,7 +15,9 @@ must agree on whether a report arrived, and that is why claims need shared memor
 link, a sampler that runs ahead is granted batches without claims, and those never go back.
 """
 
+import time
 from collections.abc import Callable
+from typing import Any
 
 from millpond_core.client.connection import Connection
 from millpond_core.client.frameworks import Delivery
@@ -24,6 +26,7 @@ from millpond_core.client.table_sampler import TableSampler
 from millpond_core.data.arrays import to_numpy
 from millpond_core.data.batch import Batch, mean_lag
 from millpond_core.proto import replay_pb2 as pb
+from millpond_core.wire.messages import status_to_dict
 
 _LOOK_AGAIN_SECONDS = 0.002  # A grant that comes during the wait for a publish is seen this late.
 
@@ -56,7 +59,21 @@ class LearnerSampler(TableSampler):
         self._server_takes_claims = False
         self._has_taken_on_this_call = False
         self._last_claim = 0  # The id of the newest batch that it has claimed.
+        self._status: pb.Status | None = None
+        self._status_at = 0.0
+        opening.with_status = True
         super().__init__(connection, opening, delivery, timeout)
+
+    def recent_status(self, seconds: float) -> dict[str, Any] | None:
+        """Returns the brief status that came with the newest grant, unless it is older than this.
+
+        It counts the steps of every batch so far, and saves the learner a call for each update.
+        """
+        with self._stream.lock:
+            if self._status is None or time.monotonic() - self._status_at > seconds:
+                return None
+            self._connection.remember(seeds_used=self._status.reserved_seeds)
+            return status_to_dict(self._status)
 
     def _next_batch(self) -> Batch:
         publisher = self._publisher()
@@ -87,6 +104,9 @@ class LearnerSampler(TableSampler):
 
     def _on_message(self, message: pb.SampleResponse, batch: Batch) -> None:
         super()._on_message(message, batch)
+        if message.HasField("status"):
+            self._status = message.status
+            self._status_at = time.monotonic()
         self._has_taken_on_this_call |= message.HasField("taken")
         if self._may_claim and self._prefetched and self._prefetched[-1].id > self._last_claim:
             self._last_claim = self._prefetched[-1].id
@@ -101,6 +121,7 @@ class LearnerSampler(TableSampler):
         if self._server_takes_claims:
             self._granted.clear()
         self._has_taken_on_this_call = False
+        self._status = None
         super()._on_connect()
 
     def _on_opened(self, opened: pb.SampleResponse.Opened) -> None:

@@ -209,7 +209,7 @@ class WriteResponse(_message.Message):
 class SampleRequest(_message.Message):
     __slots__ = ("open", "take", "used", "update", "leave", "claim", "bundle")
     class Open(_message.Message):
-        __slots__ = ("table", "size", "length", "fields", "shares", "beta", "sampler_id", "last_batch", "prefetch", "uncompressed", "seat", "runs_ahead", "round_trip_seconds")
+        __slots__ = ("table", "size", "length", "fields", "shares", "beta", "sampler_id", "last_batch", "prefetch", "uncompressed", "seat", "runs_ahead", "round_trip_seconds", "with_status")
         TABLE_FIELD_NUMBER: _ClassVar[int]
         SIZE_FIELD_NUMBER: _ClassVar[int]
         LENGTH_FIELD_NUMBER: _ClassVar[int]
@@ -223,6 +223,7 @@ class SampleRequest(_message.Message):
         SEAT_FIELD_NUMBER: _ClassVar[int]
         RUNS_AHEAD_FIELD_NUMBER: _ClassVar[int]
         ROUND_TRIP_SECONDS_FIELD_NUMBER: _ClassVar[int]
+        WITH_STATUS_FIELD_NUMBER: _ClassVar[int]
         table: str
         size: int
         length: int
@@ -236,7 +237,8 @@ class SampleRequest(_message.Message):
         seat: SampleRequest.Seat
         runs_ahead: bool
         round_trip_seconds: float
-        def __init__(self, table: _Optional[str] = ..., size: _Optional[int] = ..., length: _Optional[int] = ..., fields: _Optional[_Iterable[str]] = ..., shares: _Optional[_Union[SampleRequest.Shares, _Mapping]] = ..., beta: _Optional[float] = ..., sampler_id: _Optional[str] = ..., last_batch: _Optional[int] = ..., prefetch: _Optional[int] = ..., uncompressed: bool = ..., seat: _Optional[_Union[SampleRequest.Seat, _Mapping]] = ..., runs_ahead: bool = ..., round_trip_seconds: _Optional[float] = ...) -> None: ...
+        with_status: bool
+        def __init__(self, table: _Optional[str] = ..., size: _Optional[int] = ..., length: _Optional[int] = ..., fields: _Optional[_Iterable[str]] = ..., shares: _Optional[_Union[SampleRequest.Shares, _Mapping]] = ..., beta: _Optional[float] = ..., sampler_id: _Optional[str] = ..., last_batch: _Optional[int] = ..., prefetch: _Optional[int] = ..., uncompressed: bool = ..., seat: _Optional[_Union[SampleRequest.Seat, _Mapping]] = ..., runs_ahead: bool = ..., round_trip_seconds: _Optional[float] = ..., with_status: bool = ...) -> None: ...
     class Seat(_message.Message):
         __slots__ = ("group", "rank", "world_size", "last_turn")
         GROUP_FIELD_NUMBER: _ClassVar[int]
@@ -359,7 +361,7 @@ class DrawState(_message.Message):
     def __init__(self, sources: _Optional[_Iterable[str]] = ..., masses: _Optional[_Iterable[float]] = ..., wanted: _Optional[_Iterable[int]] = ..., added: _Optional[int] = ..., owed: _Optional[float] = ..., finished: bool = ..., highest: _Optional[float] = ...) -> None: ...
 
 class SampleResponse(_message.Message):
-    __slots__ = ("opened", "batch", "recall", "taken", "again", "starved", "granted", "draw_state", "piece")
+    __slots__ = ("opened", "batch", "recall", "taken", "again", "starved", "granted", "draw_state", "status", "piece")
     class Opened(_message.Message):
         __slots__ = ("windows", "last_taken", "takes_claims")
         WINDOWS_FIELD_NUMBER: _ClassVar[int]
@@ -405,6 +407,7 @@ class SampleResponse(_message.Message):
     STARVED_FIELD_NUMBER: _ClassVar[int]
     GRANTED_FIELD_NUMBER: _ClassVar[int]
     DRAW_STATE_FIELD_NUMBER: _ClassVar[int]
+    STATUS_FIELD_NUMBER: _ClassVar[int]
     PIECE_FIELD_NUMBER: _ClassVar[int]
     opened: SampleResponse.Opened
     batch: SampleResponse.Batch
@@ -414,8 +417,9 @@ class SampleResponse(_message.Message):
     starved: SampleResponse.Starved
     granted: SampleResponse.Granted
     draw_state: DrawState
+    status: Status
     piece: Piece
-    def __init__(self, opened: _Optional[_Union[SampleResponse.Opened, _Mapping]] = ..., batch: _Optional[_Union[SampleResponse.Batch, _Mapping]] = ..., recall: _Optional[_Union[SampleResponse.Recall, _Mapping]] = ..., taken: _Optional[_Union[SampleResponse.Taken, _Mapping]] = ..., again: _Optional[_Union[SampleResponse.Again, _Mapping]] = ..., starved: _Optional[_Union[SampleResponse.Starved, _Mapping]] = ..., granted: _Optional[_Union[SampleResponse.Granted, _Mapping]] = ..., draw_state: _Optional[_Union[DrawState, _Mapping]] = ..., piece: _Optional[_Union[Piece, _Mapping]] = ...) -> None: ...
+    def __init__(self, opened: _Optional[_Union[SampleResponse.Opened, _Mapping]] = ..., batch: _Optional[_Union[SampleResponse.Batch, _Mapping]] = ..., recall: _Optional[_Union[SampleResponse.Recall, _Mapping]] = ..., taken: _Optional[_Union[SampleResponse.Taken, _Mapping]] = ..., again: _Optional[_Union[SampleResponse.Again, _Mapping]] = ..., starved: _Optional[_Union[SampleResponse.Starved, _Mapping]] = ..., granted: _Optional[_Union[SampleResponse.Granted, _Mapping]] = ..., draw_state: _Optional[_Union[DrawState, _Mapping]] = ..., status: _Optional[_Union[Status, _Mapping]] = ..., piece: _Optional[_Union[Piece, _Mapping]] = ...) -> None: ...
 
 class UpdateFieldsRequest(_message.Message):
     __slots__ = ("table", "envelope", "piece")

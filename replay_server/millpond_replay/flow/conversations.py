@@ -194,8 +194,14 @@ class WriteConversation(Conversation):
 
 
 class SampleConversation(Conversation):
-    def __init__(self, broker: Broker, outbox: Outbox) -> None:
+    """`brief_status` gives the server's status, for a sampler that wants one with each batch."""
+
+    def __init__(
+        self, broker: Broker, outbox: Outbox, brief_status: Callable[[], pb.Status]
+    ) -> None:
         super().__init__(broker, outbox)
+        self._brief_status = brief_status
+        self._wants_status = False
         self._session: SamplerSession | None = None
         self._declines_compression = False
 
@@ -260,6 +266,7 @@ class SampleConversation(Conversation):
             shares_memory=self._outbox.shares_memory,
         )
         self._declines_compression = message.uncompressed
+        self._wants_status = message.with_status
         self._session = broker.samplers.open(self, opening)
         serves_once = broker.feeds[opening.table].store.settings.serves_once
         opened = pb.SampleResponse.Opened(
@@ -288,16 +295,20 @@ class SampleConversation(Conversation):
         self._outbox.send(pb.SampleResponse(recall={}))
 
     def taken(self) -> None:
-        self._outbox.send(pb.SampleResponse(taken={}))
+        self._outbox.send(pb.SampleResponse(taken={}, status=self._status_if_wanted()))
 
     def granted(self, batch_id: int, turn: int = 0) -> None:
-        self._outbox.send(pb.SampleResponse(granted={"batch_id": batch_id, "turn": turn}))
+        granted = pb.SampleResponse.Granted(batch_id=batch_id, turn=turn)
+        self._outbox.send(pb.SampleResponse(granted=granted, status=self._status_if_wanted()))
 
     def again(self) -> None:
         self._outbox.send(pb.SampleResponse(again={}))
 
     def starved(self, reason: str) -> None:
         self._outbox.send(pb.SampleResponse(starved={"reason": reason}))
+
+    def _status_if_wanted(self) -> pb.Status | None:
+        return self._brief_status() if self._wants_status else None
 
 
 class PublishConversation(Conversation):

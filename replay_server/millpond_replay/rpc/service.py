@@ -117,7 +117,7 @@ class Service:
         account = Account(self._budgets.batches, on_room=self._table_thread.wake)
         async with self._links.for_call(context) as link:
             outbox = LoopOutbox(account, link)
-            conversation = SampleConversation(self._broker, outbox)
+            conversation = SampleConversation(self._broker, outbox, self._monitor.totals)
             read = partial(self._read, opening, link or requests, outbox, conversation)
             await self._converse(context, outbox, read, conversation)
 
@@ -125,7 +125,7 @@ class Service:
     async def TopPriorities(self, request: pb.TopPrioritiesRequest, context: Context) -> None:
         account = Account(self._budgets.batches)
         outbox = LoopOutbox(account)
-        conversation = SampleConversation(self._broker, outbox)
+        conversation = SampleConversation(self._broker, outbox, self._monitor.totals)
 
         async def ask() -> None:
             while not await self._on_table_thread(conversation.answer_top_priorities, request):
