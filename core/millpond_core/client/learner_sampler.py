@@ -4,11 +4,11 @@ A path table measures lag from the newest version that it has. So it must learn 
 it counts the next batch, although the two travel on different calls. This sampler keeps that order
 without holding the learner up:
 
-1. It sends a claim for each batch that arrives, to ask for that batch before it is needed.
-   The table grants the batch if it will still be within `max_lag` then, and does not recall it.
+1. It claims all its batches, which asks for each before it is needed.
+   The table grants a batch if it will still be within `max_lag` then, and does not recall it.
 2. It reports each use of a granted batch with the version that was last sent. The table counts the
    use once it has that version.
-3. With no granted batch, it waits for the publish's answer, and then asks as any sampler does.
+3. If no grant comes soon, it waits for the publish's answer, and then asks as any sampler does.
 
 A claimed batch goes back to the table if the call ends before its use is reported. So both ends
 must agree on whether a report arrived, and that is why claims need shared memory. Over a slow
@@ -23,12 +23,14 @@ from millpond_core.client.connection import Connection
 from millpond_core.client.frameworks import Delivery
 from millpond_core.client.publisher import Publisher
 from millpond_core.client.table_sampler import TableSampler
-from millpond_core.data.arrays import to_numpy
+from millpond_core.data.arrays import Array, to_numpy
 from millpond_core.data.batch import Batch, mean_lag
 from millpond_core.proto import replay_pb2 as pb
 from millpond_core.wire.messages import status_to_dict
+from millpond_core.wire.transport import PIECE_BYTES
 
 _LOOK_AGAIN_SECONDS = 0.002  # A grant that comes during the wait for a publish is seen this late.
+_CLAIM_ALL = pb.SampleRequest(claim={"batch_id": 2**64 - 1})
 
 
 class LearnerSampler(TableSampler):
@@ -57,8 +59,8 @@ class LearnerSampler(TableSampler):
         self.policy_lag = 0.0
         self._publisher = publisher
         self._server_takes_claims = False
-        self._has_taken_on_this_call = False
-        self._last_claim = 0  # The id of the newest batch that it has claimed.
+        self._has_claimed = False  # A claim lasts as long as the call.
+        self._are_batches_small = False
         self._status: pb.Status | None = None
         self._status_at = 0.0
         opening.with_status = True
@@ -77,6 +79,8 @@ class LearnerSampler(TableSampler):
 
     def _next_batch(self) -> Batch:
         publisher = self._publisher()
+        if self._has_claimed and self._are_batches_small:
+            self._wait_without_asking(lambda: self._granted)
         batch = self._granted_or_taken(publisher)
         newest = publisher.expected_version if publisher else 0
         self.policy_lag = mean_lag(newest, to_numpy(batch.info.version))
@@ -99,28 +103,30 @@ class LearnerSampler(TableSampler):
         return None
 
     def _report_of_a_use(self) -> pb.SampleRequest:
-        publisher = self._publisher()
-        return pb.SampleRequest(used={"version": publisher.expected_version if publisher else 0})
+        report = super()._report_of_a_use()
+        if publisher := self._publisher():
+            report.used.version = publisher.expected_version
+        return report
+
+    def _decode(self, message: pb.SampleResponse, payload: Array) -> Batch | None:
+        if message.HasField("batch"):
+            self._are_batches_small = len(payload) <= PIECE_BYTES
+        return super()._decode(message, payload)
 
     def _on_message(self, message: pb.SampleResponse, batch: Batch) -> None:
         super()._on_message(message, batch)
         if message.HasField("status"):
             self._status = message.status
             self._status_at = time.monotonic()
-        self._has_taken_on_this_call |= message.HasField("taken")
-        if self._may_claim and self._prefetched and self._prefetched[-1].id > self._last_claim:
-            self._last_claim = self._prefetched[-1].id
-            self._stream.send(pb.SampleRequest(claim={"batch_id": self._last_claim}))
-
-    @property
-    def _may_claim(self) -> bool:
-        """Until a call has had a take, the table does not know how many publishes are to come."""
-        return self._server_takes_claims and self._has_taken_on_this_call
+        # Until a call has had a take, the table does not know how many publishes are to come.
+        if message.HasField("taken") and self._server_takes_claims and not self._has_claimed:
+            self._has_claimed = True
+            self._stream.send(_CLAIM_ALL)
 
     def _on_connect(self) -> None:
         if self._server_takes_claims:
             self._granted.clear()
-        self._has_taken_on_this_call = False
+        self._has_claimed = False
         self._status = None
         super()._on_connect()
 

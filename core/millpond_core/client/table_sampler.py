@@ -3,6 +3,7 @@
 import time
 import uuid
 from collections import deque
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -150,8 +151,17 @@ class TableSampler(Sampler):
         self._prefetched.clear()
 
     def _report_of_a_use(self) -> pb.SampleRequest:
-        """Returns the message which says that a granted batch is now being used."""
-        return _USED
+        """Returns the message which says that a batch is now being used, and how long it took."""
+        report = pb.SampleRequest(used={"waited_seconds": self._unreported_wait})
+        self._unreported_wait = 0.0
+        return report
+
+    def _wait_without_asking(self, has_come: Callable[[], object]) -> None:
+        """Waits a moment for a batch that is probably on its way, since asking costs messages."""
+        since = time.monotonic()
+        seconds = min(_QUIET_WAIT_SECONDS, self._timeout or _QUIET_WAIT_SECONDS)
+        self._stream.receive_here(has_come, seconds)
+        self._unreported_wait += time.monotonic() - since
 
     def _check_open(self) -> None:
         if self._closed:
@@ -179,16 +189,10 @@ class TableSampler(Sampler):
     def _use_prefetched_windows(self) -> Batch | None:
         """Returns a batch without asking for it. A window table never takes one back."""
         if not self._prefetched:
-            # One is probably on its way, and asking would cost two more messages.
-            since = time.monotonic()
-            seconds = min(_QUIET_WAIT_SECONDS, self._timeout or _QUIET_WAIT_SECONDS)
-            self._stream.receive_here(lambda: self._prefetched, seconds)
-            self._unreported_wait += time.monotonic() - since
+            self._wait_without_asking(lambda: self._prefetched)
         if not self._prefetched:
             return None
-        waited = self._unreported_wait
-        self._stream.send(pb.SampleRequest(used={"waited_seconds": waited}) if waited else _USED)
-        self._unreported_wait = 0.0
+        self._stream.send(self._report_of_a_use() if self._unreported_wait else _USED)
         return self._prefetched.popleft().batch
 
     def _send_take(self, waited: float) -> None:

@@ -33,6 +33,7 @@ _MAX_UNANSWERED_BYTES = 64 << 20
 
 _CHUNKS_PER_BUNDLE = 10
 _OWN_WAIT_SECONDS = 0.005  # A writer reads answers itself for this long when it has no room.
+_OWN_CREDIT_WAIT_SECONDS = 0.02  # An actor does so for this long when it has no credit.
 
 _Awaited: TypeAlias = Literal["credit", "room"]
 
@@ -257,7 +258,14 @@ class Writer:
         """
         self._send_appended()
         self._ask_for_credit()
-        self._wait(lambda: self._grant or self._run_finished, "credit")
+
+        def is_answered() -> object:
+            return self._grant or self._run_finished
+
+        if self._asks_for_credit_early:
+            self._stream.receive_here(is_answered, _OWN_CREDIT_WAIT_SECONDS)
+        if self._refusals or not is_answered():
+            self._wait(is_answered, "credit")
         if self._grant is None:
             return None
         with self._stream.lock:
