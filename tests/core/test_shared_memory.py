@@ -106,6 +106,44 @@ def test_a_client_on_the_same_machine_shares_memory_unless_told_not_to(serve, mo
         assert transports(willing) == (False, 0)
 
 
+def publish_and_fetch(client, size):
+    """Publishes a policy of about this many bytes, and checks that it arrives whole."""
+    weights = {"w": np.random.default_rng(size).integers(256, size=size, dtype=np.uint8)}
+    version = client.publish(weights)
+    with closing(client.watch()) as watcher:
+        newest = next(watcher)
+    assert newest.version == version
+    assert np.array_equal(newest.weights["w"], weights["w"])
+    return version
+
+
+@pytest.mark.parametrize(
+    ("first_size", "most_links", "shares"),
+    [(10, 1, True), (10, 0, False), (3 << 20, 1, False), (3 << 20, 0, False)],
+)
+def test_a_publisher_shares_memory_if_its_first_policy_is_small(
+    serve, monkeypatch, first_size, most_links, shares
+):
+    monkeypatch.setattr(links, "MOST_LINKS", most_links)
+    client, before = serve(), segments()
+    sizes = first_size, 20 << 20, 10  # The second is larger than a segment.
+    assert [publish_and_fetch(client, size) for size in sizes] == [1, 2, 3]
+    assert bool(segments() - before) == shares
+    eventually(lambda: client.status()["in_flight_bytes"] == 0)
+
+
+@pytest.mark.parametrize("size", [10, 3 << 20])
+@pytest.mark.parametrize("most_links", [0, 2])
+def test_a_publisher_whose_link_is_cut_goes_on_with_the_next_version(
+    serve, monkeypatch, size, most_links
+):
+    client = serve()
+    assert [publish_and_fetch(client, each) for each in (10, size)] == [1, 2]
+    monkeypatch.setattr(links, "MOST_LINKS", most_links)
+    client._publishers["main"]._stream._link_reader._link.cut()
+    assert publish_and_fetch(client, size + 1) == 3
+
+
 def test_a_wrong_switch_is_refused(serve, monkeypatch):
     address = serve().server.address
     with pytest.raises(ConfigError, match="shared_memory is True or False"):

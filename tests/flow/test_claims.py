@@ -1,9 +1,11 @@
 """Batches that a learner claims, so that it need not wait for its publish to be answered."""
 
 import random
+import threading
 import time
 from contextlib import ExitStack
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 from gymnasium.spaces import Box, Discrete
@@ -12,6 +14,7 @@ from flow_rig import Rig
 from millpond import PathTable, Server
 from millpond.config import sources
 from millpond.config.config import Config
+from millpond_core.client import table_sampler
 from millpond_core.client.learner_sampler import LearnerSampler
 from millpond_core.client.publisher import Publisher
 from millpond_core.client.run import RunClient
@@ -64,6 +67,14 @@ def test_a_batch_that_is_not_claimed_is_not_granted():
     assert sampler.said == ["granted 1"]
 
 
+def test_a_claim_covers_batches_that_are_yet_to_be_sent():
+    rig = Rig()
+    sampler = rig.sampler(2, prefetch=3, shares_memory=True)
+    rig.do(rig.broker.samplers.claim, sampler.session, 2**64 - 1)
+    rig.writer().write(chunk(4))
+    assert sampler.said == ["granted 1", "granted 2"]
+
+
 @pytest.mark.parametrize("use_comes_first", [False, True])
 def test_it_makes_no_difference_whether_a_use_overtakes_the_publish_before_it(use_comes_first):
     rig, sampler = training_on_a_first_batch(max_lag=1)
@@ -108,6 +119,22 @@ def test_closing_a_learners_sampler_loses_no_granted_batch(serve):
         assert next(batches)["id"].tolist() == [0, 1]
         eventually(lambda: batches._granted)
     assert next(client.sample("paths"))["id"].tolist() == [2, 3, 4, 5]
+
+
+def test_a_wait_for_a_grant_counts_as_blocked_though_the_server_was_not_asked(serve, monkeypatch):
+    monkeypatch.setattr(table_sampler, "_QUIET_WAIT_SECONDS", 30)
+    client = serve()
+    with client.writer("paths") as writer:
+        writer.write(chunk(2))
+        batches = learner_sampler(client)
+        next(batches)
+        before = table_status(client)["sampler_blocked_seconds"]
+        monkeypatch.setattr(TableSampler, "_send_take", Mock(side_effect=AssertionError))
+        late_write = threading.Timer(0.5, writer.write, [chunk(2, start=2)])
+        late_write.start()
+        assert next(batches)["id"].tolist() == [2, 3]
+        late_write.join()
+    eventually(lambda: table_status(client)["sampler_blocked_seconds"] > before + 0.25)
 
 
 @pytest.mark.parametrize("ends_with", ["a cut", "a stop"])

@@ -2,6 +2,7 @@
 
 from contextlib import closing
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -26,17 +27,20 @@ from support import chunk, lane
 BOX = spaces.Box(-1, 1, (3,))
 
 
+class TakingOne(Algorithm):
+    """Takes one batch for each update, and learns nothing."""
+
+    def update(self, batches, progress):
+        self.batch = next(batches)
+        return {}
+
+
 def test_padding_is_neither_counted_nor_shown_to_the_normalisers(serve):
     seen = []
 
     class Watching(Policy):
         def observe(self, batch):
             seen.append(batch)
-
-    class TakingOne(Algorithm):
-        def update(self, batches, progress):
-            assert next(batches)["id"].shape == (8, 1)
-            return {}
 
     client = serve()
     with client.writer("paths") as writer:
@@ -48,15 +52,11 @@ def test_padding_is_neither_counted_nor_shown_to_the_normalisers(serve):
     sampler = client.sample("paths", 8, length=8)
     with closing(Updater(client, job, algorithm, Guard(algorithm), sampler, {})) as updater:
         assert updater.update().env_steps == 3
+    assert algorithm.batch["id"].shape == (8, 1)
     assert seen[0]["id"].equal(torch.tensor([1, 2, 3]))
 
 
 def test_a_built_in_normaliser_takes_in_censored_steps_of_a_window_but_not_its_padding(serve):
-    class TakingOne(Algorithm):
-        def update(self, batches, progress):
-            assert next(batches).info.mask.tolist() == [[True, True, False, False]]
-            return {}
-
     client = serve(WindowTable("windows", 100, window=4, stride="episode", device="cpu"))
     obs = np.array([1, 2, 6], np.float32).repeat(3).reshape(3, 1, 3)
     with client.writer("windows") as writer:
@@ -67,19 +67,13 @@ def test_a_built_in_normaliser_takes_in_censored_steps_of_a_window_but_not_its_p
     sampler = client.sample("windows", 1)
     with closing(Updater(client, job, algorithm, Guard(algorithm), sampler, {})) as updater:
         updater.update()
+    assert algorithm.batch.info.mask.tolist() == [[True, True, False, False]]
     (moments,) = (each for each in policy.modules() if isinstance(each, RunningMoments))
     assert moments.count.tolist() == [3, 3, 3]
     assert moments.mean.tolist() == [3, 3, 3]
 
 
 def path_updater(client, sampler, **learner):
-    """Has an algorithm that takes one batch for each update, and learns nothing."""
-
-    class TakingOne(Algorithm):
-        def update(self, batches, progress):
-            next(batches)
-            return {}
-
     config = sources.read("cartpole")
     config["learners"]["main"] |= learner
     job = Config.parse(config).job("main", Path())
@@ -89,14 +83,25 @@ def path_updater(client, sampler, **learner):
     return closing(Updater(client, job, algorithm, Guard(algorithm), sampler, {}))
 
 
-def test_a_quick_update_on_paths_reports_counts_that_include_its_own_batch(serve, monkeypatch):
-    monkeypatch.setattr(updates, "_STATUS_SECONDS", 5)
+@pytest.mark.parametrize(
+    ("promises", "seconds", "calls"), [(False, 3600, 5), (True, 3600, 0), (True, 0, 5)]
+)
+def test_an_update_on_paths_reports_counts_that_include_its_own_batch(
+    serve, monkeypatch, promises, seconds, calls
+):
+    """The status that comes with a `LearnerSampler`'s batch saves a call, unless it is too old."""
+    monkeypatch.setattr(updates, "_STATUS_SECONDS", seconds)
+    monkeypatch.setattr(updates, "_FULL_STATUS_SECONDS", 3600)
     client = serve()
+    monkeypatch.setattr(client, "totals", Mock(wraps=client.totals))
+    if promises:
+        client.promise_a_publish_per_batch("paths", "main")
     with client.writer("paths") as writer, path_updater(client, client.sample("paths", 2)) as ours:
         for steps in range(2, 12, 2):
             writer.write(chunk(2))
             update = ours.update()
             assert update.env_steps == update.status["tables"]["paths"]["inserted_steps"] == steps
+    assert client.totals.call_count == calls
 
 
 def test_over_a_slow_link_a_rank_waits_for_each_publish_that_max_lag_counts(serve):
@@ -181,11 +186,6 @@ def test_no_weight_moves_except_by_the_gradients_that_pass_apply(
 def test_quick_updates_share_a_status_unless_the_run_is_about_to_end(
     serve, monkeypatch, steps, counted
 ):
-    class TakingOne(Algorithm):
-        def update(self, batches, progress):
-            next(batches)
-            return {}
-
     client = serve(WindowTable("windows", 100, window=1, device="cpu"))
     sections = sources.read("cartpole-dqn")
     sections["run"]["steps"] = steps

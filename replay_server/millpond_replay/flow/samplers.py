@@ -66,7 +66,7 @@ class Samplers:
         sampler.hungry = True
 
     def claim(self, sampler: SamplerSession, batch_id: int) -> None:
-        """Notes that the sampler holds this batch, and wants it granted ahead of its turn."""
+        """Notes that the sampler wants the batches up to this one granted ahead of their turns."""
         if not (sampler.opening.may_claim and self._feed_of(sampler).store.settings.serves_once):
             raise MillpondError('"claim" is for a sampler whose "opened" has "takes_claims"')
         sampler.last_claim = batch_id

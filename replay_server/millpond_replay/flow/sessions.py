@@ -246,7 +246,7 @@ class SamplerSession:
     last_batch: int  # The id of the last batch that was sent.
     prefetched: deque[SentBatch] = field(default_factory=deque)
     granted: int = 0  # This many of those, the oldest, are the sampler's and cannot be recalled.
-    last_claim: int = 0  # It has said that it holds the batches up to this id, and wants them.
+    last_claim: int = 0  # It wants the batches up to this id granted ahead of their turns.
     # These are the versions that its uses have named, and whose publishes have yet to arrive.
     early_uses: deque[int] = field(default_factory=deque)
     last_turn: int = 0  # For a member of a group, the highest turn that it has been granted.
