@@ -152,9 +152,17 @@ class Updater:
         self._next_status = self._status_thread.submit(fetch)
 
     def _status_from_the_sampler(self) -> dict[str, Any] | None:
-        if isinstance(self._sampler, LearnerSampler) and not self._hides_a_slow_link:
-            return self._sampler.recent_status(_STATUS_SECONDS)
-        return None
+        """Returns a status that saves this update a call, if one has just come with its batch."""
+        if not isinstance(self._sampler, LearnerSampler) or self._hides_a_slow_link:
+            return None
+        if (status := self._sampler.recent_status(_STATUS_SECONDS)) is None:
+            return None
+
+        def counts(each: dict[str, Any]) -> tuple[int, float]:
+            return each["tables"][self._job.learner.table]["inserted_steps"], each["busy_seconds"]
+
+        # The last update may have fetched a later one, and no count may go back from that.
+        return max(status, self._status or status, key=counts)
 
     def _newest_status(self) -> dict[str, Any]:
         if not (self._hides_a_slow_link and self._status):

@@ -22,7 +22,7 @@ from millpond_learner.algorithms.factory import make_algorithm
 from millpond_learner.guard import Guard
 from millpond_learner.optimizer import Optimizer
 from millpond_learner.updates import StepCounter, Updater
-from support import chunk, lane
+from support import chunk, eventually, lane
 
 BOX = spaces.Box(-1, 1, (3,))
 
@@ -102,6 +102,23 @@ def test_an_update_on_paths_reports_counts_that_include_its_own_batch(
             update = ours.update()
             assert update.env_steps == update.status["tables"]["paths"]["inserted_steps"] == steps
     assert client.totals.call_count == calls
+
+
+def test_no_count_goes_back_from_a_fetched_status_to_that_of_an_earlier_grant(serve, monkeypatch):
+    monkeypatch.setattr(updates, "_STATUS_SECONDS", 3600)
+    client, found = serve(), []
+    client.promise_a_publish_per_batch("paths", "main")
+    with client.writer("paths") as writer:
+        writer.write(chunk(6))
+        with client.sample("paths", 2) as sampler, path_updater(client, sampler) as updater:
+            updater.update()
+            eventually(lambda: len(sampler._granted) == 2)
+            writer.write(chunk(1))
+            writer.flush()
+            for seconds in (0, 3600):
+                monkeypatch.setattr(updates, "_FULL_STATUS_SECONDS", seconds)
+                found.append(updater.update().status["tables"]["paths"]["inserted_steps"])
+    assert found == [7, 7]
 
 
 def test_over_a_slow_link_a_rank_waits_for_each_publish_that_max_lag_counts(serve):

@@ -59,8 +59,8 @@ class Client:
         reconnect_timeout: How many seconds to keep trying after the connection breaks. Any method
             raises `ServerUnavailableError` after that.
         framework: With "numpy", batches and weights are NumPy arrays, and torch is not imported.
-        shared_memory: Whether writers and samplers may go through shared memory, where the server
-            is on the same machine. They behave the same either way.
+        shared_memory: Whether writers, samplers and publishing may go through shared memory, where
+            the server is on the same machine. They behave the same either way.
 
     Raises:
         ConfigError: The address, the token or the TLS settings are wrong.

@@ -4,7 +4,7 @@ A path table measures lag from the newest version that it has. So it must learn 
 it counts the next batch, although the two travel on different calls. This sampler keeps that order
 without holding the learner up:
 
-1. It claims all its batches, which asks for each before it is needed.
+1. After its first take it sends one claim, which asks for every later batch ahead of need.
    The table grants a batch if it will still be within `max_lag` then, and does not recall it.
 2. It reports each use of a granted batch with the version that was last sent. The table counts the
    use once it has that version.
@@ -60,16 +60,16 @@ class LearnerSampler(TableSampler):
         self._publisher = publisher
         self._server_takes_claims = False
         self._has_claimed = False  # A claim lasts as long as the call.
-        self._are_batches_small = False
+        self._was_last_batch_small = False
         self._status: pb.Status | None = None
         self._status_at = 0.0
         opening.with_status = True
         super().__init__(connection, opening, delivery, timeout)
 
     def recent_status(self, seconds: float) -> dict[str, Any] | None:
-        """Returns the brief status that came with the newest grant, unless it is older than this.
+        """Returns the status of the newest `granted` or `taken`, or None if it is older than this.
 
-        It counts the steps of every batch so far, and saves the learner a call for each update.
+        Its `inserted_steps` includes every batch that the sampler has returned.
         """
         with self._stream.lock:
             if self._status is None or time.monotonic() - self._status_at > seconds:
@@ -79,7 +79,8 @@ class LearnerSampler(TableSampler):
 
     def _next_batch(self) -> Batch:
         publisher = self._publisher()
-        if self._has_claimed and self._are_batches_small:
+        # This thread decodes batches as it waits here. Large ones are better decoded ahead.
+        if self._has_claimed and self._was_last_batch_small:
             self._wait_without_asking(lambda: self._granted)
         batch = self._granted_or_taken(publisher)
         newest = publisher.expected_version if publisher else 0
@@ -110,7 +111,7 @@ class LearnerSampler(TableSampler):
 
     def _decode(self, message: pb.SampleResponse, payload: Array) -> Batch | None:
         if message.HasField("batch"):
-            self._are_batches_small = len(payload) <= PIECE_BYTES
+            self._was_last_batch_small = len(payload) <= PIECE_BYTES
         return super()._decode(message, payload)
 
     def _on_message(self, message: pb.SampleResponse, batch: Batch) -> None:

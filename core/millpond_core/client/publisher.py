@@ -43,7 +43,8 @@ class Publisher:
             on_connect=self._on_connect,
             on_message=self._on_message,
             bundles=False,
-            answers_first_message=lambda: len(self._weights) <= PIECE_BYTES,
+            # A larger policy is several messages, and the server answers only the last.
+            first_message_gets_an_answer=lambda: len(self._weights) <= PIECE_BYTES,
         )
 
     @property

@@ -49,9 +49,8 @@ class Stream:
         decode: Turns a message's payload into what `on_message` gets. It runs without the lock, so
             that the owner does not wait for a large payload to be decoded.
         bundles: Whether the method's requests can be bundled.
-        answers_first_message: Says, just before `on_connect`, whether the server will answer the
-            first message that it sends. Only such a call can go on through shared memory, since
-            the others wait until the server has shown which way they take.
+        first_message_gets_an_answer: Is asked just before `on_connect`. Shared memory is offered
+            only if it holds, since later messages wait for the server to show which way they go.
         relocate: Is asked after each failed call. It runs without the lock.
 
     Attributes:
@@ -68,7 +67,7 @@ class Stream:
         on_message: Callable[[Any, Any], None],
         decode: Callable[[Any, Array], Any] = lambda message, payload: payload,
         bundles: bool = True,
-        answers_first_message: Callable[[], bool] = lambda: True,
+        first_message_gets_an_answer: Callable[[], bool] = lambda: True,
         relocate: Relocate = lambda connection, seconds: None,
     ) -> None:
         self.lock = threading.RLock()
@@ -80,7 +79,7 @@ class Stream:
         self._on_connect = on_connect
         self._on_message = on_message
         self._decode = decode
-        self._answers_first_message = answers_first_message
+        self._first_message_gets_an_answer = first_message_gets_an_answer
         self._largest_bundle = MAX_BUNDLED if bundles else 1
         self._changed = InterruptibleCondition(self.lock)
         self._closing = threading.Event()
@@ -257,7 +256,7 @@ class Stream:
             with self.lock:
                 if self._closing.is_set():
                     return
-                offer = invited.metadata if self._answers_first_message() else ()
+                offer = invited.metadata if self._first_message_gets_an_answer() else ()
                 self._outgoing = Outgoing(self._largest_bundle, awaits_route=bool(offer))
                 self._assembler = transport.Assembler()
                 self._on_connect()

@@ -33,7 +33,9 @@ _MAX_UNANSWERED_BYTES = 64 << 20
 
 _CHUNKS_PER_BUNDLE = 10
 _OWN_WAIT_SECONDS = 0.005  # A writer reads answers itself for this long when it has no room.
-_OWN_CREDIT_WAIT_SECONDS = 0.02  # An actor does so for this long when it has no credit.
+_OWN_CREDIT_WAIT_SECONDS = (
+    0.02  # An actor reads answers itself for this long when it has no credit.
+)
 
 _Awaited: TypeAlias = Literal["credit", "room"]
 
@@ -110,7 +112,8 @@ class Writer:
         self._is_after_a_gap = False
         self._logged: dict[str, Any] | None = None  # `RunClient` sets it, for the next chunk.
         # `RunClient` sets this for an actor, which calls `next_policy` after every chunk.
-        # The server can then grant the next credit before it stores and serves the chunk.
+        # The writer then asks for the next credit just before it sends a chunk, and reads the
+        # answer on its own thread. So the server can grant that before it stores the chunk.
         self._asks_for_credit_early = False
 
         # The server says these as each call opens.

@@ -286,7 +286,7 @@ class Service:
         conversation: Conversation,
         account: Account,
     ) -> None:
-        """Hands policies to the table thread one by one. A `link` has all but the first."""
+        """Hands policies to the table thread. With a `link`, gRPC brings only the first message."""
         assembler = self._assembler("policy")
         async for message in unless_stalled(requests, assembler):
             if not assembler.is_midway:
