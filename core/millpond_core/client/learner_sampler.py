@@ -63,7 +63,6 @@ class LearnerSampler(TableSampler):
         self._was_last_batch_small = False
         self._status: pb.Status | None = None
         self._status_at = 0.0
-        opening.with_status = True
         super().__init__(connection, opening, delivery, timeout)
 
     def recent_status(self, seconds: float) -> dict[str, Any] | None:
@@ -129,6 +128,8 @@ class LearnerSampler(TableSampler):
             self._granted.clear()
         self._has_claimed = False
         self._status = None
+        # Over a slow link, a grant comes many updates before its batch is used.
+        self._opening.with_status = not self._opening.runs_ahead
         super()._on_connect()
 
     def _on_opened(self, opened: pb.SampleResponse.Opened) -> None:
