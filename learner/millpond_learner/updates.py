@@ -27,7 +27,7 @@ from millpond_learner.reward_scale import RewardScale
 from millpond_learner.settings import Job
 
 _FULL_STATUS_SECONDS = 1.0  # The status that names the bottleneck costs the server more.
-_STATUS_SECONDS = 0.05  # An update may start with a status that is up to this old.
+_STATUS_SECONDS = 0.05  # An update may use a status of this age, and not fetch a new one.
 _STOP = -1.0  # Rank 0 gives the other ranks this in place of the run's progress.
 
 
@@ -145,7 +145,7 @@ class Updater:
             fetch = self._client.status
         elif status := self._status_from_the_sampler():
             self._status = status
-            self._wants_status = False
+            self._wants_status = False  # `update` has no fetch to wait for.
             return
         if self._next_status and self._hides_a_slow_link:
             self._status = self._next_status.result()
@@ -158,11 +158,12 @@ class Updater:
         if (status := self._sampler.recent_status(_STATUS_SECONDS)) is None:
             return None
 
-        def counts(each: dict[str, Any]) -> tuple[int, float]:
+        def recency(each: dict[str, Any]) -> tuple[int, float]:
+            """A status has no timestamp, but both of these rise while its server runs."""
             return each["tables"][self._job.learner.table]["inserted_steps"], each["busy_seconds"]
 
-        # The last update may have fetched a later one, and no count may go back from that.
-        return max(status, self._status or status, key=counts)
+        # The last update may have fetched a newer status, and reported counts must not go back.
+        return max(status, self._status or status, key=recency)
 
     def _newest_status(self) -> dict[str, Any]:
         if not (self._hides_a_slow_link and self._status):

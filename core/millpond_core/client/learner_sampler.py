@@ -66,8 +66,9 @@ class LearnerSampler(TableSampler):
         super().__init__(connection, opening, delivery, timeout)
 
     def recent_status(self, seconds: float) -> dict[str, Any] | None:
-        """Returns the status of the newest `granted` or `taken`, or None if it is older than this.
+        """Returns the server's status that came with the newest `granted` or `taken`.
 
+        It returns None if no status has come in the last `seconds`.
         Its `inserted_steps` includes every batch that the sampler has returned.
         """
         with self._stream.lock:

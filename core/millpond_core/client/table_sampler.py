@@ -151,7 +151,7 @@ class TableSampler(Sampler):
         self._prefetched.clear()
 
     def _report_of_a_use(self) -> pb.SampleRequest:
-        """Returns the message which says that a batch is now in use, after how long a wait."""
+        """Returns the `used` message for a batch, with the waiting time not yet reported."""
         report = pb.SampleRequest(used={"waited_seconds": self._unreported_wait})
         self._unreported_wait = 0.0
         return report

@@ -33,9 +33,7 @@ _MAX_UNANSWERED_BYTES = 64 << 20
 
 _CHUNKS_PER_BUNDLE = 10
 _OWN_WAIT_SECONDS = 0.005  # A writer reads answers itself for this long when it has no room.
-_OWN_CREDIT_WAIT_SECONDS = (
-    0.02  # An actor reads answers itself for this long when it has no credit.
-)
+_OWN_CREDIT_WAIT_SECONDS = 0.02  # An actor reads answers itself this long when it has no credit.
 
 _Awaited: TypeAlias = Literal["credit", "room"]
 
@@ -112,8 +110,8 @@ class Writer:
         self._is_after_a_gap = False
         self._logged: dict[str, Any] | None = None  # `RunClient` sets it, for the next chunk.
         # `RunClient` sets this for an actor, which calls `next_policy` after every chunk.
-        # The writer then asks for the next credit just before it sends a chunk, and reads the
-        # answer on its own thread. So the server can grant that before it stores the chunk.
+        # The writer then asks for the next credit just before it sends a chunk, so that the server
+        # can grant the credit before it stores the chunk. The caller's thread reads the answer.
         self._asks_for_credit_early = False
 
         # The server says these as each call opens.
@@ -267,6 +265,7 @@ class Writer:
 
         if self._asks_for_credit_early:
             self._stream.receive_here(is_answered, _OWN_CREDIT_WAIT_SECONDS)
+        # `_wait` wakes the stream's thread, so it is called only to wait or to raise a refusal.
         if self._refusals or not is_answered():
             self._wait(is_answered, "credit")
         if self._grant is None:

@@ -55,7 +55,7 @@ class LoopOutbox:
         self._queue: asyncio.Queue[Iterable[Parts] | Exception | None] = asyncio.Queue()
         self._items_put = 0  # Only the table thread changes this, and only the loop the next.
         self._items_written = 0
-        self._unanswered = 0
+        self._unanswered_payloads = 0
         self._progress = asyncio.Event()
 
     @property
@@ -90,7 +90,7 @@ class LoopOutbox:
     def answer(self, message: Message, payloads: int) -> None:
         def write_and_count() -> Iterator[Parts]:
             yield serialized
-            self._unanswered -= payloads
+            self._unanswered_payloads -= payloads
             self._account.refund(payloads)
 
         serialized: Parts = [message.SerializeToString()]
@@ -108,10 +108,11 @@ class LoopOutbox:
         A client is far ahead while a few such bundles have had no answer, or while it leaves its
         answers unread. The server then stops reading, and that is what holds the client back.
         """
-        while self.is_backed_up or (payloads and self._unanswered >= _BUNDLES_AHEAD * payloads):
+        most = _BUNDLES_AHEAD * payloads
+        while self.is_backed_up or (payloads and self._unanswered_payloads >= most):
             self._progress.clear()
             await self._progress.wait()
-        self._unanswered += payloads
+        self._unanswered_payloads += payloads
 
     async def write_to(self, context: Context) -> None:
         """Writes the messages to the call, until it is ended.
