@@ -13,7 +13,7 @@ RELEASED := 6617f6c
 .PHONY: train test test-learning test-faults test-released test-deploy test-compose chaos soak
 .PHONY: test-environments test-pretend-gpu test-gpu lint proto check-proto learning bench
 .PHONY: test-workflows test-integrations test-scale test-kubernetes test-docs docs
-.PHONY: test-simulators test-grpc bench-scale bench-rsl-rl
+.PHONY: test-simulators test-grpc test-conda bench-scale bench-rsl-rl
 
 train: .venv/.base
 	$(BIN)/millpond train cartpole --until-return 475
@@ -63,6 +63,14 @@ test-faults: .venv/.dev
 # Needs git, and a clone that has the released commit.
 test-released: .venv/.dev .venv-released/$(RELEASED)/.installed
 	$(BIN)/pytest -q -n 2 tests/released --dist loadgroup
+
+# Needs micromamba. Everything is at its newest: conda-forge's Python, and what PyPI has for it.
+test-conda:
+	micromamba create -y -q -p $(CURDIR)/.venv-conda -c conda-forge python uv
+	.venv-conda/bin/uv pip install --quiet --python .venv-conda/bin/python --editable .
+	out=$$(mktemp -d) && trap 'rm -rf $$out' EXIT && \
+	.venv-conda/bin/millpond train cartpole --until-return 475 --out $$out && \
+	grep -q '"stopped_by": "until_return"' $$out/summary.json
 
 # Needs iproute2, and root for its network namespaces.
 chaos: .venv/.dev

@@ -1,5 +1,6 @@
 """Calls that go through shared memory. `make test-grpc` runs the other tests without it."""
 
+import fcntl
 import gc
 import mmap
 import os
@@ -10,11 +11,13 @@ import time
 from collections import deque
 from contextlib import closing, suppress
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from millpond import Client, ConfigError, WindowTable
+from millpond_core.system import memory_file
 from millpond_core.wire import invitation
 from millpond_core.wire.shared_memory import SEGMENT_BYTES, Link, LinkClosedError
 from millpond_replay.rpc import links
@@ -153,13 +156,26 @@ def test_a_wrong_switch_is_refused(serve, monkeypatch):
         Client(address)
 
 
-@pytest.mark.parametrize("lacking", ["server's memory", "client's memory", "links", "folder"])
+def test_a_python_that_was_built_without_memfd_shares_memory_too(serve, monkeypatch):
+    for module, prefixes in ((os, ("memfd_", "MFD_")), (fcntl, ("F_ADD_SEALS", "F_SEAL_"))):
+        for name in [each for each in vars(module) if each.startswith(prefixes)]:
+            monkeypatch.delattr(module, name)
+    assert transports(serve()) == (True, 1)
+
+
+@pytest.mark.parametrize(
+    "lacking", ["server's memory", "libc's call", "seals", "client's memory", "links", "folder"]
+)
 def test_calls_fall_back_to_grpc_for_lack_of(lacking, serve, monkeypatch, tmp_path, caplog):
     def fail(*_):
         raise OSError("Cannot allocate memory")
 
     if lacking == "server's memory":
-        monkeypatch.setattr(os, "memfd_create", fail)
+        monkeypatch.setattr(memory_file, "create", fail)
+    elif lacking == "libc's call":
+        monkeypatch.setattr(memory_file, "ctypes", SimpleNamespace(CDLL=lambda *_, **__: object()))
+    elif lacking == "seals":
+        monkeypatch.setattr(memory_file, "_MFD_ALLOW_SEALING", 0)
     elif lacking == "client's memory":
         monkeypatch.setattr(invitation.Invitation, "take_link", fail)
     elif lacking == "links":

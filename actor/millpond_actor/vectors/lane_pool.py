@@ -22,6 +22,7 @@ from millpond_actor.vectors.workers import (
 from millpond_core.data.seeding import mixed_seed
 from millpond_core.errors import ConfigError, EnvError
 from millpond_core.policies.spaces import Spaces
+from millpond_core.system import memory_file
 
 
 class LanePool:
@@ -131,8 +132,9 @@ def _open_memory_file(files: ExitStack) -> int:
 
     It is not in /dev/shm, because a container has only 64 MB there.
     """
-    if not hasattr(os, "memfd_create"):
+    try:
+        descriptor = memory_file.create("millpond-shared-arrays")
+    except OSError:
         return files.enter_context(tempfile.TemporaryFile()).fileno()
-    descriptor = os.memfd_create("millpond-shared-arrays")
     files.callback(os.close, descriptor)
     return descriptor

@@ -8,7 +8,6 @@ The segment has no name, so no other user can open it, and it goes when its two 
 sealed against shrinking, since reading past its end would kill the reader.
 """
 
-import fcntl
 import logging
 import os
 import re
@@ -23,6 +22,7 @@ from typing import Self
 from pydantic import TypeAdapter, ValidationError
 
 from millpond_core.errors import ConfigError
+from millpond_core.system import memory_file
 from millpond_core.wire.shared_memory import SEGMENT_BYTES, Link
 
 METADATA_KEY = "millpond-shared-memory"
@@ -96,18 +96,16 @@ class Invitation:
 
 
 def accept(invitation: str) -> Link | None:
-    """Is the server's side. Returns None if the client is elsewhere, or memory is short."""
+    """Answers an invitation. Returns None if the client is elsewhere, or no segment can be made."""
     if not (found := _NAME_AND_SECRET.fullmatch(invitation)):
         return None
     name, secret = found.groups()
     with suppress(OSError), ExitStack() as always, ExitStack() as on_failure:
         wire = on_failure.enter_context(_new_socket())
         wire.connect(_address_of(name))
-        segment = os.memfd_create("millpond", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+        segment = memory_file.create("millpond")
         always.callback(os.close, segment)
-        os.ftruncate(segment, SEGMENT_BYTES)
-        seals = fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL
-        fcntl.fcntl(segment, fcntl.F_ADD_SEALS, seals)
+        memory_file.fix_size(segment, SEGMENT_BYTES)
         link = Link(wire, segment, is_server=True)
         socket.send_fds(wire, [secret.encode()], [segment])
         on_failure.pop_all()
