@@ -37,6 +37,12 @@ if TYPE_CHECKING:
     from millpond_core.policies.settings import PolicySettings
     from millpond_core.policies.spaces import Branching
     from millpond_learner.algorithms.base import Algorithm
+    from millpond_learner.algorithms.dqn import DQN
+    from millpond_learner.algorithms.gradient import GradientAlgorithm
+    from millpond_learner.algorithms.impala import IMPALA
+    from millpond_learner.algorithms.ppo import PPO
+    from millpond_learner.algorithms.sac import SAC
+    from millpond_learner.schedules import Scheduled
     from millpond_learner.settings import LearnerSettings
     from millpond_replay.server import Server
     from millpond_replay.tables.paths.table import PathTable
@@ -45,6 +51,10 @@ if TYPE_CHECKING:
     from millpond_replay.tables.windows.table import WindowTable
 
 __all__ = [
+    "DQN",
+    "IMPALA",
+    "PPO",
+    "SAC",
     "Algorithm",
     "Batch",
     "Branching",
@@ -54,6 +64,7 @@ __all__ = [
     "EnvError",
     "Evaluation",
     "Field",
+    "GradientAlgorithm",
     "LearnerSettings",
     "MillpondError",
     "PathTable",
@@ -61,6 +72,7 @@ __all__ = [
     "PolicySettings",
     "RunFinishedError",
     "Sampler",
+    "Scheduled",
     "Scorer",
     "ScorerSettings",
     "Server",
@@ -87,16 +99,22 @@ _HOMES = {
     "ChunkError": "millpond_core.errors",
     "Client": "millpond_core.client.client",
     "ConfigError": "millpond_core.errors",
+    "DQN": "millpond_learner.algorithms.dqn",
     "EnvError": "millpond_core.errors",
     "Evaluation": "millpond_core.policies.base",
     "Field": "millpond_core.data.spec",
+    "GradientAlgorithm": "millpond_learner.algorithms.gradient",
+    "IMPALA": "millpond_learner.algorithms.impala",
     "LearnerSettings": "millpond_learner.settings",
     "MillpondError": "millpond_core.errors",
+    "PPO": "millpond_learner.algorithms.ppo",
     "PathTable": "millpond_replay.tables.paths.table",
     "Policy": "millpond_core.policies.base",
     "PolicySettings": "millpond_core.policies.settings",
     "RunFinishedError": "millpond_core.errors",
+    "SAC": "millpond_learner.algorithms.sac",
     "Sampler": "millpond_core.client.sampler",
+    "Scheduled": "millpond_learner.schedules",
     "Scorer": "millpond_replay.tables.scorers.base",
     "ScorerSettings": "millpond_replay.tables.scorers.settings",
     "Server": "millpond_replay.server",

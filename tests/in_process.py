@@ -17,7 +17,6 @@ from millpond_core.policies.base import make_policy
 from millpond_core.policies.spaces import Spaces
 from millpond_learner.algorithms.factory import make_algorithm
 from millpond_learner.guard import Guard
-from millpond_learner.maths.batches import single_steps
 from millpond_learner.reward_scale import RewardScale
 from millpond_learner.updates import sample_options, update_normalizers
 
@@ -104,7 +103,7 @@ class LocalRun:
                 break
             except TimeoutError:  # Steps that only reset a lane have left the batch short.
                 self.collect()
-        update_normalizers(self.policy, single_steps(batch))
+        update_normalizers(self.policy, batch)
         return self._reward_scale.apply(batch) if self._reward_scale else batch
 
     def update_priorities(self, keys, priorities):

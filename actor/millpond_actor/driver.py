@@ -1,23 +1,21 @@
 """Lets a policy act in a vector, one step at a time. Training and evaluation both use it."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 
 from millpond_actor.heartbeat import Heartbeat
-from millpond_actor.vectors.base import Flags, Step, Vector, copied
+from millpond_actor.vectors.base import Flags, Step, Vector, copied, games_over
 from millpond_actor.vectors.failure import Failure
-from millpond_core.data.arrays import Array, to_numpy
+from millpond_core.data.arrays import to_numpy
 from millpond_core.data.tree import Tree, map_tree
 from millpond_core.errors import MillpondError
+from millpond_core.execution.runner import CALLS_TO_RECORD, Runner
 from millpond_core.policies.base import Policy, has_state
-from millpond_core.policies.modes import is_built_in, own_copy
+from millpond_core.policies.modes import own_copy
 from millpond_core.tensors.convert import to_tensor, where_lanes
-
-if TYPE_CHECKING:
-    from millpond_actor.fast_acting import FastActing
 
 T = TypeVar("T")
 
@@ -37,7 +35,7 @@ def call_env(heartbeat: Heartbeat, call: Callable[..., T], *arguments: Any) -> T
 
 
 class Move(NamedTuple):
-    """One step of every lane, with what the policy saw and did.
+    """One step of every lane, with what the policy saw and did. The next move may overwrite it.
 
     Attributes:
         obs: The observations that were acted on.
@@ -59,8 +57,8 @@ class Move(NamedTuple):
 class Driver:
     """Resets a vector, and then keeps each lane's observation and recurrent state.
 
-    Autograd is off only while the policy runs, so an environment may use it. If `fast` is given, it
-    explores in the policy's place.
+    Autograd is off only while the policy runs, so an environment may use it. The policy runs
+    eagerly unless a `runner` is given.
 
     Attributes:
         obs: The observations for the next move.
@@ -75,65 +73,86 @@ class Driver:
         device: torch.device,
         seed: int | None = None,
         heartbeat: Heartbeat | None = None,
-        fast: "FastActing | None" = None,
+        runner: Runner | None = None,
     ) -> None:
-        self._fast = fast
         self.vector = vector
         self.policy = policy
-        self._device = device
+        self.device = device
         self.heartbeat = heartbeat or Heartbeat()
-        # Inference mode is quicker, but a user's policy may keep tensors, or turn autograd on.
-        self._no_autograd = torch.inference_mode if is_built_in(policy) else torch.no_grad
+        self._runner = runner or Runner(device)
         self.obs = copied(call_env(self.heartbeat, vector.reset, seed))
-        self._first = np.ones(vector.lanes, bool)
-        self.state = self.initial_state()
+        self._first: Any = np.ones(vector.lanes, bool)
+        self.state = self._initial_state()
+        self._is_recurrent = has_state(self.state)
 
-    def value(self, obs: Tree, state: Tree) -> Array:
-        """Returns the policy's values of [N, ...] observations that it does not act on."""
-        return to_numpy(self.value_on_device(self._tensors(obs), state))
-
-    def value_on_device(self, obs: Tree, state: Tree) -> torch.Tensor:
-        """Does what `value` does, with tensors on the policy's device."""
-        with self._no_autograd():
-            return self.policy.value(own_copy(self.policy, obs), own_copy(self.policy, state))
-
-    def act(self, obs: Tree, deterministic: bool = False) -> tuple[Tree, dict[str, Tree], Tree]:
-        """Calls the policy's `act` with tensors on its device, and with the present state."""
-        # Only evaluation asks for it, so a policy that is only trained need not take the keyword.
-        options = {"deterministic": True} if deterministic else {}
-        with self._no_autograd():
-            return self.policy.act(own_copy(self.policy, obs), self.state, **options)
+    @torch.no_grad()
+    def warm_up(self) -> None:
+        """Has the runner record what a move calls, and then undoes all that those calls did."""
+        buffers = {each: each.clone() for each in self.policy.buffers()}
+        with torch.random.fork_rng([self.device] if self.device.type == "cuda" else []):
+            for _ in range(CALLS_TO_RECORD):
+                self._runner.run(self._act, as_tensors(self.obs), own_copy(self.state), False)
+                if self._is_recurrent:
+                    self._runner.run(self._restarted, as_tensors(self._first), self.state)
+        for buffer, before in buffers.items():
+            buffer.copy_(before)
 
     def move(self, deterministic: bool = False) -> Move:
         """Has the policy choose an action for each lane, and takes those."""
-        obs = self.obs
-        first = self._first
-        if self._fast and not deterministic:
-            action_array, fields = self._fast.act(obs)
-            state = self.state
-        else:
-            action, fields, state = self.act(self._tensors(obs), deterministic)
-            action_array = map_tree(to_numpy, action)
-        step = call_env(self.heartbeat, self.vector.step, action_array)
-        self.obs = copied(step.obs)
-        self.state = state
+        obs, first = self.obs, self._first
+        run = self._runner.run
+        action, fields, state = run(self._act, as_tensors(obs), self.state, deterministic)
+        action, step = self._step(action)
         self._first = step.terminated | step.truncated
         if step.skip is not None:
             self._first |= step.skip
-        if has_state(state) and self._first.any():
-            self.state = where_lanes(self._tensors(self._first), self.initial_state(), state)
-        return Move(obs, first, action_array, fields, state, step)
+        if self._is_recurrent:
+            self.state = run(self._restarted, as_tensors(self._first), state)
+        return Move(obs, first, action, fields, state, step)
 
     @torch.no_grad()
-    def initial_state(self) -> Tree:
-        """Returns the state with which every lane would start an episode."""
-        state = self.policy.initial_state(self.vector.lanes)
-        if not has_state(state):
-            return state
-        # The initial state may be a parameter, and `act` may write to a state, so this is a copy.
-        return map_tree(lambda leaf: leaf.to(self._device, copy=True), state)
+    def value(self, obs: Tree, state: Tree) -> torch.Tensor:
+        """Returns the policy's values of [N, ...] observations that it does not act on."""
+        copies = map_tree(
+            self._copy_on_device, {"obs": as_tensors(obs), "state": as_tensors(state)}
+        )
+        return self.policy.value(copies["obs"], copies["state"])
 
-    def _tensors(self, arrays: Tree) -> Tree:
-        if self._device.type == "cpu":
-            return map_tree(to_tensor, arrays)
-        return map_tree(lambda array: to_tensor(array).to(self._device), arrays)
+    def log_info(self, step: Step) -> None:
+        """Counts a step of training in the vector's `info_log`."""
+        if self.vector.info_log.keys:
+            self.vector.info_log.count(games_over(step))
+
+    def finish_chunk(self, columns: Tree) -> dict[str, Tree]:
+        """Completes a chunk's arrays. Returns any entries of `info` that its moves have lacked."""
+        return {}
+
+    def _step(self, action: Tree) -> tuple[Tree, Step]:
+        """Steps the vector. Returns the action in the form that it took, and the step."""
+        action = map_tree(to_numpy, action)
+        step = call_env(self.heartbeat, self.vector.step, action)
+        self.obs = copied(step.obs)
+        return action, step
+
+    def _act(self, obs: Tree, state: Tree, deterministic: bool) -> tuple[Tree, Tree, Tree]:
+        # Only evaluation asks for it, so a policy that is only trained need not take the keyword.
+        options = {"deterministic": True} if deterministic else {}
+        with torch.no_grad():
+            return self.policy.act(own_copy(obs), state, **options)
+
+    def _restarted(self, lanes: torch.Tensor, state: Tree) -> Tree:
+        """Returns the recurrent state, with the initial one in the marked lanes."""
+        return where_lanes(lanes, self._initial_state(), state)
+
+    def _initial_state(self) -> Tree:
+        # The initial state may be a parameter, and `act` may write to a state, so this is a copy.
+        with torch.no_grad(), self.device:
+            return map_tree(self._copy_on_device, self.policy.initial_state(self.vector.lanes))
+
+    def _copy_on_device(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.to(self.device, non_blocking=True, copy=True)
+
+
+def as_tensors(tree: Tree) -> Tree:
+    """Returns nested arrays as tensors that share their memory. Tensors stay as they are."""
+    return map_tree(lambda leaf: to_tensor(leaf) if isinstance(leaf, np.ndarray) else leaf, tree)

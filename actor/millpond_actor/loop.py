@@ -3,7 +3,7 @@
 import logging
 import time
 from collections.abc import Mapping
-from contextlib import ExitStack, nullcontext, suppress
+from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any
 
@@ -11,15 +11,14 @@ import numpy as np
 import torch
 from prometheus_client import CollectorRegistry, Counter, Gauge
 
-from millpond_actor import fast_acting
 from millpond_actor.adapters.tensor_vector import TensorVector
 from millpond_actor.deployment_checks import check_outside_state, warn_of_privileged_groups
+from millpond_actor.device_driver import DeviceDriver
 from millpond_actor.driver import Driver, call_env
 from millpond_actor.environments import open_vector
 from millpond_actor.heartbeat import Heartbeat
 from millpond_actor.rollout import Rollout
 from millpond_actor.settings import Assignment
-from millpond_actor.tensor_rollout import TensorRollout
 from millpond_actor.vectors.base import Vector
 from millpond_actor.vectors.info_log import InfoLog
 from millpond_actor.vectors.seeds import Numbering, first_training_seed
@@ -27,15 +26,18 @@ from millpond_core.client.run import RunClient
 from millpond_core.client.writer import Writer
 from millpond_core.data.seeding import seed_globals
 from millpond_core.errors import ChunkError, EnvError, MillpondError, RunFinishedError
+from millpond_core.execution.choice import Workload, choose_runner
+from millpond_core.execution.precision import set_precision
 from millpond_core.policies.base import Policy, make_policy
-from millpond_core.policies.compiling import compile_methods
-from millpond_core.policies.modes import is_built_in
-from millpond_core.policies.own_towers import fast_towers
 from millpond_core.policies.spaces import Spaces
 from millpond_core.system.run_info import RECENT_EPISODES, Environment
 from millpond_core.tensors.convert import resolve_device
 
 log = logging.getLogger("millpond")
+
+# What compiling a small network's `act` costs and saves on a CPU.
+_SECONDS_TO_COMPILE = 6.0
+_SECONDS_SAVED = 0.0001
 
 
 def run_actor(
@@ -176,7 +178,7 @@ class _Actor:
     def _prepare(self, vector: Vector, seed: int) -> tuple[Policy, Rollout]:
         job = self._job
         torch.manual_seed(seed)
-        kind = TensorRollout if isinstance(vector, TensorVector) else Rollout
+        kind = DeviceDriver if isinstance(vector, TensorVector) else Driver
         if isinstance(vector, TensorVector):
             device = vector.simulator.device
         else:
@@ -184,20 +186,28 @@ class _Actor:
         # The learner knows the spaces only from their JSON, so the policy is built from that too.
         spaces = Spaces.from_json(vector.spaces.to_json())
         policy = make_policy(job.policy, spaces).to(device).eval()
-        if job.actor.compile:
-            compile_methods(policy, ("act",), device, "actor.compile")
-        fast = None if job.actor.compile else fast_acting.for_policy(policy)
-        driver = Driver(vector, policy, device, heartbeat=self._heartbeat, fast=fast)
-        rollout = kind(driver, job.replays)
         log.info("stepping %d lanes of %s, seeded from %d", vector.lanes, job.env.id, seed)
         log.info("the policy acts on %s", device)
-        return policy, rollout
+        runner = choose_runner(
+            key="actor.compile",
+            setting=job.actor.compile,
+            device=device,
+            owners=[policy],
+            workload=Workload(
+                job.steps_per_actor / vector.lanes, _SECONDS_SAVED, _SECONDS_TO_COMPILE
+            ),
+            methods={type(policy): ("act",)},
+        )
+        set_precision(job.actor.precision, [policy])
+        driver = kind(vector, policy, device, heartbeat=self._heartbeat, runner=runner)
+        if runner.records:
+            driver.warm_up()  # Compiling in mid-chunk would outlast the lease on the credit.
+        return policy, Rollout(driver, job.replays)
 
     def _act(self, writer: Writer, policy: Policy, rollout: Rollout, info_log: InfoLog) -> None:
         """Writes a chunk for each grant of credit, until the run finishes."""
         loaded_version = 0
         episodes = 0
-        may_have_own_towers = not (is_built_in(policy) or self._job.actor.compile)
         while True:
             asked_at = time.monotonic()
             if (newest := writer.next_policy()) is None:
@@ -207,8 +217,7 @@ class _Actor:
                 load_published(policy, newest.weights)
                 loaded_version = newest.version
                 self._metrics.policy_version.set(loaded_version)
-            with fast_towers(policy) if may_have_own_towers else nullcontext():
-                columns, state = rollout.collect(writer.credit)
+            columns, state = rollout.collect(writer.credit)
             self._client.write_with_totals(writer, columns, state, info_log.take())
             self._heartbeat.count_chunk()
             skipped = int(np.sum(columns.get("skip", 0)))

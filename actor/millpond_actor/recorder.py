@@ -3,6 +3,7 @@
 from typing import Any
 
 import numpy as np
+import torch
 
 from millpond_core.data.arrays import Array, to_numpy
 from millpond_core.data.tree import KeyPath, Tree, dotted, flatten, nest
@@ -10,7 +11,11 @@ from millpond_core.errors import ConfigError, MillpondError
 
 
 class Recorder:
-    """Call `start`, then `add` for each step, then `columns`, and so on for each chunk."""
+    """Call `start`, then `add` for each step, then `columns`, and so on for each chunk.
+
+    A field stays where it was made: the column of a GPU's tensor is a tensor there, and any other
+    is an array.
+    """
 
     def __init__(self) -> None:
         # A simulator may give whole rewards on one step and fractions on the next.
@@ -19,7 +24,8 @@ class Recorder:
 
     def start(self, length: int) -> None:
         self._length = length
-        self._columns: dict[KeyPath, Array] = {}
+        self._columns: dict[KeyPath, Any] = {}
+        self._rows_on_gpu: dict[KeyPath, tuple[torch.Tensor, ...]] = {}
         self._count = 0
 
     def add(self, step: Tree) -> None:
@@ -35,6 +41,11 @@ class Recorder:
             odd = dotted(min(row.keys() ^ columns.keys()))
             raise MillpondError(f'field "{odd}" is there on some steps and not on others')
         for path, leaf in row.items():
+            if not self._count and getattr(leaf, "is_cuda", False):
+                columns[path] = leaf.new_empty(self._length, *leaf.shape)
+                self._rows_on_gpu[path] = columns[path].unbind()
+            if path in self._rows_on_gpu:
+                continue
             array = to_numpy(leaf)
             if not self._count:
                 dtype = self._dtypes.setdefault(path, array.dtype)
@@ -43,10 +54,13 @@ class Recorder:
             if array.dtype != column.dtype and column.dtype.kind != "f":
                 _check_exact(path, array, column.dtype)
             column[self._count] = array
+        if on_gpu := self._rows_on_gpu:
+            targets = [rows[self._count] for rows in on_gpu.values()]
+            torch._foreach_copy_(targets, [row[path] for path in on_gpu])
         self._count += 1
 
     def columns(self) -> Tree:
-        """Returns the chunk's fields, nested, as [T, B, ...] arrays."""
+        """Returns the chunk's fields, nested, as [T, B, ...] columns."""
         return nest(self._columns)
 
 

@@ -2,23 +2,23 @@
 
 import logging
 from collections.abc import Set
-from typing import NamedTuple
+from functools import partial
 
 import numpy as np
 import torch
 
 from millpond_actor.chunk_checks import ChunkChecks
-from millpond_actor.driver import Driver, Move
+from millpond_actor.driver import Driver, Move, as_tensors
 from millpond_actor.observation_checks import ObservationChecks
 from millpond_actor.recorder import Recorder
-from millpond_actor.vectors.base import Flags, Step, games_over
-from millpond_core.data.arrays import Array, to_numpy
-from millpond_core.data.chunk import GAME_CONTINUES, UNSCALED_REWARD
+from millpond_actor.vectors.base import Flags, Step
+from millpond_core.data.arrays import Array, to_numpy, widened
+from millpond_core.data.chunk import UNSCALED_REWARD
 from millpond_core.data.tree import Tree, at, flatten, map_tree
 from millpond_core.errors import ConfigError, EnvError, MillpondError
 from millpond_core.policies.base import has_state
 from millpond_core.policies.inputs import condition_entries, masked_choices
-from millpond_core.tensors.convert import to_tensor
+from millpond_core.tensors.transfer import to_host
 
 log = logging.getLogger("millpond")
 
@@ -30,22 +30,6 @@ _ACTOR_FIELDS = frozenset(
 # An environment's info may give these, but a policy may not.
 _ENV_FIELDS = frozenset({"raw_reward", "episode_id", "episode_start", "ticks", "censored"})
 _RESERVED_FIELDS = _ACTOR_FIELDS | _ENV_FIELDS
-
-
-class RawChunk(NamedTuple):
-    """The steps of a chunk, before they are checked and the derived fields are added.
-
-    Attributes:
-        columns: The fields, as [T, B, ...] arrays.
-        state_before: The recurrent state from before the first step, [B, ...], or None.
-        states_after: The recurrent state that goes with each `next_obs`, [T, B, ...].
-        scaled_reward: The rewards as the policy's `return_moments` scale them, if that is done.
-    """
-
-    columns: Tree
-    state_before: Tree | None
-    states_after: Tree
-    scaled_reward: Array | None = None
 
 
 def check_field_names(of_policy: Set[str], of_info: Set[str]) -> None:
@@ -84,6 +68,7 @@ class Rollout:
     def __init__(self, driver: Driver, replays: bool = False) -> None:
         self._driver = driver
         self._recorder = Recorder()
+        self._state_recorder = Recorder()
         self._running_returns = np.zeros(driver.vector.lanes)  # They are discounted.
         spaces = driver.vector.spaces
         settings = driver.policy.settings
@@ -109,37 +94,60 @@ class Rollout:
             MillpondError: Two fields have one name, or a field is missing from some steps.
         """
         driver = self._driver
-        columns, state_before, states_after, scaled_reward = self._take_steps(length)
+        chunk, policy_fields = self._take_steps(length)
+        columns, states_after = chunk["columns"], chunk["states_after"]
+        needs_values = "value" in columns
+        if needs_values and isinstance(columns["terminated"], torch.Tensor):
+            # Finding the steps that need it would wait for the GPU, so all get their value now.
+            flat = partial(map_tree, lambda leaf: leaf.flatten(0, 1))
+            values = driver.value(flat(columns["next_obs"]), flat(states_after))
+            chunk["final_values"] = values.reshape(length, -1)
+        if (moments := driver.policy.return_moments) is not None:
+            reward = as_tensors(columns["reward"]).to(driver.device, torch.float32, True)
+            chunk["scaled_reward"] = moments.scale(reward)
+
+        chunk = _fetched(chunk)
+        columns, states_after = (
+            map_tree(to_numpy, chunk[key]) for key in ("columns", "states_after")
+        )
         self._observation_checks.check_chunk(columns)
-        self._checks.check(columns, flatten(map_tree(_as_numbers, states_after)))
+        info = driver.finish_chunk(columns)
+        check_field_names(of_policy=policy_fields, of_info=info.keys())
+        columns |= info
+        self._checks.check(columns, flatten(map_tree(widened, states_after)))
 
         ended = columns["terminated"] | columns["truncated"]
         columns.setdefault("raw_reward", columns["reward"])
-        if not self._has_new_fields:
-            columns.pop(GAME_CONTINUES, None)
         columns["config_hash"] = np.full(ended.shape, driver.vector.identity.config_hash, np.uint64)
-        if "value" in columns and "next_value" not in columns:
-            columns["next_value"] = self._next_values(columns, ended, states_after)
-        if driver.policy.return_moments is not None:
-            self._normalize_rewards(columns, ended, scaled_reward)
-        return columns, state_before
+        if needs_values:
+            final_values = chunk.get("final_values")
+            columns["next_value"] = self._next_values(columns, ended, states_after, final_values)
+        if moments is not None:
+            self._normalize_rewards(columns, ended, to_numpy(chunk["scaled_reward"]))
+        return columns, chunk["state_before"] if has_state(driver.state) else None
 
-    def _take_steps(self, length: int) -> RawChunk:
+    def _take_steps(self, length: int) -> tuple[dict[str, Tree], Set[str]]:
+        """Returns the steps' `columns`, `state_before` and `states_after`, and the policy's fields.
+
+        The states after the steps are those that go with `next_obs`, from before any reset.
+        """
         driver = self._driver
-        recurrent = has_state(driver.state)
-        state_before = map_tree(torch.clone, driver.state) if recurrent else None
+        state_before = map_tree(torch.clone, driver.state)
         self._recorder.start(length)
-        states = []
+        self._state_recorder.start(length)
         for _ in range(length):
             obs, first, action, fields, state_after, step = self._move()
             check_field_names(of_policy=fields.keys(), of_info=step.info.keys())
             self._recorder.add(step_fields(obs, action, step, first) | fields)
-            if driver.vector.info_log.keys:
-                driver.vector.info_log.count(games_over(step))
-            if recurrent:
-                states.append(map_tree(torch.clone, state_after))
-        states_after = map_tree(lambda *rows: torch.stack(rows), *states) if recurrent else {}
-        return RawChunk(self._recorder.columns(), state_before, states_after)
+            if has_state(state_before):
+                self._state_recorder.add(state_after)
+            driver.log_info(step)
+        chunk = {
+            "columns": self._recorder.columns(),
+            "state_before": state_before,
+            "states_after": self._state_recorder.columns(),
+        }
+        return chunk, fields.keys()
 
     def _move(self) -> Move:
         try:
@@ -147,18 +155,23 @@ class Rollout:
         except EnvError:
             # If an action was not finite, an observation is the likeliest cause.
             every_lane = np.ones(self._driver.vector.lanes, bool)
-            self._observation_checks.check_acted_on(self._driver.obs, every_lane)
+            obs = map_tree(to_numpy, self._driver.obs)
+            self._observation_checks.check_acted_on(obs, every_lane)
             raise
 
-    def _next_values(self, columns: Tree, ended: Array, states_after: Tree) -> Array:
+    def _next_values(
+        self, columns: Tree, ended: Array, states_after: Tree, known: torch.Tensor | None
+    ) -> Array:
         """Returns the value of each `next_obs`, [T, B].
 
         For most steps that is the value of the following step. Those that end an episode or the
-        chunk have none, so they go through the policy together in one more pass.
+        chunk have none, so they go through the policy together, unless their values are `known`.
         """
         next_value: Array = np.roll(columns["value"], -1, axis=0)
         missing = ended.copy()
         missing[-1] = True
+        if known is not None:
+            return np.where(missing, to_numpy(known), next_value)
         obs = map_tree(lambda leaf: leaf[missing], columns["next_obs"])
         # A final observation whose value is never used may hold what a network cannot take. The
         # one before it stands in for it.
@@ -167,16 +180,13 @@ class Rollout:
         if void.any():
             for path, leaf in flatten(obs).items():
                 leaf[void] = at(columns["obs"], path)[missing][void]
-        state = self._driver.state
-        if has_state(state):
-            state = map_tree(lambda rows: rows[torch.from_numpy(missing)], states_after)
-        next_value[missing] = self._driver.value(obs, state)
+        state = map_tree(lambda rows: rows[missing], states_after)
+        next_value[missing] = to_numpy(self._driver.value(obs, state))
         return next_value
 
-    def _normalize_rewards(self, columns: Tree, ended: Array, scaled: Array | None) -> None:
+    def _normalize_rewards(self, columns: Tree, ended: Array, scaled: Array) -> None:
         """Scales the rewards, and records the discounted returns that learners fit the scale to."""
         policy = self._driver.policy
-        assert policy.return_moments is not None
         raw = columns["reward"]
         # A reward is discounted to its action's first tick, so the next lies `ticks` further on.
         decay = policy.settings.reward_gamma ** columns.get("ticks", np.ones(raw.shape))
@@ -189,14 +199,12 @@ class Rollout:
         columns["discounted_return"] = discounted
         if self._keeps_unscaled_reward:
             columns[UNSCALED_REWARD] = raw.astype(np.float32)
-        if scaled is None:
-            moments = policy.return_moments
-            on_device = to_tensor(raw.astype(np.float32)).to(moments.mean.device)
-            scaled = to_numpy(moments.scale(on_device))
         # Clipping must not hide an infinite reward from the check that refuses it.
         columns["reward"] = np.where(np.isfinite(raw), scaled, raw)
 
 
-def _as_numbers(state: torch.Tensor) -> Array:
-    """Returns a tensor as an array that NumPy can compute with, which rules out bfloat16."""
-    return to_numpy(state.float() if state.dtype == torch.bfloat16 else state)
+def _fetched(tree: Tree) -> Tree:
+    """Returns the tree with its tensors on the host, after one wait for the device."""
+    tensors = [leaf for leaf in flatten(tree).values() if isinstance(leaf, torch.Tensor)]
+    copies = iter(to_host(tensors))
+    return map_tree(lambda leaf: next(copies) if isinstance(leaf, torch.Tensor) else leaf, tree)

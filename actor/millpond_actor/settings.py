@@ -9,6 +9,7 @@ from typing import Any, Literal, Self, TypeAlias
 from pydantic import Field, field_validator
 
 from millpond_core.errors import ConfigError
+from millpond_core.execution.settings import Compile, Precision
 from millpond_core.policies.settings import POLICIES, PolicySettings
 from millpond_core.system.settings import DEFAULT_CHUNK_LENGTH, DEVICE_PATTERN, Settings
 
@@ -61,7 +62,8 @@ class ActorSettings(Settings):
 
     chunk_length: int = Field(DEFAULT_CHUNK_LENGTH, ge=1)
     device: str = Field("cpu", pattern=DEVICE_PATTERN)
-    compile: bool = False
+    compile: Compile = "auto"
+    precision: Precision = "auto"
     runner: Runner = "auto"
     workers: int = Field(1, ge=1)
     hang_seconds: float | None = Field(300.0, gt=0)
@@ -82,6 +84,7 @@ class Assignment:
     """All that an actor needs to know of a run.
 
     Attributes:
+        steps_per_actor: About how many steps each actor will take in the whole run.
         replays: Whether any of the tables serves a step more than once.
     """
 
@@ -90,6 +93,7 @@ class Assignment:
     policy: PolicySettings
     tables: list[str]
     seed: int
+    steps_per_actor: int
     replays: bool = False
 
     @property
@@ -122,6 +126,7 @@ class Assignment:
             "policy": self.policy.to_section(),
             "tables": self.tables,
             "seed": self.seed,
+            "steps_per_actor": self.steps_per_actor,
             "replays": self.replays,
         }
         return json.dumps(data, sort_keys=True).encode()
@@ -143,5 +148,6 @@ class Assignment:
             policy=POLICIES.parse(data["policy"] | old_rules, "policy"),
             tables=data["tables"],
             seed=data["seed"],
+            steps_per_actor=data["steps_per_actor"],
             replays=data.get("replays", False),
         )

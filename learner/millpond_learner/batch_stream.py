@@ -19,7 +19,6 @@ class BatchStream:
 
     Attributes:
         blocked_seconds: The total time spent waiting.
-        last_arrival: The `time.monotonic()` at which the newest batch came.
     """
 
     def __init__(
@@ -28,7 +27,6 @@ class BatchStream:
         self._sampler = sampler
         self._prepare = prepare
         self.blocked_seconds = blocked_seconds
-        self.last_arrival = 0.0
 
     def __iter__(self) -> Self:
         return self
@@ -39,8 +37,7 @@ class BatchStream:
         # A rank that went on alone would wait for ever for the others' gradients.
         if ranks.total(batch is None) or batch is None:
             raise StopIteration
-        self.last_arrival = time.monotonic()
-        self.blocked_seconds += self.last_arrival - asked
+        self.blocked_seconds += time.monotonic() - asked
         return self._prepare(batch)
 
     def update_priorities(self, keys: Any, priorities: Any) -> None:

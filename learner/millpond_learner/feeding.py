@@ -18,7 +18,7 @@ from millpond_core.system.settings import DEFAULT_PREFETCH
 from millpond_core.tensors.convert import as_tensors, batch_on_device
 from millpond_learner import ranks
 from millpond_learner.algorithms.base import Algorithm
-from millpond_learner.algorithms.impala import Impala
+from millpond_learner.algorithms.impala import IMPALA
 from millpond_learner.algorithms.ppo import PPO
 from millpond_learner.settings import Job, OffPolicySettings
 
@@ -37,7 +37,8 @@ def promise_publishes_if_safe(client: RunClient, job: Job, algorithm: Algorithm)
     that promise. For any other algorithm, raising `prefetch` on a slow link is taken as making it.
     """
     is_alone = ranks.count() == 1 and client.shards == 1
-    keeps_promise = type(algorithm) in (PPO, Impala) or hides_a_slow_link(client, job)
+    takes_one_batch = isinstance(algorithm, PPO | IMPALA) and type(algorithm).update is PPO.update
+    keeps_promise = takes_one_batch or hides_a_slow_link(client, job)
     if not (job.serves_once and is_alone and keeps_promise):
         return
     if client.describe(job.learner.table)["settings"].get("policy") == job.name:

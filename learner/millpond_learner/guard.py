@@ -7,6 +7,8 @@ import torch
 from torch.nn.utils import get_total_norm
 
 from millpond_core.errors import MillpondError
+from millpond_core.tensors.transfer import start_copy_to_host
+from millpond_core.tensors.weights import copy_to_host
 from millpond_learner.algorithms.base import Algorithm
 from millpond_learner.optimizer import optimizers_of
 
@@ -21,13 +23,16 @@ class Guard:
     The built-in optimiser skips a bad step by itself, and this counts those. If any other spoils
     the weights, the policy and its normalisers go back to the last good update, and the algorithm's
     own state to the last checkpoint.
+
+    Attributes:
+        good_weights: A copy of the policy's weights after the last good update, on the host.
     """
 
     def __init__(self, algorithm: Algorithm) -> None:
         self._algorithm = algorithm
-        self._optimizers = optimizers_of(algorithm)
+        self._optimizers = optimizers_of(algorithm).values()
         self._lost_in_a_row = 0
-        self._good_weights = self._copy_weights()
+        self.good_weights = copy_to_host(algorithm.policy.state_dict())
         self.note_checkpoint()
 
     def note_checkpoint(self) -> None:
@@ -40,11 +45,15 @@ class Guard:
         Raises:
             MillpondError: Too many updates in a row were lost. It shows the last one's `metrics`.
         """
-        counts = [optimizer.take_step_counts() for optimizer in self._optimizers]
+        # These reach the host during the one wait for the weights.
+        is_finite = start_copy_to_host(self._is_finite())
+        copies = [start_copy_to_host(each.take_step_counts()) for each in self._optimizers]
+        weights = copy_to_host(self._algorithm.policy.state_dict())
+        counts = [each.tolist() for each in copies]
         partly_lost = any(skipped for skipped, _ in counts)
         wholly_lost = any(skipped == tried > 0 for skipped, tried in counts)
-        if self._is_finite():
-            self._good_weights = self._copy_weights()
+        if is_finite:
+            self.good_weights = weights
         else:
             self._undo()
             partly_lost = wholly_lost = True
@@ -65,17 +74,12 @@ class Guard:
             self._undo()
 
     def _undo(self) -> None:
-        self._algorithm.policy.load_state_dict(self._good_weights)
+        self._algorithm.policy.load_state_dict(self.good_weights)
         self._algorithm.load_state_dict(copy.deepcopy(self._checkpoint_state))
 
-    def _copy_weights(self) -> dict[str, torch.Tensor]:
-        return {name: each.clone() for name, each in self._algorithm.policy.state_dict().items()}
-
     @torch.no_grad()
-    def _is_finite(self) -> bool:
+    def _is_finite(self) -> torch.Tensor:
         """Tells whether the weights are finite. A buffer may hold infinite bounds, but no NaN."""
         policy = self._algorithm.policy
         buffers = [each for each in policy.buffers() if each.is_floating_point()]
-        if not get_total_norm(policy.parameters()).isfinite():
-            return False
-        return not get_total_norm(buffers).isnan()
+        return get_total_norm(policy.parameters()).isfinite() & ~get_total_norm(buffers).isnan()

@@ -10,43 +10,19 @@ from torch import Tensor, nn
 
 from millpond_core.errors import ConfigError
 from millpond_core.policies.base import Policy
-from millpond_core.policies.modes import is_built_in
+from millpond_core.policies.modes import own_statistics
 from millpond_core.policies.normalize import RunningMoments
 from millpond_learner import ranks
 
 
 @torch.no_grad()
-def average(
-    gradients: Sequence[Tensor], used: Sequence[int], loss: Tensor | float, weight: Tensor | float
-) -> tuple[Tensor, list[int]]:
-    """Replaces gradients by their mean over the ranks, in one exchange.
-
-    Args:
-        gradients: A buffer for each parameter. Only those in `used` hold a gradient.
-        used: The parameters that this rank's loss depends on.
-        loss: This rank's loss.
-        weight: The steps that its loss is a mean over.
-
-    Returns:
-        The mean loss, and the parameters that any rank has used.
-    """
-    is_used = torch.zeros(len(gradients))
-    is_used[list(used)] = 1
-    for index in set(range(len(gradients))).difference(used):
-        gradients[index].zero_()
-    device = gradients[0].device
-    numbers = [torch.as_tensor(each).float().to(device).reshape(1) for each in (loss, 1.0)]
-    flat = torch.cat([is_used.to(device), *(each.reshape(-1) for each in gradients), *numbers])
-    flat[len(gradients) :] *= weight
-    ranks.summed(flat)
-    flat /= flat[-1].clamp(min=1)  # That is the sum of the weights.
-    sizes = [len(gradients), *(each.numel() for each in gradients), 1, 1]
-    used_anywhere, *means, mean_loss, _ = flat.split(sizes)
-    for gradient, mean in zip(gradients, means, strict=True):
-        gradient.copy_(mean.view(gradient.shape))
-    if len(used) < len(gradients):  # Reading these makes a GPU's rank wait, so it is the exception.
-        used = used_anywhere.nonzero()[:, 0].tolist()
-    return mean_loss[0], list(used)
+def average_gradients(parameters: Sequence[Tensor]) -> None:
+    """Gives each parameter the mean of the ranks' `grad`, unless no rank has one for it."""
+    gradients = [torch.zeros_like(p) if p.grad is None else p.grad for p in parameters]
+    used = gradients[0].new_tensor([each.grad is not None for each in parameters])
+    *means, used = ranks.weighted_means([*gradients, used], weight=1.0)
+    for index in used.nonzero()[:, 0].tolist():
+        parameters[index].grad = gradients[index].copy_(means[index])
 
 
 @contextmanager
@@ -82,9 +58,8 @@ def agree_on_update(
     """Returns the ranks' mean metrics, after checking that they still have the same weights."""
     if ranks.count() == 1:
         return dict(metrics)
-    if not is_built_in(policy):  # Its own buffers, such as batch norm's, follow rank 0.
-        for buffer in policy.buffers():
-            ranks.copy_from_first(buffer)
+    for buffer in own_statistics(policy):
+        ranks.copy_from_first(buffer)
     checksum = float(sum(each.sum(dtype=torch.float64) for each in policy.parameters()))
     reports = ranks.gathered([checksum, {name: float(each) for name, each in metrics.items()}])
     checksums = [each for each, _ in reports]

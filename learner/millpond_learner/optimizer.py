@@ -1,155 +1,158 @@
-"""Adam, with gradient clipping and a learning rate that can fall to zero or follow the KL."""
+"""Adam, with gradient clipping and a learning rate that follows a schedule or the KL."""
 
-from collections.abc import Sequence
+import math
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._utils import _flatten_dense_tensors, _unflatten_dense_tensors
 
-from millpond_learner import fused, in_step, ranks
-from millpond_learner.fast_cpu.flat_adam import FlatAdam
-from millpond_learner.fast_cpu.ppo_terms import KnownLoss
+from millpond_learner import ranks
+from millpond_learner.schedules import Schedule, value_at
 from millpond_learner.settings import OptimizerSettings
 
+_BETA1 = 0.9
+_BETA2 = 0.999
+_EPSILON = 1e-5
 _ADAPTIVE_FACTOR = 1.5
 _ADAPTIVE_RANGE = (1e-5, 1e-2)
 
 
 class Optimizer:
-    """The optimiser of the built-in algorithms. Every gradient of theirs passes through `apply`.
+    """Adam (Kingma and Ba 2015), in tensor operations on one flat buffer.
 
-    A step whose loss or gradient is not finite is skipped, and changes nothing.
+    A step reads nothing back from the device, so it can be recorded. One whose loss or gradient is
+    not finite is skipped, and changes nothing.
+
+    Attributes:
+        parameter_names: The names of the parameters that it trains.
+        learning_rate: The learning rate of the next step, as a tensor.
     """
 
     def __init__(self, module: torch.nn.Module, settings: OptimizerSettings) -> None:
+        trained = {name: each for name, each in module.named_parameters() if each.requires_grad}
+        self.parameter_names = list(trained)
+        self._parameters: list[Tensor] = list(trained.values())
         self._settings = settings
-        self._learning_rate = settings.learning_rate
-        self._parameters: list[Tensor] = [p for p in module.parameters() if p.requires_grad]
-        self._flat: FlatAdam | None = None
-        if self._parameters and all(
-            p.is_cpu and p.dtype == torch.float32 and p.is_contiguous() for p in self._parameters
-        ):
-            self._flat = FlatAdam(self._parameters)
-            self._moments = self._flat.moments
-            self._gradients = self._flat.gradients
-        else:
-            self._moments = list(map(fused.Moments.before_any_step, self._parameters))
-            # Autograd's gradients are copied into these, because Adam's kernel needs each in its
-            # parameter's memory order, and overwrites it.
-            self._gradients = [torch.empty_like(parameter) for parameter in self._parameters]
-        self._skips: list[Tensor | bool] = []
+        is_double = any(each.dtype == torch.float64 for each in self._parameters)
+        device = self._parameters[0].device
+        sizes = torch.tensor([each.numel() for each in self._parameters])
+        # For each entry of the flat buffers, this is the number of the parameter that it is of.
+        self._owner = torch.repeat_interleave(sizes).to(device, torch.int32)
+        self._mean = torch.zeros_like(self._owner, dtype=torch.double if is_double else torch.float)
+        self._mean_square = torch.zeros_like(self._mean)
+        self._steps = self._mean.new_zeros(len(sizes))
+        self._flags: dict[tuple[bool, ...], Tensor] = {}
+        self._skipped_and_tried = torch.zeros(2, device=device)
+        rate = value_at(settings.learning_rate, 0)
+        self.learning_rate = torch.full((), rate, dtype=torch.float64, device=device)
 
-    @property
-    def learning_rate(self) -> float:
-        """The learning rate of the next step."""
-        return self._learning_rate
+    def schedule(self, progress: float) -> None:
+        """Sets the learning rate for this point of the run, from 0 to 1, unless it is adaptive."""
+        rate = self._settings.learning_rate
+        if self._settings.decay_learning_rate and not isinstance(rate, Schedule):
+            rate *= 1 - progress
+        if not self._settings.adapts_learning_rate:
+            self.learning_rate.fill_(value_at(rate, progress))
 
-    def adapt(self, kl: float, desired_kl: float) -> None:
+    def adapt(self, kl: Tensor, desired_kl: float) -> None:
         """Lowers the learning rate if `kl` is over twice that desired, and raises it if under half.
 
         This is the schedule of Rudin et al. (2022). It stays in a range that includes the setting.
         """
-        given = self._settings.learning_rate
+        given = value_at(self._settings.learning_rate, 0)
+        rate = self.learning_rate
+        rate = (rate / _ADAPTIVE_FACTOR).where(kl > 2 * desired_kl, rate)
+        rate = (rate * _ADAPTIVE_FACTOR).where(kl < desired_kl / 2, rate)
         lowest, highest = min(_ADAPTIVE_RANGE[0], given), max(_ADAPTIVE_RANGE[1], given)
-        if kl > 2 * desired_kl:
-            self._learning_rate = max(self._learning_rate / _ADAPTIVE_FACTOR, lowest)
-        elif kl < desired_kl / 2:
-            self._learning_rate = min(self._learning_rate * _ADAPTIVE_FACTOR, highest)
+        self.learning_rate.copy_(rate.clamp(lowest, highest))
 
-    def schedule(self, progress: float) -> float:
-        """Sets the learning rate for this point of the run, from 0 to 1, and returns it."""
-        if self._settings.decay_learning_rate and not self._settings.adapts_learning_rate:
-            self._learning_rate = self._settings.learning_rate * (1 - progress)
-        return self._learning_rate
-
-    def step(self, loss: Tensor, weight: Tensor | float = 1.0) -> None:
+    def step(self, loss: Tensor, weight: Tensor | float = 1, only_if: Tensor | None = None) -> None:
         """Takes a step down the gradient of `loss`. Parameters that it ignores stay as they are.
 
-        `weight` is how many steps the loss is a mean over, where that differs between ranks.
+        Args:
+            loss: A scalar.
+            weight: How many steps the loss is a mean over, where that differs between ranks.
+            only_if: A flag, the same on every rank. If it is false, nothing changes.
         """
         found = torch.autograd.grad(loss, self._parameters, allow_unused=True)
-        self._step_from_gradients(found, loss.detach(), weight)
-
-    def step_from_output_grads(self, loss: KnownLoss, weight: Tensor | float = 1.0) -> None:
-        """Does what `step` does, for a loss whose gradient in the network's outputs is known."""
-        found = fused.gradients(loss.outputs, loss.output_grads, self._parameters)
-        self._step_from_gradients(found, loss.value, weight)
-
-    def gradient_buffers(self) -> dict[Tensor, Tensor]:
-        """Returns where to put each parameter's gradient before a call of `step_from_buffers`.
-
-        The parameters must all be contiguous float32 on the CPU.
-        """
-        return dict(zip(self._parameters, self._gradients, strict=True))
-
-    def step_from_buffers(self, loss: float, weight: float = 1.0) -> None:
-        """Takes a step down the gradients that the caller has put into `gradient_buffers`."""
-        self.apply(loss, range(len(self._gradients)), weight)
-
-    def apply(self, loss: Tensor | float, used: Sequence[int], weight: Tensor | float) -> None:
-        """Averages the ranks' gradients, clips them, and takes a step of Adam if all is finite.
-
-        Args:
-            loss: The loss that the gradients are of.
-            used: The index of each parameter whose buffer holds a gradient.
-            weight: As for `step`.
-        """
-        # Whatever must happen to every gradient goes here, before the two kernels part.
+        gradient = _flatten_dense_tensors(list(map(_as_dense, found, self._parameters)))
+        used = self._as_flags(tuple(each is not None for each in found))
         if ranks.count() > 1:
-            loss, used = in_step.average(self._gradients, used, loss, weight)
-        if self._flat and len(used) == len(self._parameters):
-            limit = self._settings.max_grad_norm
-            self._skips.append(not self._flat.step(float(loss), self._learning_rate, limit))
-        else:
-            gradients = [self._gradients[index] for index in used]
-            self._skips.append(self._step_on_any_device(loss, gradients, used))
+            gradient, used, loss = ranks.weighted_means([gradient, used, loss.detach()], weight)
+            used = used.sign()
+        self.apply(gradient.to(self._mean.dtype), used, loss, only_if)
 
-    def take_step_counts(self) -> tuple[int, int]:
-        """Returns how many steps were skipped, and how many were tried, since the last call."""
-        skips, self._skips = self._skips, []
-        return int(sum(skips)), len(skips)
+    @torch.no_grad()
+    def apply(self, gradient: Tensor, used: Tensor, loss: Tensor, only_if: Tensor | None) -> None:
+        """Clips a flat gradient, and moves each parameter for which `used` is 1 and not 0."""
+        norm = gradient.dot(gradient).sqrt()
+        is_finite = (norm + loss.reshape(())).abs() < math.inf
+        tried = torch.ones_like(is_finite) if only_if is None else only_if
+        taken = is_finite & tried
+        self._skipped_and_tried.add_(torch.stack([taken ^ tried, tried]))
+        if (limit := self._settings.max_grad_norm) is not None:
+            gradient = gradient / (norm / limit).clamp(min=1)
+        gradient = gradient.where(is_finite, 0)
 
-    def _step_from_gradients(
-        self, found: Sequence[Tensor | None], loss: Tensor | float, weight: Tensor | float
-    ) -> None:
-        """Takes a step, given each parameter's gradient, or None if the loss ignores it."""
-        used = {index: each.to_dense() for index, each in enumerate(found) if each is not None}
-        fused.copy_all([self._gradients[index] for index in used], [*used.values()])
-        self.apply(loss, [*used], weight)
-
-    def _step_on_any_device(
-        self, loss: Tensor | float, gradients: list[Tensor], used: Sequence[int]
-    ) -> Tensor:
-        """Returns 1 if it skipped the step. It reads nothing back, so it never waits for a GPU."""
-        limit = self._settings.max_grad_norm
-        norm = fused.total_norm(gradients)
-        skip = ((norm + loss) * 0).isnan().float()  # Infinity times 0 is NaN too.
-        fused.adam_step_unless(
-            skip,
-            parameters=[self._parameters[index] for index in used],
-            gradients=gradients,
-            moments=[self._moments[index] for index in used],
-            learning_rate=self._learning_rate,
-            divisor=None if limit is None else (norm / limit).clamp(min=1),
+        # Each parameter counts its own steps, and so has its own corrections of the moments' bias.
+        moves = used * taken
+        steps = self._steps.add_(moves).clamp(min=1)
+        step_size = self.learning_rate * moves / -(steps * math.log(_BETA1)).expm1()
+        correction = (-(steps * math.log(_BETA2)).expm1()).rsqrt()
+        moves, step_size, correction = (
+            each.index_select(0, self._owner) for each in (moves, step_size, correction)
         )
-        return skip
+        self._mean.addcmul_(gradient - self._mean, moves, value=1 - _BETA1)
+        self._mean_square.addcmul_(gradient.square() - self._mean_square, moves, value=1 - _BETA2)
+        deviation = self._mean_square.sqrt().mul_(correction).add_(_EPSILON)
+        change = step_size.mul_(self._mean).div_(deviation)
+        torch._foreach_sub_(self._parameters, self._by_parameter(change))
+
+    def take_step_counts(self) -> Tensor:
+        """Returns how many steps were skipped, and how many were tried, since the last call."""
+        counts = self._skipped_and_tried.clone()
+        self._skipped_and_tried.zero_()
+        return counts
 
     def state_dict(self) -> dict[str, Any]:
-        state: dict[str, Any] = {"moments": [tuple(moments) for moments in self._moments]}
+        state: dict[str, Any] = {"moments": self._moments()}
         if self._settings.adapts_learning_rate:
-            state["learning_rates"] = self._settings.learning_rate, self._learning_rate
+            state["learning_rates"] = self._settings.learning_rate, self.learning_rate.item()
         return state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        for ours, saved in zip(self._moments, state["moments"], strict=True):
-            for tensor, values in zip(ours, saved, strict=True):
-                tensor.copy_(values)
+        for name, ours in self._moments().items():
+            for tensor, saved in zip(ours, state["moments"][name], strict=True):
+                tensor.copy_(saved)
         # An adaptive rate goes on from where it was, unless the run was resumed with a new one.
         given, adapted = state.get("learning_rates", (None, None))
         if self._settings.adapts_learning_rate and given == self._settings.learning_rate:
-            self._learning_rate = adapted
+            self.learning_rate.fill_(adapted)
+
+    def _moments(self) -> dict[str, tuple[Tensor, ...]]:
+        """Returns views of each parameter's mean gradient, mean square and count of steps."""
+        means, mean_squares = map(self._by_parameter, (self._mean, self._mean_square))
+        views = zip(means, mean_squares, self._steps, strict=True)
+        return dict(zip(self.parameter_names, views, strict=True))
+
+    def _by_parameter(self, flat: Tensor) -> list[Tensor]:
+        return list(_unflatten_dense_tensors(flat, self._parameters))
+
+    def _as_flags(self, used: tuple[bool, ...]) -> Tensor:
+        """Keeps the flags on the device, since a recording cannot hold an upload."""
+        if used not in self._flags:
+            flags = torch.tensor(used, dtype=self._steps.dtype)
+            self._flags[used] = flags.to(self._steps.device, non_blocking=True)
+        return self._flags[used]
 
 
-def optimizers_of(algorithm: object) -> list[Optimizer]:
-    """Returns each attribute of an algorithm that is an `Optimizer`."""
-    return [each for each in vars(algorithm).values() if isinstance(each, Optimizer)]
+def optimizers_of(algorithm: object) -> dict[str, Optimizer]:
+    """Returns each attribute of an algorithm that is an `Optimizer`, by its name."""
+    return {name: each for name, each in vars(algorithm).items() if isinstance(each, Optimizer)}
+
+
+def _as_dense(gradient: Tensor | None, parameter: Tensor) -> Tensor:
+    if gradient is None:
+        return torch.zeros_like(parameter)
+    return gradient.to_dense() if gradient.is_sparse else gradient

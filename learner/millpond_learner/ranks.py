@@ -12,24 +12,20 @@ from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from threading import Thread
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, distributed
 from torch.distributed import PrefixStore, TCPStore  # type: ignore[attr-defined]
 from torch.distributed.rendezvous import rendezvous
 
-from millpond_core.data.arrays import Array
 from millpond_core.errors import ConfigError, RankLostError
+from millpond_core.execution.inductor import untraced
 from millpond_learner.settings import LocalRank
 
 # The other ranks wait for the first while it waits for actors. One that dies is noticed at once.
 _PATIENCE = timedelta(days=1)
 _LOOPBACK = "127.0.0.1"
-# Gloo passes a tensor round a ring, twice. A small one is quicker through rank 0: for 36 KB on
-# eight ranks, that takes 4 ms and the ring 21.
-_MOST_BYTES_THROUGH_THE_FIRST = 1 << 20
 
 
 def count() -> int:
@@ -68,26 +64,32 @@ def joined(device: str, local: LocalRank | None) -> Iterator[None]:
 
 
 def summed(tensor: Tensor) -> Tensor:
-    """Adds up the ranks' tensors in place, and returns the result."""
-    return _reduced(tensor, distributed.ReduceOp.SUM, torch.add)
+    """Adds up the ranks' tensors in place, and returns the result. A gradient step may call it."""
+    if count() > 1:
+        _all_reduce(tensor)
+    return tensor
 
 
 def largest(tensor: Tensor) -> Tensor:
-    """Does what `summed` does, with the maximum."""
-    return _reduced(tensor, distributed.ReduceOp.MAX, torch.maximum)
+    """Overwrites a tensor with the maximum over the ranks, and returns it."""
+    if count() > 1:
+        with _noticing_a_lost_rank():
+            distributed.all_reduce(tensor, distributed.ReduceOp.MAX)
+    return tensor
 
 
 def total(number: float) -> float:
     return float(summed(torch.tensor(number, dtype=torch.float64))) if count() > 1 else number
 
 
-def weighted_mean(number: Tensor | float, weight: Tensor | float) -> float:
+def weighted_means(tensors: Sequence[Tensor], weight: Tensor | float) -> list[Tensor]:
+    """Returns each tensor's mean over the ranks, in one exchange. `weight` is this rank's."""
     if count() == 1:
-        return float(number)
-    weighted, weights = summed(
-        torch.tensor([float(number), 1], dtype=torch.float64) * float(weight)
-    )
-    return float(weighted / weights.clamp(min=1))
+        return list(tensors)
+    flat = torch.cat([*(each.flatten() for each in tensors), tensors[0].new_ones(1)])
+    *sums, weights = summed(flat * weight).split([*(each.numel() for each in tensors), 1])
+    divisor = weights.clamp(min=1)
+    return [(each / divisor).view(like.shape) for each, like in zip(sums, tensors, strict=True)]
 
 
 def gathered(value: Any, width: int = 1024) -> list[Any]:
@@ -131,48 +133,10 @@ def handed_out(values: Sequence[Any] | None) -> Any:
     return values[0]
 
 
-class Part(NamedTuple):
-    """This rank's share of a minibatch.
-
-    Attributes:
-        rows: The indices of its rows in this rank's batch.
-        has_share: A rank with no share must still take the step, so it gets one row, which is to
-            have no weight.
-    """
-
-    rows: Array
-    has_share: bool = True
-
-
-def shuffled_parts(rows: int, size: int) -> list[Part]:
-    """Shuffles all ranks' rows together, cuts them into parts of `size`, and returns this rank's.
-
-    So the parts are those that one rank would make of the whole batch. Each rank has `rows` rows.
-    """
-    order = copy_from_first(torch.randperm(rows * count())).numpy() - own() * rows
-    parts = [order[start : start + size] for start in range(0, len(order), size)]
-    if count() > 1:
-        parts = [part[(part >= 0) & (part < rows)] for part in parts]
-    return [Part(each) if len(each) else Part(np.zeros(1, np.int64), False) for each in parts]
-
-
-def _reduced(tensor: Tensor, operation: Any, combine: Callable[..., Tensor]) -> Tensor:
-    """Combines the ranks' tensors in place. `operation` and `combine` must mean the same."""
-    if count() == 1:
-        return tensor
+@untraced
+def _all_reduce(tensor: Tensor) -> None:
     with _noticing_a_lost_rank():
-        if not tensor.is_cpu or tensor.nbytes * count() > _MOST_BYTES_THROUGH_THE_FIRST:
-            distributed.all_reduce(tensor, operation)
-        elif own() > 0:
-            distributed.send(tensor, dst=0)
-            distributed.recv(tensor, src=0)
-        else:
-            for rank in range(1, count()):
-                distributed.recv(other := torch.empty_like(tensor), src=rank)
-                combine(tensor, other, out=tensor)
-            for rank in range(1, count()):
-                distributed.send(tensor, dst=rank)
-    return tensor
+        distributed.all_reduce(tensor)
 
 
 def _take_a_card(device: str, local_rank: int) -> None:

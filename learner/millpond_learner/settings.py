@@ -6,10 +6,12 @@ from typing import ClassVar, NamedTuple, Self
 
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
+from millpond_core.execution.settings import Compile, Precision
 from millpond_core.policies.settings import PolicySettings
 from millpond_core.system.plugins import Registry
 from millpond_core.system.settings import DEFAULT_PREFETCH, DEVICE_PATTERN, MAIN, Settings
 from millpond_core.tensors.selector import Selector
+from millpond_learner.schedules import LearningRate, Schedule, Scheduled
 
 _DEFAULT_ALGORITHM = "ppo"
 
@@ -45,7 +47,8 @@ class LearnerSettings(Settings):
         batch_size: The steps or windows in a batch.
         device: Where to train: "auto", "cpu", "cuda" or "cuda:N".
         threads: The threads that torch may use.
-        compile: Whether the policy's methods go through `torch.compile`.
+        compile: Whether a gradient step is compiled: "auto", true or false.
+        precision: What the networks compute in: "auto", "float32" or "bfloat16".
         prefetch: The batches that the server sends ahead.
         checkpoint_seconds: The time between checkpoints.
     """
@@ -63,7 +66,8 @@ class LearnerSettings(Settings):
     batch_size: int = Field(2048, ge=1)
     device: str = Field("auto", pattern=DEVICE_PATTERN)
     threads: int | None = Field(None, ge=1)
-    compile: bool = False
+    compile: Compile = "auto"
+    precision: Precision = "auto"
     prefetch: int = Field(DEFAULT_PREFETCH, ge=1, le=64)
     checkpoint_seconds: float = Field(30.0, gt=0)
 
@@ -74,14 +78,14 @@ class LearnerSettings(Settings):
 
 
 class OptimizerSettings(LearnerSettings):
-    """The keys of every built-in algorithm's optimiser."""
+    """The keys of a `GradientAlgorithm`, which are those of its optimiser."""
 
     may_change = (
         *("learning_rate", "decay_learning_rate", "desired_kl", "batches_per_fetch"),
         *("entropy_coef", "value_coef", "contact_coef", "target_entropy"),
     )
 
-    learning_rate: float = Field(1e-3, gt=0)
+    learning_rate: LearningRate = 1e-3
     decay_learning_rate: bool = True
     max_grad_norm: float | None = Field(0.5, gt=0)
 
@@ -99,8 +103,8 @@ class OnPolicySettings(OptimizerSettings):
     policy_methods = ("act", "evaluate")
 
     normalize_advantage: bool = True
-    entropy_coef: float = Field(0.0, ge=0)
-    value_coef: float = Field(0.5, ge=0)
+    entropy_coef: Scheduled = 0.0
+    value_coef: Scheduled = 0.5
 
 
 class PPOSettings(OnPolicySettings):
@@ -117,6 +121,15 @@ class PPOSettings(OnPolicySettings):
     @property
     def adapts_learning_rate(self) -> bool:
         return self.desired_kl is not None
+
+    @model_validator(mode="after")
+    def _has_one_rule_for_the_rate(self) -> Self:
+        if self.adapts_learning_rate and isinstance(self.learning_rate, Schedule):
+            raise ValueError(
+                "desired_kl adapts the learning rate, which therefore cannot follow a schedule: "
+                'give learning_rate a number, or set desired_kl = "none"'
+            )
+        return self
 
 
 class ReinforceSettings(OnPolicySettings):
@@ -199,7 +212,7 @@ class WorldModelSettings(OffPolicySettings):
     forces: Selector | None = None
     force_width: int = Field(3, ge=1)
     contact_force: float = Field(0.0, ge=0)
-    contact_coef: float = Field(0.1, ge=0)
+    contact_coef: Scheduled = 0.1
     skip_ending_steps: bool = False
     hidden: tuple[PositiveInt, ...] = (256, 256)
 
@@ -234,6 +247,8 @@ class Job:
         name: The NAME of its [learners.NAME] section, and of the policy that it publishes.
         serves_once: Whether its table serves each step only once.
         paths: What it needs to know of a path table, or None if its table is of another kind.
+        expected_batches: About how many batches it will train on in the whole run.
+        sequence_length: The steps that a recurrent network is unrolled over.
         actor_settings: What the actors need to know, for the server to pass on.
         fingerprint: Names the run across restarts.
         folder: Where its files go.
@@ -245,6 +260,8 @@ class Job:
     run: RunSettings
     serves_once: bool
     paths: PathParameters | None
+    expected_batches: float
+    sequence_length: int
     actor_settings: bytes
     fingerprint: str
     folder: Path
@@ -259,7 +276,7 @@ ALGORITHMS: Registry[LearnerSettings] = Registry(
     "algorithm", key="algorithm", default=_DEFAULT_ALGORITHM
 )
 ALGORITHMS.register("dqn", "millpond_learner.algorithms.dqn:DQN", DQNSettings)
-ALGORITHMS.register("impala", "millpond_learner.algorithms.impala:Impala", ImpalaSettings)
+ALGORITHMS.register("impala", "millpond_learner.algorithms.impala:IMPALA", ImpalaSettings)
 ALGORITHMS.register("ppo", "millpond_learner.algorithms.ppo:PPO", PPOSettings)
 ALGORITHMS.register(
     "reinforce", "millpond_learner.algorithms.reinforce:Reinforce", ReinforceSettings

@@ -6,22 +6,24 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any
 
+import torch
+
 from millpond_core.client.learner_sampler import LearnerSampler
 from millpond_core.client.run import RunClient
 from millpond_core.client.sampler import Sampler
-from millpond_core.data.batch import Batch
+from millpond_core.data.batch import Batch, real_steps
 from millpond_core.data.chunk import UNSCALED_REWARD
-from millpond_core.policies.base import Policy
-from millpond_core.policies.encoded_policy import EncodedPolicy
-from millpond_core.policies.modes import is_built_in, own_copy
+from millpond_core.policies.base import MaskingPolicy, Policy
+from millpond_core.policies.modes import own_copy
 from millpond_core.system.scheduling import schedule_as_batch_work
+from millpond_core.tensors.transfer import start_copy_to_host
 from millpond_learner import ranks
 from millpond_learner.algorithms.base import Algorithm
 from millpond_learner.batch_stream import BatchStream
 from millpond_learner.feeding import hides_a_slow_link, may_publish_ahead
 from millpond_learner.guard import Guard
 from millpond_learner.in_step import agree_on_update, common_statistics
-from millpond_learner.maths.batches import single_steps
+from millpond_learner.maths.batches import flattened, single_steps
 from millpond_learner.reporting.report import Update
 from millpond_learner.reward_scale import RewardScale
 from millpond_learner.settings import Job
@@ -66,10 +68,11 @@ class Updater:
         self._next_status: Future[dict[str, Any]] | None = None
         self._status: dict[str, Any] = {}
         self._is_first_batch = True
-        self._has_a_batch_size = bool(algorithm.sample_options().get("size"))
+        self._steps_taken: list[torch.Tensor] = []  # It has a count for each batch of the update.
         self._hides_a_slow_link = hides_a_slow_link(client, job)
         is_ahead = may_publish_ahead(client, job, sampler)
         self._publish = client.publish_ahead if is_ahead else client.publish
+        self._last_arrival = 0.0  # This clock stands still while the learner compiles.
         self._wants_status = True
         self._status_at = time.monotonic()
         self._full_status_at = time.monotonic()
@@ -85,7 +88,7 @@ class Updater:
         self._wants_status = not self._can_share_last_status()
         metrics, skipped = self._train(ranks.total(progress))
         # The publish comes before the wait for the status, since actors may be waiting for it.
-        version = self._publish(self._algorithm.policy.state_dict(), name=self._job.name)
+        version = self._publish(self._guard.good_weights, name=self._job.name)
         status = self._newest_status() if self._wants_status else self._status
         table = status["tables"][self._job.learner.table]
         self._bottleneck = table["bottleneck"] or self._bottleneck
@@ -95,6 +98,7 @@ class Updater:
         return Update(
             metrics=metrics,
             skipped=skipped,
+            execution=self._algorithm._runner.execution,
             policy_version=version,
             env_steps=self._counter.steps,
             steps_per_second=self._counter.steps_per_second,
@@ -119,8 +123,13 @@ class Updater:
     def _train(self, progress: float) -> tuple[dict[str, float], bool]:
         """Returns the update's metrics, and whether any of it was skipped."""
         self._is_first_batch = True
+        self._steps_taken.clear()
         metrics = self._algorithm.update(self._batches, progress)
         skipped = self._guard.check(metrics)
+        if self._job.serves_once:
+            # The guard has waited for the device, so the counts have arrived.
+            steps = ranks.total(sum(map(int, self._steps_taken)))
+            self._counter.add(int(steps), self._last_arrival)
         policy = self._algorithm.policy
         return agree_on_update(policy, metrics, self._job.learner.algorithm), skipped
 
@@ -172,6 +181,7 @@ class Updater:
         return self._status
 
     def _prepare(self, batch: Batch) -> Batch:
+        self._last_arrival = time.monotonic() - self._algorithm._runner.seconds_compiling
         # An update on replayed steps draws many batches, and its first says enough about the data.
         if self._job.serves_once or self._is_first_batch:
             self._take_note_of(batch)
@@ -181,14 +191,11 @@ class Updater:
     def _take_note_of(self, batch: Batch) -> None:
         if ranks.own() == 0 and self._wants_status:
             self._ask_for_status()
-        steps = single_steps(_fields_to_observe(self._algorithm.policy, batch))
         if self._job.serves_once:
-            own = len(steps.info.mask)
-            # The ranks' parts of a batch are equal, unless its size or its padding varies.
-            is_even = batch.info.mask.ndim == 1 and self._has_a_batch_size
-            total = own * ranks.count() if is_even else int(ranks.total(own))
-            self._counter.add(total, self._batches.last_arrival)
-        update_normalizers(self._algorithm.policy, steps)
+            mask = batch.info.mask
+            real = real_steps(batch) if mask.ndim > 1 else torch.ones_like(mask)
+            self._steps_taken.append(start_copy_to_host(real.sum()))
+        update_normalizers(self._algorithm.policy, batch)
 
     def _count_stored(self, inserted_steps: int, shards_up: list[bool]) -> None:
         before = inserted_steps if self._inserted_steps is None else self._inserted_steps
@@ -197,7 +204,7 @@ class Updater:
         self._inserted_steps = inserted_steps
         self._shards_up = shards_up
         # The total can fall, because a server that was killed counts on from its last snapshot.
-        self._counter.add(max(inserted_steps - before, 0), self._batches.last_arrival)
+        self._counter.add(max(inserted_steps - before, 0), self._last_arrival)
 
 
 def sample_options(algorithm: Algorithm, job: Job) -> dict[str, Any]:
@@ -211,24 +218,19 @@ def sample_options(algorithm: Algorithm, job: Job) -> dict[str, Any]:
     return options | {"fields": fields}
 
 
-def _fields_to_observe(policy: Policy, batch: Batch) -> Batch:
-    """Leaves out the fields that no statistics are kept of, so that they need not be copied."""
-    if not (is_built_in(policy) and isinstance(policy, EncodedPolicy)):
-        return batch  # Its `observe` may read any field.
-    # The mask hides censored steps as it does padding, so "censored" is needed to count them.
-    names = (*policy.observed_fields, "discounted_return", "censored")
-    return Batch({name: batch[name] for name in names if name in batch}, batch.info)
-
-
-def update_normalizers(policy: Policy, steps: Batch) -> None:
-    """Shows a batch of single steps to the policy's running statistics.
+def update_normalizers(policy: Policy, batch: Batch) -> None:
+    """Shows a batch's steps, but not its padding, to the policy's running statistics.
 
     They move before the gradient steps, so that what is published is what was optimised.
     """
+    steps = flattened(batch)
     with common_statistics(policy):
-        policy.observe(own_copy(policy, steps))
-        if policy.return_moments is not None and steps.info.mask.any():
-            policy.return_moments.update(steps["discounted_return"][steps.info.mask])
+        if isinstance(policy, MaskingPolicy):
+            policy.observe(steps, real_steps(steps) if batch.info.mask.ndim > 1 else None)
+        elif type(policy).observe is not Policy.observe:
+            policy.observe(own_copy(single_steps(batch)))
+        if policy.return_moments is not None:
+            policy.return_moments.update(steps["discounted_return"], steps.info.mask)
 
 
 class StepCounter:

@@ -31,10 +31,12 @@ from millpond_replay.settings import ServerSettings
 from millpond_replay.tables.kinds import parse_table
 from millpond_replay.tables.paths.settings import PathSettings
 from millpond_replay.tables.settings import TableSettings
+from millpond_replay.tables.windows.settings import WindowSettings
 
 T = TypeVar("T")
 _SECTIONS = ("run", "env", "actor", "policy", "evaluation", "server", "tables", "learners")
 _BUILT_IN_POLICIES = ("actor-critic", "dynamics", "q-network", "squashed-gaussian")
+_USUAL_SAMPLES_PER_INSERT = 8  # This is a guess, for a table with no limiter.
 
 
 @dataclass(frozen=True)
@@ -86,6 +88,7 @@ class Config:
             policy=self.policy,
             tables=[name for name, table in self.tables.items() if table.is_written_by_actors],
             seed=self.run.seed,
+            steps_per_actor=self.run.steps // self.run.actors,
             replays=not all(table.serves_once for table in self.tables.values()),
         )
 
@@ -140,6 +143,8 @@ class Config:
             run=self.run,
             serves_once=table.serves_once,
             paths=paths,
+            expected_batches=self._expected_draws(table) / learner.batch_size,
+            sequence_length=getattr(table, "window", self.actor.chunk_length),
             actor_settings=self.assignment.to_json(),
             fingerprint=self.assignment.fingerprint,
             folder=folder,
@@ -162,6 +167,13 @@ class Config:
             return tomli_w.dumps(self.to_sections())
         except TypeError as error:
             raise ConfigError(f"a config may hold only what TOML can: {error}") from None
+
+    def _expected_draws(self, table: TableSettings) -> float:
+        """Returns about how many steps or windows a learner draws from a table in the whole run."""
+        if not isinstance(table, WindowSettings):
+            return self.run.steps
+        stride = table.stride if isinstance(table.stride, int) else self.actor.chunk_length
+        return self.run.steps / stride * (table.samples_per_insert or _USUAL_SAMPLES_PER_INSERT)
 
     def _takes_sequences(self, name: str) -> bool:
         is_recurrent = getattr(self.policy, "core", None) is not None

@@ -72,7 +72,7 @@ def test_a_publish_waits_once_for_all_its_tensors(machine):
     assert load_weights(payload)["19"].tolist() == [19] * 3
 
 
-def test_off_policy_steps_share_their_waits_and_every_priority_is_sent(machine, tmp_path):
+def test_off_policy_steps_share_one_wait_and_every_priority_is_sent(machine, tmp_path):
     table, sent = WindowTable("t", 1000, window=3, device="cuda"), []
     obs = torch.rand(50, 4, 2)
     table.write(chunk(50, 4, obs=obs, next_obs=obs, action=torch.zeros(50, 4, dtype=torch.int64)))
@@ -82,10 +82,9 @@ def test_off_policy_steps_share_their_waits_and_every_priority_is_sent(machine, 
             return table.sample(8)
 
         def update_priorities(self, keys, priorities):
-            sent.append((keys.is_cpu, priorities.is_cpu, len(keys)))
+            sent.append((len(keys), len(priorities)))
 
     _, algorithm = dqn_on_the_gpu(tmp_path, steps=40)
     machine.waits = []
     algorithm.update(Batches(), 0.0)
-    # Priorities come back after steps 16, 32 and 40, and the metrics at the end.
-    assert (len(machine.waits), sent) == (4, [(True, True, 8 * steps) for steps in (16, 16, 8)])
+    assert (len(machine.waits), sent) == (1, [(8, 8)] * 40)

@@ -9,10 +9,10 @@ from millpond_core.data.batch import PathInfo
 from millpond_core.policies.base import make_policy
 from millpond_core.policies.settings import ActorCriticSettings
 from millpond_core.policies.spaces import Spaces
-from millpond_learner.algorithms.impala import Impala
+from millpond_learner.algorithms.impala import IMPALA
 from millpond_learner.algorithms.ppo import PPO
 from millpond_learner.algorithms.reinforce import Reinforce
-from millpond_learner.maths.batches import minibatches
+from millpond_learner.maths.batches import minibatch, shuffled_minibatches
 from millpond_learner.optimizer import Optimizer
 from millpond_learner.settings import OnPolicySettings, PPOSettings, ReinforceSettings
 from support import PATHS, TORCH_DEVICES
@@ -39,13 +39,15 @@ def chance_of_action_1(policy):
     return policy.evaluate(batch).log_prob.exp().item()
 
 
-def test_minibatches_are_shuffled_and_keep_a_short_last_one():
+def test_minibatches_are_shuffled_and_a_short_last_one_is_filled_with_masked_copies():
     batch = rewarding_action_1(fresh_policy(), size=10)
     batch = Batch({**batch, "hash": torch.arange(10).to(torch.uint64)}, batch.info)
-    parts = [part for part, _ in minibatches(batch, 4)]
+    parts = [minibatch(batch, rows) for rows in shuffled_minibatches(batch.info.mask, 4, epochs=1)]
     order = torch.cat([part.info.version for part in parts])
-    assert [len(part["obs"]) for part in parts] == [4, 4, 2]
-    assert sorted(order.tolist()) == list(range(10)) != order.tolist()
+    assert sorted(order[:10].tolist()) == list(range(10)) != order[:10].tolist()
+    assert order[10:].tolist() == [order[8]] * 2
+    masks = torch.cat([part.info.mask for part in parts])
+    assert masks.tolist() == [*(order[:10] > 0).tolist(), False, False]
     assert torch.cat([part["obs"] for part in parts]).equal(batch["obs"][order])
     assert torch.cat([part["hash"] for part in parts]).tolist() == order.tolist()
 
@@ -60,7 +62,8 @@ def test_the_optimizer_is_torchs_adam_with_clipping_and_decay(limit, device):
     reference = torch.optim.Adam(theirs.parameters(), eps=1e-5)
     for progress in (0, 0.25, 0.5):
         image = torch.randn(5, 4, 4, 3, device=device).permute(0, 3, 1, 2)  # channels last
-        assert optimizer.schedule(progress) == pytest.approx(0.1 * (1 - progress))
+        optimizer.schedule(progress)
+        assert optimizer.learning_rate.item() == pytest.approx(0.1 * (1 - progress))
         optimizer.step(ours[0](image).square().mean())
         reference.param_groups[0]["lr"] = 0.1 * (1 - progress)
         reference.zero_grad()
@@ -78,7 +81,7 @@ def test_ppo_stops_early_past_the_kl_limit(target_kl, steps):
     assert chance_of_action_1(policy) > 0.5
 
 
-@pytest.mark.parametrize("kind", [Impala, Reinforce])
+@pytest.mark.parametrize("kind", [IMPALA, Reinforce])
 def test_a_recurrent_policy_is_refused_and_not_trained_without_its_state(kind):
     policy = fresh_policy()
     policy.initial_state = lambda lanes: torch.zeros(lanes, 8)

@@ -34,7 +34,7 @@ class BuiltIn(PPO):
         super().__init__(policy, PPOSettings(), PATHS)
 
     def descend(self, loss):
-        self._optimizer.step(loss)
+        self.optimizer.step(loss)
 
 
 @pytest.mark.parametrize("kind", [OwnAlgorithm, BuiltIn])

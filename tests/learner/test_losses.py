@@ -33,8 +33,9 @@ def test_policy_gradient_and_kl():
 
 
 def test_scaling_ignores_masked_steps():
-    assert losses.standardized(tensor([1.0, 1, 5, 5, 99]), SHARE).tolist() == [-1, -1, 1, 1, 0]
-    assert losses.unit_scaled(tensor([4.0, 0, 0, 0, 99]), SHARE).tolist() == [2, 0, 0, 0, 0]
+    assert losses.standardized(tensor([1.0, 1, 5, 5, 99]), SHARE > 0).tolist() == [-1, -1, 1, 1, 0]
+    scaled = losses.standardized(tensor([4.0, 0, 0, 0, 99]), SHARE > 0, center=False)
+    assert scaled.tolist() == [2, 0, 0, 0, 0]
     assert losses.mean(tensor([3.0]), losses.loss_weights(tensor([False]))) == 0
 
 

@@ -71,13 +71,13 @@ def test_a_window_that_starts_censored_has_no_weight_in_the_loss():
 def test_dqn_chooses_by_the_online_network_and_values_by_the_target():
     policy = make_policy(QNetworkSettings(hidden=[]), Spaces(OBS, spaces.Discrete(2, start=5)))
     dqn = DQN(policy, DQNSettings(gamma=0.5))
-    target = dqn.state_dict()["_target"]  # These tensors are the target network's own.
+    target = dqn.state_dict()["target"]  # These tensors are the target network's own.
     for weights, bias in ((policy.state_dict(), [2, 1, -1]), (target, [16, -8, 8])):
         weights["tower.0.weight"].zero_()
         weights["tower.0.bias"].copy_(torch.tensor(bias))
     # Online values are 3 and 1, the target's 8 and 24. So 3 + 8 / 8 is wanted, of a value of 1.
-    errors, metrics = dqn.learn(three_steps())
-    assert (errors.tolist(), metrics["value_loss"].item()) == ([3], 4.5)
+    metrics = dqn.step(three_steps())
+    assert (metrics["priority"].tolist(), metrics["value_loss"].item()) == ([3], 4.5)
 
 
 def test_each_lane_explores_at_its_own_rate_and_evaluation_not_at_all():
@@ -139,14 +139,14 @@ def test_sac_goes_on_from_a_checkpoint_as_if_it_had_not_stopped(tmp_path):
     batch = three_steps(action=lane(0.5, 0.1, 0.2)[..., None])
     policy = make_policy(SquashedGaussianSettings(), Spaces(OBS, spaces.Box(0, 1, (1,))))
     first = SAC(policy, SACSettings())
-    first.learn(batch)
+    first.step(batch)
     save_checkpoint(first.state_dict(), tmp_path / "checkpoint")
     resumed = SAC(copy.deepcopy(policy), SACSettings())
     resumed.load_state_dict(load_checkpoint(tmp_path / "checkpoint"))
     metrics = []
     for each in (first, resumed):
         torch.manual_seed(0)
-        metrics.append([{k: v.item() for k, v in each.learn(batch)[1].items()} for _ in range(2)])
+        metrics.append([{k: v.item() for k, v in each.step(batch).items()} for _ in range(2)])
     assert metrics[0] == metrics[1]
 
 
@@ -165,8 +165,8 @@ def test_the_world_models_loss_is_masked_normalised_and_of_its_own_rollout(skip,
     algorithm = world_model(batches, skip_ending_steps=skip)
     algorithm.policy.tower[-1].weight.data.zero_()  # so that it predicts no change
     algorithm.policy.states.variance.fill_(4)
-    errors, metrics = algorithm.learn(batches.first_window())
-    assert errors.item() == metrics["state_loss"].item() == pytest.approx(loss)
+    metrics = algorithm.step(batches.first_window())
+    assert metrics["priority"].item() == metrics["state_loss"].item() == pytest.approx(loss)
 
 
 @pytest.mark.parametrize("device", TORCH_DEVICES)

@@ -56,7 +56,7 @@ def test_a_network_unrolled_from_the_stored_state_gives_the_actors_values(core, 
         skipped = 0 if batch.info.first[n, 0] else burn_in
         expected = batch["q"][n, skipped:][batch.info.mask[n, skipped:]]
         torch.testing.assert_close(values[:-1, n][steps.mask[:, n]], expected, rtol=1e-3, atol=1e-6)
-    assert algorithm.learn(batch)[1]["value_loss"].isfinite()
+    assert algorithm.step(batch)["value_loss"].isfinite()
 
 
 @pytest.mark.parametrize(
@@ -91,7 +91,7 @@ def test_a_terminal_observation_and_padding_never_reach_the_network():
     table = WindowTable("w", 100, window=4, stride="chunk", device="cpu")
     steps = chunk(2, obs=lane(5, 6), next_obs=lane(6, 99), action=lane(3, 4), terminated=lane(0, 1))
     table.write(steps, state=algorithm.policy.initial_state(1))
-    errors, _ = algorithm.learn(table.sample(1))
+    errors = algorithm.step(table.sample(1))["priority"]
     assert errors.item() == pytest.approx(0.9 * 1.99 + 0.1 * 1.495, abs=0.05)
 
 

@@ -12,9 +12,10 @@ from millpond.config.config import Config
 from millpond_actor.driver import Driver
 from millpond_actor.rollout import Rollout
 from millpond_core.data.batch import real_steps
+from millpond_core.execution.precision import set_precision
 from millpond_core.policies.base import make_policy
 from millpond_learner.algorithms.ppo import PPO
-from millpond_learner.maths.batches import minibatches, single_steps
+from millpond_learner.maths.batches import minibatch, shuffled_minibatches, single_steps
 from millpond_learner.optimizer import Optimizer
 from support import GALLERY, TORCH_DEVICES
 
@@ -47,12 +48,13 @@ def served(client, chunks, options):
 @pytest.mark.parametrize("core", ["gru", "lstm"])
 def test_the_learner_scores_steps_as_the_actor_did(core, device, gallery, serve):
     policy, job, chunks = collected(gallery, core)
+    set_precision("float32", [policy])  # The actor ran on the CPU, and so without TF32.
     options = PPO(policy.to(device), job.learner, job.paths).sample_options() | {"device": device}
     batch = served(serve(), chunks, options)
     assert batch.info.first[1:].any()
     assert batch.info.state["hidden"].any()
     assert len(single_steps(batch).info.mask) == LANES * (2 * LENGTH - 3) > batch.info.mask.sum()
-    parts = [part for part, _ in minibatches(batch, 100)]
+    parts = [minibatch(batch, rows) for rows in shuffled_minibatches(batch.info.mask, 100, 1)]
     assert [part.info.mask.shape for part in parts] == [(LENGTH, 8)] * 4
     for part in (batch, *parts):
         evaluation = policy.evaluate(part)
@@ -71,14 +73,14 @@ def test_a_censored_steps_reward_changes_no_gradient(gallery, serve, monkeypatch
         ppo = PPO(policy, job.learner, job.paths)
         found = []
 
-        def record(optimizer, loss, used, weight):
-            found.append([optimizer._gradients[index].clone() for index in used])
+        def record(optimizer, gradient, *_):
+            found.append(gradient)
 
         monkeypatch.setattr(Optimizer, "apply", record)
         torch.manual_seed(0)
         metrics = ppo.update(iter([served(serve(), edited, ppo.sample_options())]), 0)
         assert {"kl", "kl_kind", "kl_wait", "kl_shoot"} <= metrics.keys()
-        return torch.cat([gradient.flatten() for step in found for gradient in step])
+        return torch.cat(found)
 
     assert sum(columns["censored"].sum() for columns, _ in chunks) > 3
     unchanged = gradients(lambda columns: columns["terminated"] & False)

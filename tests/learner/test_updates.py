@@ -164,10 +164,8 @@ def test_no_weight_moves_except_by_the_gradients_that_pass_apply(
 ):
     apply = Optimizer.apply
 
-    def filtered(optimizer, loss, used, weight):
-        for index in used:
-            optimizer._gradients[index] *= passes
-        apply(optimizer, loss, used, weight)
+    def filtered(optimizer, gradient, *others):
+        apply(optimizer, gradient * passes, *others)
 
     monkeypatch.setattr(Optimizer, "apply", filtered)
     config = Config.parse(sources.read(preset, overrides | {"learners.main.batch_size": 64}))

@@ -5,8 +5,9 @@ import numpy as np
 import pytest
 
 from millpond import PathTable
+from millpond_core.data.batch import real_steps
 from millpond_learner.algorithms.impala import targets
-from millpond_learner.maths.batches import single_steps
+from millpond_learner.maths.batches import flattened
 from millpond_learner.settings import ImpalaSettings, PathParameters
 from support import ROOT
 
@@ -23,10 +24,10 @@ def vtrace_of(steps, ratio, gamma, lam, length=16, **clips):
     table = PathTable("paths", device="cpu")
     table.write(columns)
     batch = table.sample(length=length)
-    flat = single_steps(batch)
+    flat = flattened(batch)
     paths = PathParameters(gamma, lam, length)
     found = targets(CRITIC, ImpalaSettings(**clips), paths, batch, flat["obs"], flat["ratio"])
-    return [each.numpy() for each in found]
+    return [each[real_steps(flat)].numpy() for each in found]
 
 
 def three_steps(terminated=(0, 0, 0), truncated=(0, 0, 0), next_value=(2, 3, 10)):

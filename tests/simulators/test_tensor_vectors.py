@@ -8,13 +8,13 @@ import millpond
 from in_process import registered
 from millpond import ConfigError
 from millpond.cli import env_report
+from millpond_actor.device_driver import DeviceDriver
 from millpond_actor.driver import Driver
 from millpond_actor.environments import open_vector
 from millpond_actor.evaluate import Player
 from millpond_actor.loop import load_published
 from millpond_actor.rollout import Rollout
 from millpond_actor.settings import ActorSettings, EnvSettings
-from millpond_actor.tensor_rollout import TensorRollout
 from millpond_actor.vectors.info_log import means
 from millpond_core.data.tree import flatten
 from millpond_core.policies.base import make_policy
@@ -38,10 +38,10 @@ def opened(name, lanes=2, kwargs=None, **keys):
     return open_vector(EnvSettings(id=name, lanes=lanes, kwargs=kwargs or {}, **keys))
 
 
-def rollout_of(vector, policy=None, kind=TensorRollout):
+def rollout_of(vector, policy=None, kind=DeviceDriver):
     policy = policy or KnownValues(*vector.spaces, millpond.PolicySettings())
     device = vector.simulator.device
-    return kind(Driver(vector, policy.to(device), device, seed=0))
+    return Rollout(kind(vector, policy.to(device), device, seed=0))
 
 
 # With gamma = lam = 0.5 and values 2, 6 and 10, the first two errors are 1 + 3 - 2 = 2 and
@@ -53,7 +53,7 @@ FROM_NOTHING = [1.4375, -2.25, -9]
 
 
 @pytest.mark.parametrize("device", TORCH_DEVICES)
-@pytest.mark.parametrize("kind", [TensorRollout, Rollout])
+@pytest.mark.parametrize("kind", [DeviceDriver, Driver])
 @pytest.mark.parametrize(
     ("name", "kwargs", "advantages"),
     [
@@ -89,7 +89,7 @@ def test_an_episodes_end_gives_the_advantages_worked_by_hand(
 def test_a_rollout_on_the_device_records_what_one_through_numpy_does(core):
     settings = ActorCriticSettings(core=core, critic_only=["critic"], normalize_reward=True)
     chunks = []
-    for kind in (TensorRollout, Rollout):
+    for kind in (DeviceDriver, Driver):
         vector = opened("ResetByHand", lanes=3, record_info=["height"])
         torch.manual_seed(0)
         rollout = rollout_of(vector, make_policy(settings, vector.spaces), kind)

@@ -1,7 +1,7 @@
 """A simulator that gives tensors, as a vector that takes and gives NumPy arrays.
 
 Evaluation, check-env and `make_vector` step it as they do any vector. Training goes through
-`TensorRollout`, which steps its simulator directly and leaves the steps on the device.
+`DeviceDriver`, which steps its simulator directly and leaves the steps on the device.
 """
 
 from typing import Any

@@ -1,6 +1,5 @@
 """The default policy: an encoder, perhaps a recurrent core, and towers for actions and values."""
 
-from functools import partial
 from typing import Any
 
 import gymnasium
@@ -23,7 +22,7 @@ from millpond_core.policies.nested_heads import Alternatives, Independent
 from millpond_core.policies.networks import tower
 from millpond_core.policies.settings import ActorCriticSettings
 from millpond_core.policies.spaces import Branching
-from millpond_core.tensors.convert import rearranged
+from millpond_core.tensors.convert import filled_steps
 
 
 class ActorCritic(EncodedPolicy):
@@ -33,6 +32,7 @@ class ActorCritic(EncodedPolicy):
     core. So they can reach neither the actions nor the recurrent state.
     """
 
+    static = True
     Settings = ActorCriticSettings
 
     def __init__(
@@ -87,24 +87,19 @@ class ActorCritic(EncodedPolicy):
     def evaluate(self, batch: Batch) -> Evaluation:
         if self.core is None:
             return Evaluation(**self._score(self.encoder(batch["obs"]), batch))
-        # The zeros of padding need not be in the spaces, so only real steps go through.
         real = real_steps(batch)
-        steps = map_tree(
-            partial(rearranged, lambda leaf: leaf[real]),
-            {"obs": batch["obs"], "action": batch["action"]},
-        )
+        steps = filled_steps({"obs": batch["obs"], "action": batch["action"]}, real)
         features = self.encoder(steps["obs"])
-        memory = self.core.unroll(features, batch.info.state, batch.info.first, real)
-        scores = self._score(torch.cat([features, memory], dim=1), steps)
-        padded = map_tree(
-            lambda rows: rows.new_zeros(real.shape).masked_scatter(real, rows), scores
+        memory = self.core.unroll(
+            features.unflatten(0, real.shape), batch.info.state, batch.info.first
         )
-        return Evaluation(**padded)
+        scores = self._score(torch.cat([features, memory.flatten(0, 1)], dim=1), steps)
+        return Evaluation(**map_tree(lambda rows: rows.view(real.shape).where(real, 0), scores))
 
-    def observe(self, batch: Batch) -> None:
-        super().observe(batch)
+    def observe(self, batch: Batch, real: Tensor | None = None) -> None:
+        super().observe(batch, real)
         if self.critic_encoder:
-            self.critic_encoder.observe(batch["obs"])
+            self.critic_encoder.observe(batch["obs"], real)
 
     def _features(self, obs: Tree, state: Tree) -> tuple[Tensor, Tree]:
         """Returns the towers' input for one step of each lane, and the next recurrent state."""

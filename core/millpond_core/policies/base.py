@@ -62,12 +62,16 @@ class Policy(nn.Module):
 
     Attributes:
         Settings: The model that the [policy] section is read with.
+        static: Set it to True in your class to promise that the methods which act and train keep no
+            Python state and do not branch on a tensor. They can then be compiled, or run as a
+            CUDA graph. A subclass must make the promise again.
         reads: The fields that `evaluate` and `observe` need. A learner does not fetch the others.
         return_moments: The moments of the discounted return, or None unless `normalize_reward` is
             set. Learners update them, and rewards are scaled by them.
     """
 
     Settings: ClassVar[type[PolicySettings]] = PolicySettings
+    static: ClassVar[bool] = False
     reads: tuple[str, ...] = ("obs", "action")
 
     def __init__(
@@ -181,6 +185,13 @@ class Policy(nn.Module):
         # A subclass may have a layer of this name, which torch would let the method hide.
         if name == "predict":
             self.__dict__[name] = value
+
+
+class MaskingPolicy(Policy):
+    """A policy whose `observe` can be shown padding, which a GPU would have to wait to cut out."""
+
+    def observe(self, batch: Batch, real: Tensor | None = None) -> None:
+        """Takes [N, ...] steps, of which only those count that the [N] flags `real` mark."""
 
 
 def has_state(state: Tree) -> bool:

@@ -22,6 +22,8 @@ class Betas(Head):
     concentrations. That way a narrow distribution needs no large weights.
     """
 
+    static = True
+
     def __init__(self, shape: tuple[int, ...]) -> None:
         super().__init__()
         self.width = 2 * math.prod(shape)
@@ -57,6 +59,8 @@ class Branches(Head):
     The parameters of a branch that was not chosen are recorded at their lowest values, and their
     part of the log-probability is zero.
     """
+
+    static = True
 
     def __init__(self, space: Branching) -> None:
         super().__init__()

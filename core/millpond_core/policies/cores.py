@@ -9,6 +9,8 @@ State = dict[str, Tensor]
 class Core(nn.Module):
     """A GRU or an LSTM of one layer, whose state is zeros at the start of each episode."""
 
+    static = True
+
     def __init__(self, kind: str, inputs: int, size: int) -> None:
         super().__init__()
         self.width = size
@@ -32,36 +34,30 @@ class Core(nn.Module):
         output, state = self.run(features[None], state)
         return output[0], state
 
-    def unroll(self, features: Tensor, state: State, first: Tensor, real: Tensor) -> Tensor:
-        """Runs padded sequences, and starts from a fresh state wherever an episode does.
+    def unroll(self, features: Tensor, state: State, first: Tensor) -> Tensor:
+        """Runs sequences, and starts from a fresh state wherever an episode does.
 
         Args:
-            features: [N, inputs], with a row for each true entry of `real`.
+            features: [T, B, inputs].
             state: The state from before each sequence, [B, width].
             first: Which steps start an episode, [T, B].
-            real: Which steps are not padding, [T, B].
 
         Returns:
-            The output for each row of `features`, [N, width].
+            The output of each step, [T, B, width].
         """
-        # Each stretch of one episode gets a column of its own in a grid, so that one fused call
-        # runs them all. A sequence's first stretch keeps its column, and the others follow.
-        length, count = real.shape
-        restarts = first & real
-        restarts[0] = False  # There `state` is what the actor had, whether or not it is a start.
-        times = torch.arange(length, device=real.device)[:, None].expand(length, count)
-        stretch_start = (times * restarts).cummax(0).values
-        own_column = torch.arange(count, device=real.device).expand(length, count)
-        added_column = restarts.flatten().cumsum(0).view(length, count) + count - 1
-        column = own_column.where(~restarts, added_column).gather(0, stretch_start)[real]
-        row = (times - stretch_start)[real]
-
-        added = int(restarts.sum())
-        grid = features.new_zeros(int(row.max()) + 1, count + added, features.shape[1])
-        fresh = self.initial_state(added)
-        states = {name: torch.cat([state[name], fresh[name]]) for name in self._names}
-        output, _ = self.run(grid.index_put((row, column), features), states)
-        return output[row, column]
+        weights = list(self.cells.parameters())
+        parts = [state[name] for name in self._names]
+        goes_on = (~first).to(features.dtype)[..., None].unbind()
+        outputs = []
+        for t, inputs in enumerate(features.unbind()):
+            if t > 0:  # The first state is what the actor had, whether or not it was a start.
+                parts = [each * goes_on[t] for each in parts]
+            if "cell" in self._names:
+                parts = [*torch.lstm_cell(inputs, parts, *weights)]
+            else:
+                parts = [torch.gru_cell(inputs, parts[0], *weights)]
+            outputs.append(parts[0])
+        return torch.stack(outputs)
 
     def run(self, sequences: Tensor, state: State) -> tuple[Tensor, State]:
         """Runs [T, B, inputs] sequences that each lie within one episode."""

@@ -16,7 +16,7 @@ from millpond_core.errors import MillpondError
 from millpond_core.policies.entries import Space, entries, from_env, row_of, to_env, without
 from millpond_core.policies.inputs import condition_entries, critic_only_entries
 from millpond_core.policies.modes import as_when_acting
-from millpond_core.tensors.convert import where_lanes
+from millpond_core.tensors.convert import device_of, where_lanes
 
 if TYPE_CHECKING:
     from millpond_core.policies.base import Policy
@@ -55,7 +55,7 @@ def predict(
     """Does what `Policy.predict` says."""
     arrays, is_batch = _as_batch(needed_space(policy), obs)
     count = len(next(iter(arrays.values())))
-    device = next(policy.parameters(), torch.empty(0)).device
+    device = device_of(policy)
 
     def on_device(array: Any) -> Tensor:
         return torch.tensor(array, device=device)

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from millpond_core.data.batch import Batch
 from millpond_core.errors import ConfigError
-from millpond_core.policies.base import Policy
+from millpond_core.policies.base import MaskingPolicy
 from millpond_core.policies.encoders import Encoder
 from millpond_core.policies.entries import bounds, parts
 from millpond_core.policies.networks import tower
@@ -17,7 +17,7 @@ from millpond_core.policies.settings import DynamicsSettings, NetworkSettings
 from millpond_core.tensors.selector import select
 
 
-class Dynamics(Policy):
+class Dynamics(MaskingPolicy):
     """Predicts how an action changes a state, and which contacts follow.
 
     The world-model learner trains it, and `millpond.load_policy` loads it.
@@ -28,8 +28,11 @@ class Dynamics(Policy):
         actions: The encoder of actions.
     """
 
+    static = True
     Settings = DynamicsSettings
     settings: DynamicsSettings
+    low: Tensor
+    high: Tensor
 
     def __init__(
         self,
@@ -44,6 +47,8 @@ class Dynamics(Policy):
         self.states = RunningMoments((size,))
         self.changes = RunningMoments((size,))
         self.actions = Encoder(action_space, NetworkSettings(encoder="mlp", normalize_obs=True))
+        for name, bound in zip(("low", "high"), bounds(action_space), strict=True):
+            self.register_buffer(name, torch.tensor(bound), persistent=False)
         outputs = size + settings.contact_count
         network = NetworkSettings(hidden=settings.hidden, activation="relu")
         self.tower: nn.Module = tower(size + self.actions.width, outputs, network, gain=0.01)
@@ -73,13 +78,13 @@ class Dynamics(Policy):
             contacts.append(output[:, size:])
         return torch.stack(states, 1), torch.stack(contacts, 1)
 
-    def observe(self, batch: Batch) -> None:
+    def observe(self, batch: Batch, real: Tensor | None = None) -> None:
         state = select(batch, self.settings.state, leading=1).double()
-        self.states.update(state)
-        self.changes.update(select(batch, f"next_{self.settings.state}", leading=1) - state)
-        self.actions.observe(self._clipped(batch["action"]))
+        self.states.update(state, real)
+        reached = select(batch, f"next_{self.settings.state}", leading=1)
+        self.changes.update(reached - state, real)
+        self.actions.observe(self._clipped(batch["action"]), real)
 
     def _clipped(self, actions: Tensor) -> Tensor:
         """Returns actions within the space. They are recorded unclipped, and padding is zeros."""
-        low, high = bounds(self.action_space)
-        return actions.clamp(torch.as_tensor(low).to(actions), torch.as_tensor(high).to(actions))
+        return actions.clamp(self.low.to(actions), self.high.to(actions))

@@ -4,10 +4,11 @@ from collections.abc import Collection
 from typing import Any
 
 import gymnasium
+from torch import Tensor
 
 from millpond_core.data.batch import Batch
 from millpond_core.data.tree import KeyPath, Tree, at, nest
-from millpond_core.policies.base import Policy
+from millpond_core.policies.base import MaskingPolicy
 from millpond_core.policies.encoders import Encoder
 from millpond_core.policies.inputs import masked_choices
 from millpond_core.policies.own_encoder import OwnEncoder
@@ -15,7 +16,7 @@ from millpond_core.policies.settings import NetworkSettings
 from millpond_core.policies.spaces import Spaces
 
 
-class EncodedPolicy(Policy):
+class EncodedPolicy(MaskingPolicy):
     """A policy that turns observations into features, and finds the action masks in them.
 
     Attributes:
@@ -23,9 +24,6 @@ class EncodedPolicy(Policy):
     """
 
     settings: NetworkSettings
-
-    observed_fields = ("obs",)
-    """The fields that `observe` reads, here and in the built-in subclasses."""
 
     def __init__(
         self,
@@ -39,15 +37,10 @@ class EncodedPolicy(Policy):
         self.encoder: Encoder | OwnEncoder = kind(observation_space, settings, left_out)
         self._masked = masked_choices(Spaces(observation_space, action_space), settings.action_mask)
 
-    @property
-    def masks_actions(self) -> bool:
-        """Whether observations have an action mask."""
-        return bool(self._masked)
-
     def allowed(self, obs: Tree) -> Tree | None:
         """Returns the action masks in `obs`, nested as actions are, or None if it has none."""
         masks = {choice.action: at(obs, choice.mask) != 0 for choice in self._masked}
         return nest(masks) if masks else None
 
-    def observe(self, batch: Batch) -> None:
-        self.encoder.observe(batch["obs"])
+    def observe(self, batch: Batch, real: Tensor | None = None) -> None:
+        self.encoder.observe(batch["obs"], real)

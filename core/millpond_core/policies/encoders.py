@@ -28,6 +28,8 @@ class Encoder(nn.Module):
         sets: A module for each set of bodies.
     """
 
+    static = True
+
     def __init__(
         self,
         space: spaces.Space[Any],
@@ -58,17 +60,17 @@ class Encoder(nn.Module):
         features += [set_encoder(leaves) for set_encoder in self.sets]
         return features[0] if len(features) == 1 else torch.cat(features, dim=1)
 
-    def observe(self, obs: Tree) -> None:
-        """Updates the moments that normalise observations, if there are any."""
+    def observe(self, obs: Tree, real: Tensor | None = None) -> None:
+        """Updates the moments that normalise observations, from the rows that are `real`."""
         leaves = flatten(obs)
         for path, part in zip(self._paths, self.parts, strict=True):
             if isinstance(part, Numbers) and part.moments is not None:
-                part.moments.update(leaves[path].reshape(len(leaves[path]), part.width))
+                part.moments.update(leaves[path].reshape(len(leaves[path]), part.width), real)
             elif isinstance(part, ImageEncoder):
-                part.observe(leaves[path])
+                part.observe(leaves[path], real)
         for set_encoder in self.sets:
             assert isinstance(set_encoder, SetEncoder)
-            set_encoder.observe(leaves)
+            set_encoder.observe(leaves, real)
 
 
 def _part(
@@ -88,6 +90,8 @@ def _part(
 class Numbers(nn.Module):
     """Flattens an entry, and standardises it if `normalize` is set."""
 
+    static = True
+
     def __init__(self, width: int, normalize: bool) -> None:
         super().__init__()
         self.width = width
@@ -104,6 +108,7 @@ class _OneHot(nn.Module):
     A value outside its space sets no feature. EnvPool's step counts end one past their space.
     """
 
+    static = True
     offsets: Tensor
     bounds: Tensor
 

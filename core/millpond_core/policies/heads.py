@@ -46,10 +46,13 @@ class Categoricals(Head):
     Attributes:
         start: The lowest value of each choice, [choices].
         used: Which logits are not padding, [choices, widest], or None if there is no padding.
+        places: Where each logit's flag is in an action mask, [width].
     """
 
+    static = True
     start: Tensor
     used: Tensor | None
+    places: Tensor
 
     def __init__(self, sizes: Any, start: Any) -> None:
         super().__init__()
@@ -59,6 +62,7 @@ class Categoricals(Head):
         self.width = math.prod(self._grid)
         used = torch.tensor(np.arange(self._grid[1]) < sizes[:, None])
         self.register_buffer("used", None if used.all() else used, persistent=False)
+        self.register_buffer("places", used.flatten().cumsum(0) - 1, persistent=False)
         self.register_buffer(
             "start", torch.tensor(np.ravel(start).astype(np.int64)), persistent=False
         )
@@ -68,9 +72,9 @@ class Categoricals(Head):
         if deterministic:
             scores = log_p
         else:
-            # The largest of p / Exponential(1) is a draw from p. The floor keeps a forbidden
-            # action's score from being 0 / 0.
-            scores = log_p.exp() / torch.empty_like(log_p).exponential_().clamp_(min=1e-30)
+            # With Gumbel noise, the largest score is a draw from p. The floor keeps it finite.
+            uniform = torch.rand(log_p.shape, device=log_p.device).clamp_(min=1e-30)
+            scores = log_p - uniform.log_().neg_().log_()
         choice = scores.argmax(dim=2, keepdim=True)
         action = (choice[..., 0] + self.start).reshape(-1, *self._shape)
         return action, log_p.gather(2, choice).sum(dim=(1, 2))
@@ -88,7 +92,7 @@ class Categoricals(Head):
         logits = output.reshape(-1, *self._grid)
         used = self.used
         if allowed is not None and used is not None:
-            allowed = allowed.new_zeros(logits.shape).masked_scatter_(used, allowed)
+            allowed = allowed.index_select(1, self.places)
         if allowed is not None:
             logits = logits.masked_fill(~allowed.reshape(logits.shape), FORBIDDEN)
         if used is not None:
@@ -108,6 +112,7 @@ class Gaussian(Head):
         half_range: How far an action moves for each unit, [width].
     """
 
+    static = True
     middle: Tensor | None
     half_range: Tensor
 

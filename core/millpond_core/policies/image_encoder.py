@@ -30,6 +30,7 @@ class ImageEncoder(nn.Module):
         moments: Each channel's moments, if they are used instead of `scale`.
     """
 
+    static = True
     scale: Tensor
 
     def __init__(self, space: spaces.Box, layout: str, settings: NetworkSettings) -> None:
@@ -74,13 +75,15 @@ class ImageEncoder(nn.Module):
         features: Tensor = self.layers(image)
         return features
 
-    def observe(self, leaf: Tensor) -> None:
+    def observe(self, leaf: Tensor, real: Tensor | None) -> None:
         """Updates each channel's moments, if there are any, from about 256 pixels of each image."""
         if self.moments is not None:
             pixels = self._channels_first(leaf).flatten(2)
             # An even stride could pick the same few columns of every row.
             stride = pixels.shape[2] // 256 | 1
-            self.moments.update(pixels[:, :, ::stride].mT.flatten(0, 1))
+            picked = pixels[:, :, ::stride].mT
+            counted = None if real is None else real[:, None].expand(picked.shape[:2]).flatten()
+            self.moments.update(picked.flatten(0, 1), counted)
 
     def _channels_first(self, leaf: Tensor) -> Tensor:
         """Returns a batch of images as [N, channels, height, width]."""

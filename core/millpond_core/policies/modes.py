@@ -1,18 +1,16 @@
-"""How Millpond runs a user's network: in which mode, and on a copy of its input.
+"""How Millpond runs a network: in which mode, and on a copy of its input.
 
-Dropout, batch norm and their like behave differently in training and in evaluation. The built-in
-policies have no such layer and leave their input alone, so for them all of this does nothing.
+Dropout, batch norm and their like behave differently in training and in evaluation.
 """
 
-import copy
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import TypeVar, cast
 
 from torch import Tensor, nn
 
-from millpond_core.data.batch import Batch
-from millpond_core.data.tree import map_tree
+from millpond_core.execution.arguments import put_together, take_apart
+from millpond_core.policies.normalize import RunningMoments
 
 T = TypeVar("T")
 
@@ -22,61 +20,52 @@ _RANDOM_LAYERS = (
 )
 
 
-def is_built_in(policy: nn.Module) -> bool:
-    """Tells whether a policy is one of Millpond's own, with no layer of a user's in it."""
-    if not type(policy).__module__.startswith(f"{__package__}."):
-        return False
-    return not getattr(getattr(policy, "settings", None), "has_own_encoder", False)
-
-
-def own_copy(policy: nn.Module, given: T) -> T:
+def own_copy(given: T) -> T:
     """Returns nested tensors or a batch for a policy to have, which it may change in place."""
-    if is_built_in(policy):
-        return given
-    copied = map_tree(Tensor.clone, given)
-    if isinstance(given, Batch):
-        info = copy.copy(given.info)
-        vars(info).update(map_tree(_clone_if_tensor, vars(info)))
-        copied = Batch(copied, info)
-    return cast(T, copied)
+    tensors: list[Tensor] = []
+    outline = take_apart(given, tensors)
+    return cast(T, put_together(outline, map(Tensor.clone, tensors)))
 
 
-def _clone_if_tensor(value: object) -> object:
-    return value.clone() if isinstance(value, Tensor) else value
+def own_statistics(policy: nn.Module) -> list[Tensor]:
+    """Returns the saved buffers, such as batch norm's, that are not of a built-in normaliser."""
+    return [
+        buffer
+        for module in policy.modules()
+        if not isinstance(module, RunningMoments)
+        for name, buffer in module.named_buffers(recurse=False)
+        if name not in module._non_persistent_buffers_set
+    ]
 
 
-@contextmanager
-def as_when_acting(policy: nn.Module) -> Iterator[None]:
+def as_when_acting(policy: nn.Module) -> AbstractContextManager[None]:
     """Has a policy compute what it would in an actor, for the length of a `with` block."""
-    with _restoring_modes(policy) as modules:
-        for module in modules:
-            # cuDNN gives a recurrent layer's gradients only in training mode, so that layer stays
-            # in it, and has its dropout turned off instead.
-            module.training = isinstance(module, nn.RNNBase)
-            if isinstance(module, nn.RNNBase):
-                module.dropout = 0.0
-        yield
+    # cuDNN gives a recurrent layer's gradients only in training mode, so that layer stays in it.
+    return _in_modes(policy, lambda module: isinstance(module, nn.RNNBase))
 
 
-@contextmanager
-def without_dropout(policy: nn.Module) -> Iterator[None]:
+def without_dropout(policy: nn.Module) -> AbstractContextManager[None]:
     """Turns off only the layers that are random in training, so that batch norm sees no noise."""
-    with _restoring_modes(policy) as modules:
-        for module in modules:
-            module.training &= not isinstance(module, _RANDOM_LAYERS)
-        yield
+    return _in_modes(policy, lambda each: each.training and not isinstance(each, _RANDOM_LAYERS))
 
 
 @contextmanager
-def _restoring_modes(policy: nn.Module) -> Iterator[list[nn.Module]]:
-    """Yields a user's modules, and then gives each its own mode back, as one may be frozen."""
-    modules = [] if is_built_in(policy) else [*policy.modules()]
+def _in_modes(policy: nn.Module, trains: Callable[[nn.Module], bool]) -> Iterator[None]:
+    """Sets each module's mode, with no dropout in recurrent layers, and then gives it its own back.
+
+    It writes to the modules' dicts, since torch's `__setattr__` takes as long as a small layer.
+    """
+    modules = list(policy.modules())
     modes = [module.training for module in modules]
     dropouts = {module: module.dropout for module in modules if isinstance(module, nn.RNNBase)}
     try:
-        yield modules
+        for module in modules:
+            vars(module)["training"] = trains(module)
+        for module in dropouts:
+            module.dropout = 0.0
+        yield
     finally:
         for module, training in zip(modules, modes, strict=True):
-            module.training = training
+            vars(module)["training"] = training
         for module, dropout in dropouts.items():
             module.dropout = dropout

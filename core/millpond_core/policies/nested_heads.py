@@ -14,6 +14,8 @@ from millpond_core.policies.heads import Head
 class Independent(Head):
     """A head for each part of an action. Their log-probabilities add up, as do their entropies."""
 
+    static = True
+
     def __init__(self, heads: Mapping[str, Head]) -> None:
         super().__init__()
         # They are sorted, because a Dict's own order is lost when its space is sent or stored.
@@ -52,6 +54,8 @@ class Independent(Head):
 
 class Alternatives(Independent):
     """The head of a OneOf. Every alternative is drawn, but only the one that is chosen counts."""
+
+    static = True
 
     def _joint_log_prob(self, log_probs: dict[str, Tensor], action: Tree) -> Tensor:
         total = log_probs[INDEX]

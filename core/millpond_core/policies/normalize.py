@@ -17,6 +17,7 @@ class RunningMoments(nn.Module):
     Each entry counts its own samples, because a number that is not finite is left out.
     """
 
+    static = True
     count: Tensor
     mean: Tensor
     variance: Tensor
@@ -29,19 +30,15 @@ class RunningMoments(nn.Module):
         self.register_load_state_dict_pre_hook(_give_old_count_to_each_number)  # type: ignore[no-untyped-call]
 
     @torch.no_grad()
-    def update(self, samples: Tensor) -> None:
-        """Adds [N, *shape] samples."""
-        if not samples.numel():
-            return
+    def update(self, samples: Tensor, counted: Tensor | None = None) -> None:
+        """Adds [N, *shape] samples, or only those that the [N] flags `counted` mark."""
         samples = samples.double()
-        count: int | Tensor = len(samples)
-        mean = samples.mean(0)
-        variance = (samples - mean).square().mean(0)  # On a CPU, `var_mean` is far slower.
-        if not (variance + mean.square()).float().isfinite().all():
-            usable = samples.abs() < _LARGEST_SAMPLE  # NaN fails this too.
-            count = usable.sum(0)
-            mean = samples.where(usable, 0).sum(0) / count.clamp(min=1)
-            variance = (samples - mean).where(usable, 0).square().sum(0) / count.clamp(min=1)
+        usable = samples.abs() < _LARGEST_SAMPLE  # NaN fails this too.
+        if counted is not None:
+            usable &= counted.view(-1, *[1] * self.mean.ndim)
+        count = usable.sum(0)
+        mean = samples.where(usable, 0).sum(0) / count.clamp(min=1)
+        variance = (samples - mean).where(usable, 0).square().sum(0) / count.clamp(min=1)
         self.count.add_(count)
         weight = count / self.count.clamp(min=1)
         shift = mean - self.mean

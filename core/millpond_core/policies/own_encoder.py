@@ -26,6 +26,8 @@ class OwnEncoder(nn.Module):
         ConfigError: The network does not take `encoder_kwargs`, or gives no [N, width] features.
     """
 
+    static = True
+
     def __init__(
         self, space: Space, settings: NetworkSettings, left_out: Collection[KeyPath] = ()
     ) -> None:
@@ -59,10 +61,10 @@ class OwnEncoder(nn.Module):
         features: Tensor = self.network(nest(leaves))
         return features
 
-    def observe(self, obs: Tree) -> None:
-        """Updates the moments that normalise observations, if there are any."""
+    def observe(self, obs: Tree, real: Tensor | None = None) -> None:
+        """Updates the moments that normalise observations, from the rows that are `real`."""
         for path, moments in self._normalizers():
-            moments.update(at(obs, path))
+            moments.update(at(obs, path), real)
 
     def _normalizers(self) -> Any:
         return zip(self._standardized, self.moments, strict=True)

@@ -1,25 +1,25 @@
 """DQN's policy: it is epsilon-greedy on action values, with an epsilon that differs by lane."""
 
-from functools import partial
 from typing import Any
 
 import gymnasium
 import torch
 from torch import Tensor
 
-from millpond_core.data.tree import Tree, map_tree
+from millpond_core.data.tree import Tree
 from millpond_core.errors import ConfigError, MillpondError
 from millpond_core.policies.cores import Core
 from millpond_core.policies.encoded_policy import EncodedPolicy
 from millpond_core.policies.heads import FORBIDDEN
 from millpond_core.policies.networks import tower
 from millpond_core.policies.settings import QNetworkSettings
-from millpond_core.tensors.convert import rearranged
+from millpond_core.tensors.convert import filled_steps
 
 
 class QNetwork(EncodedPolicy):
     """A dueling network (Wang et al. 2016), exploring as Ape-X does (Horgan et al. 2018)."""
 
+    static = True
     Settings = QNetworkSettings
     settings: QNetworkSettings
 
@@ -76,25 +76,21 @@ class QNetwork(EncodedPolicy):
             The action values as [T, N, actions], with zeros for padding, and the last state.
         """
         assert self.core
-
-        def padded(rows: Tensor) -> Tensor:
-            return rows.new_zeros(*real.shape, rows.shape[1]).index_put((real,), rows)
-
-        # The zeros of padding need not be in the space, so only real steps go through the encoder.
-        obs = map_tree(partial(rearranged, lambda leaf: leaf[real]), obs)
+        obs = filled_steps(obs, real)
         features = self.encoder(obs)
-        memory, state = self.core.run(padded(features), state)
-        return padded(self._values(torch.cat([features, memory[real]], dim=1), obs)), state
+        sequences = features.unflatten(0, real.shape).where(real[..., None], 0)
+        memory, state = self.core.run(sequences, state)
+        values = self._values(torch.cat([features, memory.flatten(0, 1)], dim=1), obs)
+        return values.unflatten(0, real.shape).where(real[..., None], 0), state
 
-    def epsilons(self, lanes: int) -> Tensor:
+    def epsilons(self, lanes: int, device: torch.device | None = None) -> Tensor:
         """Returns the exploration rate of each lane, [lanes].
 
         They fall from `epsilon` in the first lane to `epsilon ** (1 + epsilon_spread)` in the last.
         An actor with one lane takes a random position between those.
         """
-        positions = (
-            torch.linspace(0, 1, lanes) if lanes > 1 else torch.tensor([self._lone_position])
-        )
+        first = 0 if lanes > 1 else self._lone_position
+        positions = torch.linspace(first, 1, lanes, device=device)
         rates: Tensor = self.settings.epsilon ** (1 + self.settings.epsilon_spread * positions)
         return rates
 
@@ -104,9 +100,13 @@ class QNetwork(EncodedPolicy):
         values, state = self.step(obs, state)
         choice = values.argmax(1)
         if not deterministic:
-            explores = torch.rand(len(choice)) < self.epsilons(len(choice))
-            explores = explores.to(choice.device, non_blocking=True)
-            at_random = torch.rand_like(values).masked_fill(values == FORBIDDEN, -1).argmax(1)
+            lanes, device = len(choice), choice.device
+            explores = torch.rand(lanes, device=device) < self.epsilons(lanes, device)
+            at_random = (
+                torch.rand(values.shape, device=device)
+                .masked_fill(values == FORBIDDEN, -1)
+                .argmax(1)
+            )
             choice = torch.where(explores, at_random, choice)
         return choice + self._start, {}, state
 

@@ -31,6 +31,8 @@ class SetEncoder(nn.Module):
         settings: The policy's settings.
     """
 
+    static = True
+
     def __init__(
         self,
         leaves: Mapping[KeyPath, spaces.Space[Any]],
@@ -62,13 +64,12 @@ class SetEncoder(nn.Module):
         picked = output[..., self._pooled :].mT.softmax(2) @ bodies
         return torch.cat([maxima, picked.flatten(1), real.float().mean(1)], dim=1)
 
-    def observe(self, leaves: Mapping[KeyPath, Tensor]) -> None:
-        """Updates the moments with the real bodies."""
-        if self.moments is None:
-            return
-        bodies = self._bodies(leaves)[leaves[self._mask] != 0]
-        if len(bodies):
-            self.moments.update(bodies)
+    def observe(self, leaves: Mapping[KeyPath, Tensor], real: Tensor | None) -> None:
+        """Updates the moments with the bodies that are there, on the steps that are `real`."""
+        if self.moments is not None:
+            present = leaves[self._mask] != 0
+            counted = present if real is None else present & real[:, None]
+            self.moments.update(self._bodies(leaves).flatten(0, 1), counted.flatten())
 
     def _bodies(self, leaves: Mapping[KeyPath, Tensor]) -> Tensor:
         """Joins the members of the set into one [N, bodies, inputs] tensor."""

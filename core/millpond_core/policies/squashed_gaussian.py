@@ -31,6 +31,7 @@ class SquashedGaussian(EncodedPolicy):
         half_range: The distance from there to each bound.
     """
 
+    static = True
     Settings = SquashedGaussianSettings
     middle: Tensor
     half_range: Tensor

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import TypeVar
 
 import numpy as np
@@ -43,6 +44,11 @@ def resolve_device(device: str | torch.device) -> torch.device:
     return resolved
 
 
+def device_of(module: torch.nn.Module) -> torch.device:
+    """Returns where a module's weights are. One that has none is on the CPU."""
+    return next(module.parameters(), torch.empty(0)).device
+
+
 def to_tensor(array: Array) -> Tensor:
     """Returns a tensor that shares the array's memory."""
     if array.dtype.names:  # Of the dtypes that can travel, only `BFLOAT16` is a record.
@@ -62,11 +68,27 @@ def rearranged(function: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
     return function(*(each.view(_SIGNED[dtype]) for each in tensors)).view(dtype)
 
 
+def rows_at(leaf: Tensor, index: Tensor, dim: int = 0) -> Tensor:
+    """Does what `index_select` does, for any dtype."""
+    return rearranged(lambda entries: entries.index_select(dim, index), leaf)
+
+
+def filled_steps(steps: Tree, real: Tensor) -> Tree:
+    """Flattens [T, B, ...] steps to [T * B, ...], with a copy of a real one in place of padding.
+
+    The zeros of padding need not be in the spaces, so no network may be shown them.
+    """
+    flags = real.flatten()
+    index = torch.arange(len(flags), device=real.device).where(flags, flags.byte().argmax())
+    return map_tree(lambda leaf: rows_at(leaf.flatten(0, 1), index), steps)
+
+
 def where_lanes(lanes: Tensor, these: Tree, others: Tree) -> Tree:
     """Takes the marked lanes from one tree of [B, ...] tensors, and the rest from another."""
 
     def choose(this: Tensor, other: Tensor) -> Tensor:
-        return torch.where(lanes.view(-1, *[1] * (other.ndim - 1)), this, other)
+        where = partial(torch.where, lanes.view(-1, *[1] * (other.ndim - 1)))
+        return rearranged(where, this, other) if this.dtype == other.dtype else where(this, other)
 
     return map_tree(choose, these, others)
 

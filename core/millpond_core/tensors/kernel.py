@@ -1,8 +1,7 @@
 """Compiles loops with numba. Each is cached, if some folder can be written.
 
 Numba runs Python code to return a new array, and turns a stop signal there into a `SystemError`.
-So the kernels of an actor's or a learner's main thread fill arrays that they are given, and
-those of a table run with the signals held back.
+So a table's kernels run with the signals held back.
 """
 
 from collections.abc import Callable
@@ -53,11 +52,6 @@ def inlined(function: F) -> F:
 def long_kernel(function: F) -> F:
     """Compiles a function that may take milliseconds, to run without the GIL."""
     return _compiled(function, nogil=True)
-
-
-def float_kernel(function: F) -> F:
-    """Compiles arithmetic on floats into vector instructions. Dividing by zero does not raise."""
-    return _compiled(function, nogil=True, error_model="numpy", fastmath={"contract"})
 
 
 def start_compiler() -> None:

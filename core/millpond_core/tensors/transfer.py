@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 import torch
@@ -69,6 +69,20 @@ def to_host(tensors: Sequence[Tensor]) -> list[Tensor]:
     for device in {tensor.device for tensor in tensors if tensor.is_cuda}:
         torch.cuda.current_stream(device).synchronize()
     return copies
+
+
+def start_copy_to_host(tensor: Tensor) -> Tensor:
+    """Returns a copy on the CPU at once. From a GPU, it is filled when the GPU gets that far."""
+    return tensor.to("cpu", non_blocking=True, copy=True)
+
+
+def progress_mark(device: torch.device) -> Callable[[], bool]:
+    """Returns what tells, without waiting, whether the device has done its work up to now."""
+    if device.type == "cpu":
+        return lambda: True
+    event = torch.cuda.Event()
+    event.record(torch.cuda.current_stream(device))
+    return event.query
 
 
 def download(tensors: Sequence[Tensor]) -> list[Array]:

@@ -41,6 +41,16 @@ def load_weights(payload: bytes) -> dict[str, torch.Tensor]:
     return with_ties(payload, safetensors.torch.load)
 
 
+def copy_to_host(weights: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """Returns copies on the CPU, after one wait for a GPU. Weights that were tied still are."""
+    _check_tensors(weights)
+    places = {name: _memory_of(each) for name, each in weights.items()}
+    distinct = dict(zip(places.values(), weights.values(), strict=True))
+    fetched = to_host([each.clone() if each.is_cpu else each for each in distinct.values()])
+    copies = dict(zip(distinct, fetched, strict=True))
+    return {name: copies[place] for name, place in places.items()}
+
+
 def dump_file(
     weights: Mapping[str, torch.Tensor], metadata: Mapping[str, str], noun: str, version: int
 ) -> bytes:

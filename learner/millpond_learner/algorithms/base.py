@@ -3,13 +3,18 @@
 from collections.abc import Iterable
 from typing import Any, ClassVar, Protocol, Self
 
-import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from millpond_core.data.batch import Batch
+from millpond_core.execution.choice import Workload, choose_runner
+from millpond_core.execution.precision import set_precision
+from millpond_core.execution.runner import Runner
 from millpond_core.policies.base import Policy
+from millpond_core.tensors.convert import device_of
 from millpond_learner import in_step, ranks
-from millpond_learner.settings import LearnerSettings
+from millpond_learner.settings import Job, LearnerSettings
+
+_TRAINED_METHODS = ("evaluate", "q_values", "draw", "forward")
 
 
 class Batches(Protocol):
@@ -24,7 +29,8 @@ class Batches(Protocol):
 class Algorithm:
     """Improves a policy from batches. Subclass it, and name it with `register_algorithm`.
 
-    The learner uses it like this:
+    Its `update` may do anything, and runs eagerly. A `GradientAlgorithm` defines only a loss, and
+    can be compiled or run as a CUDA graph. The learner uses either like this:
 
     ```
     with client.sample(table, **algorithm.sample_options()) as batches:
@@ -46,6 +52,7 @@ class Algorithm:
     def __init__(self, policy: Policy, settings: Any) -> None:
         self.policy = policy
         self.settings = settings
+        self._runner = Runner(device_of(policy))
 
     def sample_options(self) -> dict[str, Any]:
         """Returns keywords for `Client.sample`: `size`, `length`, `fields`, `shares` or `beta`."""
@@ -77,11 +84,7 @@ class Algorithm:
         if ranks.count() == 1:
             return
         given = self.policy.parameters() if parameters is None else parameters
-        trained = [each for each in given if each.requires_grad]
-        gradients = [torch.empty_like(p) if p.grad is None else p.grad for p in trained]
-        used = [index for index, each in enumerate(trained) if each.grad is not None]
-        for index in in_step.average(gradients, used, loss=0.0, weight=1.0)[1]:
-            trained[index].grad = gradients[index]
+        in_step.average_gradients([each for each in given if each.requires_grad])
 
     def state_dict(self) -> dict[str, Any]:
         """Returns what a checkpoint keeps besides the policy: tensors and plain values.
@@ -99,6 +102,23 @@ class Algorithm:
         """
         for name, part in self._stateful().items():
             part.load_state_dict(state[name])
+
+    def _choose_runner(self, job: Job) -> None:
+        """Applies the keys `compile` and `precision`, once a subclass has made all its networks."""
+        modules = [each for each in vars(self).values() if isinstance(each, nn.Module)]
+        self._runner = choose_runner(
+            key=f"learners.{job.name}.compile",
+            setting=job.learner.compile,
+            device=device_of(self.policy),
+            owners=[self, *modules],
+            workload=self._workload(job),
+            methods={type(self.policy): _TRAINED_METHODS},
+        )
+        set_precision(job.learner.precision, modules)
+
+    def _workload(self, job: Job) -> Workload | str:
+        """Forecasts the run's gradient steps, or says why they cannot be recorded."""
+        return f"{type(self).__name__} is not a GradientAlgorithm"
 
     def _stateful(self) -> dict[str, Any]:
         return {

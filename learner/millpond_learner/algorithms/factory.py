@@ -1,23 +1,19 @@
 """Makes a learner's network and algorithm, and gives each the inputs that it needs."""
 
 from collections.abc import Callable
-from inspect import get_annotations
 
 import torch
 
 from millpond_core.data.batch import Batch
 from millpond_core.data.seeding import seed_globals
 from millpond_core.policies.base import Policy, make_policy
-from millpond_core.policies.compiling import compile_methods
 from millpond_core.policies.spaces import Spaces
 from millpond_core.policies.warm_start import start_from
 from millpond_core.system.run_folder import has_checkpoint
 from millpond_learner.algorithms.base import Algorithm
 from millpond_learner.algorithms.on_policy import OnPolicyAlgorithm
 from millpond_learner.algorithms.world_model import dynamics_settings
-from millpond_learner.settings import ALGORITHMS, Job, LearnerSettings, WorldModelSettings
-
-_TRAINED_METHODS = ("evaluate", "q_values", "draw", "forward")
+from millpond_learner.settings import ALGORITHMS, Job, WorldModelSettings
 
 
 def make_algorithm(
@@ -47,15 +43,10 @@ def algorithm_for(job: Job, policy: Policy, device: torch.device) -> Algorithm:
     """Moves a policy to `device`, and returns the job's algorithm for it."""
     kind: type[Algorithm] = ALGORITHMS.load(job.learner.algorithm)
     policy.to(device)
-    if compiles_policy(job.learner):
-        compile_methods(policy, _TRAINED_METHODS, device, f"learners.{job.name}.compile")
     if issubclass(kind, OnPolicyAlgorithm):
         assert job.paths is not None  # The config has checked that the table is a path table.
-        return kind(policy, job.learner, job.paths)  # type: ignore[arg-type]
-    return kind(policy, job.learner)
-
-
-def compiles_policy(settings: LearnerSettings) -> bool:
-    """Is `settings.compile`, unless the algorithm declares that key with a meaning of its own."""
-    declaring = (kind for kind in type(settings).__mro__ if "compile" in get_annotations(kind))
-    return next(declaring) is LearnerSettings and settings.compile
+        algorithm: Algorithm = kind(policy, job.learner, job.paths)  # type: ignore[arg-type]
+    else:
+        algorithm = kind(policy, job.learner)
+    algorithm._choose_runner(job)
+    return algorithm

@@ -1,72 +1,63 @@
 """What the built-in algorithms that learn from a path table share."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
 
 from millpond_core.data.batch import Batch
 from millpond_core.errors import ConfigError
-from millpond_core.policies.base import Evaluation, Policy, has_state
-from millpond_core.policies.modes import as_when_acting, is_built_in, own_copy, without_dropout
-from millpond_core.policies.normalize import RunningMoments
-from millpond_learner import ranks
-from millpond_learner.algorithms.base import Algorithm
-from millpond_learner.fast_cpu.tower_operation import towers_as_operations
+from millpond_core.policies.base import Evaluation, Policy
+from millpond_core.policies.modes import as_when_acting, own_copy, own_statistics, without_dropout
+from millpond_learner.algorithms.base import Batches
+from millpond_learner.algorithms.gradient import GradientAlgorithm, Minibatches
 from millpond_learner.maths import losses
-from millpond_learner.optimizer import Optimizer
+from millpond_learner.maths.batches import single_steps
 from millpond_learner.settings import OnPolicySettings, PathParameters
 
 
-class OnPolicyAlgorithm(Algorithm):
+class OnPolicyAlgorithm(GradientAlgorithm):
     """A policy-gradient algorithm, with one optimiser for the whole policy."""
 
     def __init__(self, policy: Policy, settings: OnPolicySettings, paths: PathParameters) -> None:
         super().__init__(policy, settings)
         self._paths = paths
-        self._recurrent = has_state(policy.initial_state(1))
-        if self._recurrent and not settings.takes_memory:
+        if self._is_recurrent and not settings.takes_memory:
             raise ConfigError(
                 f"{settings.algorithm} trains on single steps, so it cannot train "
                 f'policy "{policy.settings.kind}", which has recurrent state; ppo can'
             )
-        self._optimizer = Optimizer(policy, settings)  # Checkpoints know it by this name.
-        self._keeps_statistics = not is_built_in(policy) and _has_own_buffers(policy)
+        self._keeps_statistics = bool(own_statistics(policy))
+
+    def _batches_of_an_update(self, batches: Batches) -> Iterator[tuple[Batch, Minibatches]]:
+        batch = next(batches)
+        with self._training_on(batch):
+            yield self._prepare(batch)
+
+    def _prepare(self, batch: Batch) -> tuple[Batch, Minibatches]:
+        """Returns the batch as the gradient steps are to get it, and the rows of each step."""
+        return batch, [None]
 
     @contextmanager
-    def _training_on(self, steps: Batch) -> Iterator[None]:
+    def _training_on(self, batch: Batch) -> Iterator[None]:
         """Surrounds the gradient steps of an update.
 
         A policy gradient compares the policy with the one that acted, so both must run in the same
-        mode. Batch norm's statistics therefore move only afterwards, in one pass over `steps`.
+        mode. Batch norm's statistics therefore move only afterwards, in one pass over the batch.
         """
-        towers = nullcontext() if self.settings.compile else towers_as_operations(self.policy)
-        with as_when_acting(self.policy), towers:
+        with as_when_acting(self.policy):
             yield
-        if self._keeps_statistics and steps.info.mask.numel() > 1:
-            with torch.no_grad(), without_dropout(self.policy):
-                self.policy.evaluate(own_copy(self.policy, steps))
+        if self._keeps_statistics:
+            steps = batch if self._is_recurrent else single_steps(batch)
+            if steps.info.mask.numel() > 1:
+                with torch.no_grad(), without_dropout(self.policy):
+                    self.policy.evaluate(own_copy(steps))
 
-
-def _has_own_buffers(policy: Policy) -> bool:
-    """Tells whether a policy has buffers besides its normalisers', which only `observe` moves."""
-    others = [each for each in policy.modules() if type(each) is not RunningMoments]
-    return any(True for module in others for _ in module.buffers(recurse=False))
-
-
-def standardized(advantage: Tensor, mask: Tensor, center: bool = True) -> Tensor:
-    """Scales the advantages of all the ranks together, and with `center` shifts their mean to 0."""
-    if ranks.count() == 1:
-        scale = losses.standardized if center else losses.unit_scaled
-        return scale(advantage, losses.loss_weights(mask))
-    unmasked = advantage.where(mask, 0).double()
-    count, *sums = ranks.summed(torch.stack([mask.sum(), unmasked.sum(), unmasked.square().sum()]))
-    mean, mean_square = (each / count.clamp(min=1) for each in sums)
-    shift = mean * center
-    deviation = (mean_square - shift.square()).clamp(min=1e-16).sqrt()
-    scaled: Tensor = (advantage - shift) * mask / deviation
-    return scaled.to(advantage.dtype)
+    def _with_entropy_bonus(self, loss: Tensor, entropy: Tensor) -> Tensor:
+        if not self.settings.entropy_coef:
+            return loss  # The entropy then needs no gradient.
+        return loss - self.scheduled["entropy_coef"] * entropy
 
 
 @torch.no_grad()

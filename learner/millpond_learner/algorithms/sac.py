@@ -2,7 +2,6 @@
 
 import copy
 import math
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -10,20 +9,19 @@ from gymnasium.spaces import Box
 from torch import Tensor, nn
 
 from millpond_core.data.batch import Batch
-from millpond_core.data.tree import Tree, map_tree
+from millpond_core.data.tree import Tree
 from millpond_core.errors import ConfigError, MillpondError
 from millpond_core.policies.base import Policy, has_state
 from millpond_core.policies.encoders import Encoder
-from millpond_core.policies.modes import as_when_acting, is_built_in, own_copy
+from millpond_core.policies.modes import as_when_acting, own_copy
 from millpond_core.policies.networks import tower
 from millpond_core.policies.own_encoder import OwnEncoder
 from millpond_core.policies.settings import NetworkSettings
 from millpond_core.policies.squashed_gaussian import SquashedGaussian
-from millpond_learner.algorithms.off_policy import OffPolicyAlgorithm, Outcome, TargetMover
-from millpond_learner.fast_cpu import td
+from millpond_learner.algorithms.off_policy import OffPolicyAlgorithm, TargetMover
+from millpond_learner.algorithms.outcomes import PRIORITY, Metrics
 from millpond_learner.in_step import common_statistics
-from millpond_learner.maths.n_step import n_step
-from millpond_learner.optimizer import Optimizer
+from millpond_learner.maths.n_step import first_steps, n_step
 from millpond_learner.settings import SACSettings
 
 _CRITICS_OF_A_USERS_POLICY = NetworkSettings(hidden=(256, 256), activation="relu")
@@ -34,6 +32,8 @@ class Critics(nn.Module):
 
     For the built-in policy they have its shape, and start with a copy of its encoder.
     """
+
+    static = True
 
     def __init__(self, policy: Policy, action_size: int) -> None:
         super().__init__()
@@ -56,19 +56,27 @@ class Critics(nn.Module):
 class OwnCritics(nn.Module):
     """Two Q-functions from a policy's `make_critic`. It is called as `Critics` is."""
 
+    static = True
+
     def __init__(self, policy: Any) -> None:
         super().__init__()
         self.critics = nn.ModuleList(policy.make_critic() for _ in range(2))
 
     def forward(self, obs: Tree, action: Tensor) -> Tensor:
-        values = (each(map_tree(Tensor.clone, obs), action) for each in self.critics)
+        values = (each(own_copy(obs), action) for each in self.critics)
         return torch.stack([value.reshape(len(action)) for value in values])
 
 
 class SAC(OffPolicyAlgorithm):
-    """Trains a policy that has `draw(obs)`, as `SquashedGaussian` does."""
+    """Soft actor-critic. To change a loss, subclass it and override `loss` or `critic_loss`.
+
+    Attributes:
+        critics: Maps `(obs, action)` to two values, [2, N], for actions that lie in [-1, 1].
+        target: The critics' target network.
+    """
 
     Settings = SACSettings
+    static = True
     settings: SACSettings
     policy: Any
 
@@ -81,75 +89,72 @@ class SAC(OffPolicyAlgorithm):
         if not (isinstance(space, Box) and space.is_bounded()):
             raise ConfigError(f"sac needs actions in a bounded Box, not {space}")
         super().__init__(policy, settings)
-        device = next(policy.parameters()).device
+        device = self._runner.device
         low, high = (
             torch.tensor(b, device=device).float().flatten() for b in (space.low, space.high)
         )
         self._middle = (high + low) / 2
         self._half_range = ((high - low) / 2).clamp(min=1e-8)
         has_own = hasattr(policy, "make_critic")
-        self._critics = (OwnCritics(policy) if has_own else Critics(policy, len(low))).to(device)
-        self._target = copy.deepcopy(self._critics).requires_grad_(False).eval()
+        self.critics = (OwnCritics(policy) if has_own else Critics(policy, len(low))).to(device)
+        self.target = copy.deepcopy(self.critics).requires_grad_(False).eval()
         start = torch.tensor(math.log(settings.initial_temperature), device=device)
-        self._log_temperature = nn.ParameterList([start])
-        self._critic_optimizer = Optimizer(self._critics, settings)
-        self._temperature_optimizer = Optimizer(self._log_temperature, settings)
+        self.log_temperature = nn.ParameterList([start])
+        self.critic_optimizer = self.make_optimizer(self.critics)
+        self.temperature_optimizer = self.make_optimizer(self.log_temperature)
         entropy = settings.target_entropy
         self._target_entropy = -len(low) if entropy is None else entropy
-        self._target_mover = TargetMover(self._target, self._critics, is_built_in(policy))
-        self._direct = None
-        if td.fits(policy) and not settings.compile:
-            optimizers = self._optimizer, self._critic_optimizer
-            self._direct = td.DirectSAC(policy, self._critics, self._target, *optimizers)
+        self._target_mover = TargetMover(self.target, self.critics)
 
-    def learn_from_fetch(self, drawn: Batch) -> Iterator[Outcome]:
-        if isinstance(self._critics, Critics):
-            with common_statistics(self._critics.encoder):
-                self._critics.encoder.observe(map_tree(lambda leaf: leaf[:, 0], drawn["obs"]))
-        self._target_mover.start_fetch()
-        if self._direct:
-            return self._learn_directly(self._direct, drawn)
-        return super().learn_from_fetch(drawn)
+    def critic_loss(self, batch: Batch) -> tuple[Tensor, Metrics]:
+        """Returns the critics' loss on a batch of [size, window, ...] windows, and its metrics.
 
-    def learn(self, batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
+        The metric "priority" has each window's error, which goes back to the table.
+        """
         steps = n_step(batch, self.settings.gamma)
-        log_temperature = self._log_temperature[0]
         with torch.no_grad(), as_when_acting(self.policy):
-            temperature = log_temperature.exp()
             action, log_density = self._draw(steps.next_obs)
-            next_value = self._target(steps.next_obs, action).amin(0) - temperature * log_density
-            target = steps.reward + steps.discount * next_value
-        obs = own_copy(self.policy, steps.obs)
-        errors = self._critics(obs, self.to_unit(steps.action)) - target
-        value_loss = errors.square().mean(0).dot(steps.loss_weight)
-        self._critic_optimizer.step(value_loss)
+            next_value = self.target(steps.next_obs, action).amin(0)
+            soft_value = next_value - self._temperature() * log_density
+            target = steps.reward + steps.discount * soft_value
+        errors = self.critics(own_copy(steps.obs), self.to_unit(steps.action)) - target
+        loss = errors.square().mean(0).dot(steps.loss_weight)
+        priority = errors.detach().abs().mean(0) * batch.info.mask[:, 0]
+        return loss, {"value_loss": loss, PRIORITY: priority}
 
-        action, log_density = self._draw(steps.obs)
-        soft_value = self._critics(steps.obs, action).amin(0) - temperature * log_density
-        policy_loss = -soft_value.dot(steps.loss_weight)
-        self._optimizer.step(policy_loss)
+    def loss(self, batch: Batch) -> tuple[Tensor, Metrics]:
+        """Returns the policy's loss on the same batch, after the critics' step, and its metrics.
+
+        Pass the metrics on, since the temperature is learnt from "entropy".
+        """
+        obs, loss_weight = first_steps(batch)
+        temperature = self._temperature()
+        action, log_density = self._draw(obs)
+        soft_value = self.critics(own_copy(obs), action).amin(0) - temperature * log_density
+        loss = -soft_value.dot(loss_weight)
         entropy = -log_density.detach().mean()
-        self._temperature_optimizer.step(log_temperature * (entropy - self._target_entropy))
+        return loss, {"policy_loss": loss, "entropy": entropy, "temperature": temperature}
+
+    def step(self, batch: Batch) -> Metrics:
+        """Trains the critics, the policy and the temperature in turn, and moves the target."""
+        critic_loss, critic_metrics = self.critic_loss(batch)
+        self.critic_optimizer.step(critic_loss)
+        loss, metrics = self.loss(batch)
+        self.optimizer.step(loss)
+        surplus = metrics["entropy"] - self._target_entropy
+        self.temperature_optimizer.step(self.log_temperature[0] * surplus)
         self._target_mover.move(self.settings.tau)
+        return critic_metrics | metrics
 
-        metrics = {"value_loss": value_loss, "policy_loss": policy_loss, "entropy": entropy}
-        return errors.abs().mean(0) * batch.info.mask[:, 0], metrics | {"temperature": temperature}
+    def _begin_update(self, batch: Batch) -> None:
+        if isinstance(self.critics, Critics):
+            with common_statistics(self.critics.encoder):
+                self.critics.encoder.observe(first_steps(batch)[0])
+        self._target_mover.copy_buffers()
 
-    def _learn_directly(self, direct: td.DirectSAC, drawn: Batch) -> Iterator[Outcome]:
-        """Takes the steps that `learn` would, without autograd."""
-        in_units = Batch(
-            {**drawn, "action": self.to_unit(drawn["action"][:, 0])[:, None]}, drawn.info
-        )
-        log_temperature = self._log_temperature[0]
-        temperature_grad = self._temperature_optimizer.gradient_buffers()[log_temperature].numpy()
-        for steps in td.n_step(in_units, self.settings, direct.features):
-            temperature = math.exp(log_temperature.item())
-            errors, metrics = direct.learn(steps, temperature, self.settings.tau)
-            surplus = metrics["entropy"] - self._target_entropy
-            temperature_grad.fill(surplus)
-            self._temperature_optimizer.step_from_buffers(log_temperature.item() * surplus)
-            metrics["temperature"] = temperature
-            yield torch.from_numpy(steps.key), torch.from_numpy(errors), metrics
+    def _temperature(self) -> Tensor:
+        temperature: Tensor = self.log_temperature[0].detach().exp()
+        return temperature
 
     def to_unit(self, action: Tensor) -> Tensor:
         """Returns recorded actions as `draw` gives them: [N, size], in [-1, 1]."""
@@ -157,7 +162,7 @@ class SAC(OffPolicyAlgorithm):
 
     def _draw(self, obs: Tree) -> tuple[Tensor, Tensor]:
         """Calls the policy's `draw`, and refuses shapes that would broadcast into a wrong loss."""
-        action, log_density = self.policy.draw(own_copy(self.policy, obs))
+        action, log_density = self.policy.draw(own_copy(obs))
         if action.shape[1:] != self._middle.shape or log_density.shape != action.shape[:1]:
             raise MillpondError(
                 f"draw() must return actions [N, {len(self._middle)}] and log-densities [N], not "

@@ -10,11 +10,13 @@ from millpond_core.policies.dynamics import Dynamics
 from millpond_core.policies.settings import DynamicsSettings
 from millpond_core.tensors.selector import field_of, flags, norms, select
 from millpond_learner.algorithms.off_policy import OffPolicyAlgorithm
+from millpond_learner.algorithms.outcomes import PRIORITY, Metrics
 from millpond_learner.settings import WorldModelSettings
 
 
 class WorldModel(OffPolicyAlgorithm):
     Settings = WorldModelSettings
+    static = True
     settings: WorldModelSettings
     policy: Dynamics
 
@@ -24,12 +26,10 @@ class WorldModel(OffPolicyAlgorithm):
         fields = ["action", "terminated", "truncated", *map(field_of, filter(None, selectors))]
         return super().sample_options() | {"fields": fields}
 
-    def learn(self, batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
+    def loss(self, batch: Batch) -> tuple[Tensor, Metrics]:
         settings = self.settings
         model = self.policy
-        mask = batch.info.mask
-        if settings.skip_ending_steps:
-            mask = mask & ~(batch["terminated"] | batch["truncated"])
+        mask = self._trained_steps(batch)
         states, logits = model.rollout(select(batch, settings.state)[:, 0], batch["action"])
         # An entry that is not finite has no error, and is replaced before it is squared.
         recorded = select(batch, f"next_{settings.state}").float()
@@ -43,9 +43,14 @@ class WorldModel(OffPolicyAlgorithm):
             touching = _contacts(batch, settings).float()
             missed = binary_cross_entropy_with_logits(logits, touching, reduction="none").mean(2)
             metrics["contact_loss"] = (missed * loss_weight).sum()
-            loss = loss + settings.contact_coef * metrics["contact_loss"]
-        self._optimizer.step(loss, weight=mask.sum())
-        return errors.sum(1) / mask.sum(1).clamp(min=1), metrics
+            loss = loss + self.scheduled["contact_coef"] * metrics["contact_loss"]
+        return loss, metrics | {PRIORITY: errors.sum(1) / mask.sum(1).clamp(min=1)}
+
+    def _trained_steps(self, batch: Batch) -> Tensor:
+        mask: Tensor = batch.info.mask
+        if self.settings.skip_ending_steps:
+            mask = mask & ~(batch["terminated"] | batch["truncated"])
+        return mask
 
 
 def dynamics_settings(settings: WorldModelSettings, example: Batch) -> DynamicsSettings:

@@ -1,15 +1,14 @@
 """Cutting and joining batches."""
 
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+import math
+from collections.abc import Callable, Sequence
 
-import numpy as np
 import torch
 
-from millpond_core.data.batch import Batch, real_steps
-from millpond_core.data.tree import flatten, map_tree, nest
-from millpond_core.tensors.convert import rearranged
+from millpond_core.data.batch import Batch, PathInfo, real_steps
+from millpond_core.data.tree import map_tree
+from millpond_core.tensors.convert import rows_at
 from millpond_learner import ranks
 
 
@@ -18,39 +17,17 @@ def joined(batches: Sequence[Batch]) -> Batch:
     return _map(lambda *parts: torch.cat(parts), *batches)
 
 
+def flattened(batch: Batch) -> Batch:
+    """Flattens sequences or windows to [steps, ...], with their padding."""
+    return _map_steps(batch, lambda leaf: leaf.flatten(0, 1))
+
+
 def single_steps(batch: Batch) -> Batch:
-    """Flattens sequences or windows to [steps, ...], and leaves their padding out."""
-    shape = batch.info.mask.shape
-    if len(shape) == 1:
+    """Flattens sequences or windows, and leaves their padding out. That waits for a GPU."""
+    if batch.info.mask.ndim == 1:
         return batch
     index = real_steps(batch).flatten().nonzero().squeeze(1)
-
-    def without_padding(leaf: torch.Tensor) -> torch.Tensor:
-        return _select(leaf.flatten(0, 1), 0, index)
-
-    per_step = {
-        name: without_padding(value)
-        for name, value in vars(batch.info).items()
-        if name != "state" and getattr(value, "shape", None) == shape
-    }
-    return Batch(map_tree(without_padding, batch), dataclasses.replace(batch.info, **per_step))
-
-
-def dealt(batch: Batch, count: int) -> list[Batch]:
-    """Deals a batch of windows out into `count` batches, so that each has a mix of its sources."""
-    if count == 1:
-        return [batch]
-    info = {name: each for name, each in vars(batch.info).items() if isinstance(each, torch.Tensor)}
-    if batch.info.state is not None:
-        info["state"] = batch.info.state
-    places = torch.arange(len(batch.info.key), device=batch.info.key.device)
-    order = (places % count).argsort(stable=True)
-    hands = {
-        path: _select(leaf, 0, order).tensor_split(count)
-        for path, leaf in flatten({"columns": dict(batch), "info": info}).items()
-    }
-    trees = (nest({path: each[hand] for path, each in hands.items()}) for hand in range(count))
-    return [Batch(t["columns"], dataclasses.replace(batch.info, **t["info"])) for t in trees]
+    return _map_steps(batch, lambda leaf: rows_at(leaf.flatten(0, 1), index))
 
 
 def with_advantage(batch: Batch, advantage: torch.Tensor) -> Batch:
@@ -58,38 +35,50 @@ def with_advantage(batch: Batch, advantage: torch.Tensor) -> Batch:
     return Batch(dict(batch), dataclasses.replace(batch.info, advantage=advantage))
 
 
-def minibatches(batch: Batch, size: int) -> Iterator[tuple[Batch, ranks.Part]]:
-    """Yields every step once, shuffled, in copies of `size` steps. The last one may be short.
+def shuffled_minibatches(mask: torch.Tensor, size: int, epochs: int) -> torch.Tensor:
+    """Returns the rows of each minibatch of each epoch, [minibatches, rows], for `minibatch`.
 
     A batch of sequences is cut into as many whole sequences as fit into `size`, and at least one.
-    With several ranks, `size` counts the steps of them all.
+    With several ranks, `size` counts the steps of them all, and each rank shuffles its own rows.
+    An epoch's last minibatch may be short, and is then filled up with -1.
     """
+    rows = mask.shape[-1]
+    length = mask.numel() // rows
+    width = min(math.ceil(max(size // length, 1) / ranks.count()), rows)
+    orders = torch.stack([torch.randperm(rows) for _ in range(epochs)])
+    filled = torch.nn.functional.pad(orders, (0, -rows % width), value=-1)
+    return filled.view(-1, width).to(mask.device, non_blocking=True)
+
+
+def minibatch(batch: Batch, rows: torch.Tensor) -> Batch:
+    """Copies some steps, sequences or windows. A row of -1 gets a masked copy of the first."""
+    is_given = rows >= 0
+    index = rows.where(is_given, rows[:1])
     mask = batch.info.mask
-    axis = mask.ndim - 1
-    length = mask.numel() // mask.shape[axis]
-    parts = ranks.shuffled_parts(mask.shape[axis], max(size // length, 1))
-    order = torch.from_numpy(np.concatenate([part.rows for part in parts])).to(mask.device)
-    indices = order.split([len(part.rows) for part in parts])
-    for part, index in zip(parts, indices, strict=True):
-        yield rows_of(batch, index), part
-
-
-def rows_of(batch: Batch, index: torch.Tensor) -> Batch:
-    """Copies some of the steps, or of the sequences, of a batch from a path table."""
-    axis = batch.info.mask.ndim - 1
+    # Sequences of paths are time-major, and windows are not.
+    axis = mask.ndim - 1 if isinstance(batch.info, PathInfo) else 0
     info = {
-        name: _select(each, axis, index)
+        name: rows_at(each, index, axis) if isinstance(each, torch.Tensor) else each
         for name, each in vars(batch.info).items()
-        if each is not None and name != "state"
+        if name != "state"
     }
     if (state := batch.info.state) is not None:
-        info["state"] = map_tree(partial(_select, dim=0, index=index), state)
-    fields = map_tree(partial(_select, dim=axis, index=index), batch)
-    return Batch(fields, type(batch.info)(**info))
+        info["state"] = map_tree(lambda leaf: rows_at(leaf, index), state)
+    info["mask"] &= is_given.view(-1, *[1] * (mask.ndim - 1 - axis))
+    return Batch(map_tree(lambda leaf: rows_at(leaf, index, axis), batch), type(batch.info)(**info))
 
 
-def _select(leaf: torch.Tensor, dim: int, index: torch.Tensor) -> torch.Tensor:
-    return rearranged(lambda entries: entries.index_select(dim, index), leaf)
+def _map_steps(batch: Batch, function: Callable[[torch.Tensor], torch.Tensor]) -> Batch:
+    """Applies `function` to every [T, B, ...] tensor of a batch. Single steps stay as they are."""
+    shape = batch.info.mask.shape
+    if len(shape) == 1:
+        return batch
+    per_step = {
+        name: function(value)
+        for name, value in vars(batch.info).items()
+        if name != "state" and getattr(value, "shape", None) == shape
+    }
+    return Batch(map_tree(function, batch), dataclasses.replace(batch.info, **per_step))
 
 
 def _map(function: Callable[..., torch.Tensor], *batches: Batch) -> Batch:

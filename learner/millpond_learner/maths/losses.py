@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from millpond_core.errors import MillpondError
+from millpond_learner import ranks
 
 
 def loss_weights(mask: Tensor) -> Tensor:
@@ -30,15 +31,17 @@ def log_ratio(log_prob: Tensor, old_log_prob: Tensor, mask: Tensor) -> Tensor:
     return (log_prob - old_log_prob).where(mask, 0)
 
 
-def standardized(values: Tensor, loss_weight: Tensor) -> Tensor:
-    """Shifts and scales the values to a mean of 0 and a standard deviation of 1."""
-    return unit_scaled(values - mean(values, loss_weight), loss_weight)
+def standardized(advantage: Tensor, mask: Tensor, center: bool = True) -> Tensor:
+    """Scales the unmasked advantages of all the ranks together to a root mean square of 1.
 
-
-def unit_scaled(values: Tensor, loss_weight: Tensor) -> Tensor:
-    """Divides the values by their root mean square, which keeps each one's sign."""
-    scale = mean(values.square(), loss_weight).sqrt().clamp(min=1e-8)
-    return values * (loss_weight > 0) / scale
+    With `center`, their mean is first shifted to 0. Without it, each keeps its sign.
+    """
+    unmasked = advantage.where(mask, 0).double()
+    sums = torch.stack([mask.sum(), unmasked.sum(), unmasked.square().sum()])
+    count, total, squares = ranks.summed(sums).unbind()
+    shift = total * center / count.clamp(min=1)
+    deviation = (squares / count.clamp(min=1) - shift.square()).clamp(min=1e-16).sqrt()
+    return ((unmasked - shift) * mask / deviation).to(advantage.dtype)
 
 
 def clipped_surrogate(

@@ -28,6 +28,13 @@ class Transitions(NamedTuple):
     loss_weight: Tensor
 
 
+def first_steps(batch: Batch) -> tuple[Tree, Tensor]:
+    """Returns the `obs` and the `loss_weight` of a batch's `Transitions`."""
+    mask = batch.info.mask
+    obs = map_tree(lambda leaf: leaf[:, 0], batch["obs"])
+    return obs, batch.info.weight * mask[:, 0] / len(mask)
+
+
 def n_step(batch: Batch, gamma: float) -> Transitions:
     """Sums the discounted rewards of each window of a [size, window, ...] batch.
 
@@ -40,7 +47,7 @@ def n_step(batch: Batch, gamma: float) -> Transitions:
     has_terminated = (batch["terminated"] & mask).any(1)
     rows = torch.arange(len(mask), device=mask.device)
     last_step = (mask.sum(1) - 1).clamp(min=0)
-    obs = map_tree(lambda leaf: leaf[:, 0], batch["obs"])
+    obs, loss_weight = first_steps(batch)
     bootstraps = mask[:, 0] & ~has_terminated
 
     def next_obs(following: Tensor, first: Tensor) -> Tensor:
@@ -53,5 +60,5 @@ def n_step(batch: Batch, gamma: float) -> Transitions:
         reward=(gamma ** (elapsed - ticks) * batch["reward"] * mask).sum(1),
         discount=gamma ** elapsed[:, -1] * ~has_terminated,
         next_obs=map_tree(partial(rearranged, next_obs), batch["next_obs"], obs),
-        loss_weight=batch.info.weight * mask[:, 0] / len(mask),
+        loss_weight=loss_weight,
     )

@@ -57,7 +57,7 @@ def as_sequences(batch: Batch, burn_in: int, gamma: float) -> Sequences:
     obs = map_tree(join, batch["obs"], batch["next_obs"])
     real = join(mask, goes_on)
 
-    burns_in = ~batch.info.first[:, 0] & (burn_in > 0)
+    burns_in = _burns_in(batch, burn_in)
     times = torch.arange(window + 1, device=mask.device)[:, None] + burn_in * burns_in
     rows = torch.arange(size, device=mask.device)
 
@@ -79,6 +79,18 @@ def as_sequences(batch: Batch, burn_in: int, gamma: float) -> Sequences:
         discount=after_burn_in(gamma ** batch.get("ticks", 1) * goes_on),
         mask=trained,
     )
+
+
+def trained_steps(batch: Batch, burn_in: int) -> Tensor:
+    """Returns which steps of a batch's windows are trained on, [size, window]."""
+    mask: Tensor = batch.info.mask
+    times = torch.arange(mask.shape[1], device=mask.device)
+    return mask & (times >= burn_in * _burns_in(batch, burn_in)[:, None])
+
+
+def _burns_in(batch: Batch, burn_in: int) -> Tensor:
+    first: Tensor = batch.info.first
+    return ~first[:, 0] & (burn_in > 0)
 
 
 def n_step_targets(steps: Sequences, next_value: Tensor, n: int) -> Tensor:

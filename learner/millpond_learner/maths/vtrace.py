@@ -26,8 +26,9 @@ def vtrace(
     """
     rho = ratio.clamp(max=rho_max)
     trace = carry * ratio.clamp(max=c_max)
-    correction = torch.cat([rho * error, torch.zeros_like(error[:1])])
-    rows, traces = correction.unbind(), trace.unbind()
+    errors, traces = (rho * error).unbind(), trace.unbind()
+    rows = [torch.zeros_like(error[0])]
     for t in reversed(range(len(error))):
-        rows[t].addcmul_(traces[t], rows[t + 1])
+        rows.append(errors[t].addcmul(traces[t], rows[-1]))
+    correction = torch.stack(rows[::-1])
     return correction[:-1], rho * (error + carry * correction[1:])

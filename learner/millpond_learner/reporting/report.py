@@ -41,6 +41,7 @@ class Update:
     Attributes:
         metrics: What the algorithm returned. The run's files call these "figures".
         skipped: Whether any of the update was skipped for not being finite.
+        execution: How its gradient steps ran.
         env_steps: The run's steps so far.
         blocked_seconds: The time spent waiting for batches so far.
         status: The replay server's status.
@@ -50,6 +51,7 @@ class Update:
 
     metrics: dict[str, float]
     skipped: bool
+    execution: str
     policy_version: int
     env_steps: int
     steps_per_second: float | None
@@ -70,6 +72,7 @@ class Report:
         self.latest: dict[str, Any] = {}
         self._folder = folder
         self._table = table
+        self._execution: str | None = None
         self._metrics_bytes = 0  # The size of metrics.jsonl after its newest line.
         self._unwritable: set[str] = set()
         self._tensorboard = TensorBoard(folder / TENSORBOARD)
@@ -98,11 +101,12 @@ class Report:
         self._evaluation = gauge("evaluation", "The results of the latest evaluation.", "name")
 
     def state_dict(self) -> dict[str, Any]:
-        return {"latest": self.latest, "bytes": self._metrics_bytes}
+        return {"latest": self.latest, "bytes": self._metrics_bytes, "execution": self._execution}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Resumes, and cuts from metrics.jsonl the updates that came after the checkpoint."""
         self.latest = state["latest"]
+        self._execution = state["execution"]
         self._started -= self.latest.get("wall_seconds", 0.0)
         metrics = self._folder / METRICS
         size = metrics.stat().st_size if metrics.exists() else 0
@@ -112,6 +116,7 @@ class Report:
 
     def add(self, update: Update) -> None:
         """Reports one update, and makes its line the `latest`."""
+        self._execution = update.execution
         status = update.status
         table = status["tables"][self._table]
         metrics = {name: float(value) for name, value in update.metrics.items()}
@@ -188,7 +193,8 @@ class Report:
     def summarize(self, stopped_by: str) -> None:
         """Writes summary.json."""
         summary = {k: v for k, v in self.latest.items() if k not in _NOT_IN_THE_SUMMARY}
-        text = json.dumps(summary | {"stopped_by": stopped_by}, indent=2) + "\n"
+        summary |= {"execution": self._execution, "stopped_by": stopped_by}
+        text = json.dumps(summary, indent=2) + "\n"
         try:
             write_atomically(self._folder / SUMMARY, text.encode())
         except OSError as error:

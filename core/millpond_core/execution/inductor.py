@@ -1,0 +1,103 @@
+"""Traces a function whole, with any backward pass and optimiser in it, and compiles it.
+
+Torch's compiler takes seconds to import, so this module imports it only as it compiles.
+"""
+
+import warnings
+from collections.abc import Callable
+from contextvars import ContextVar
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from millpond_core.execution.cuda_graph import FlatFunction, between_graphs
+from millpond_core.tensors.activations import tanh_by_sigmoid
+
+_OPTIONS = {
+    "fallback_random": True,  # It then draws the numbers that eager code would.
+    "compile_threads": 1,  # A pool of processes would outlive a service that is killed.
+}
+
+_UNTRACED: dict[str, Callable[[Tensor], None]] = {}
+# While a function is traced, this holds a tensor that every untraced call is said to change. That
+# keeps the compiler from reordering or dropping those calls.
+_order: ContextVar[Tensor | None] = ContextVar("order", default=None)
+
+_library = torch.library.Library("millpond", "DEF")
+_library.define("call_untraced(Tensor(a!) tensor, Tensor(b!) order, str name) -> ()")
+_library.impl("call_untraced", lambda *_: None, "Meta")
+_library.impl(
+    "call_untraced",
+    lambda tensor, _, name: between_graphs(_UNTRACED[name], tensor),
+    "CompositeExplicitAutograd",
+)
+
+
+def untraced(operation: Callable[[Tensor], None]) -> Callable[[Tensor], None]:
+    """Decorates a function that changes a tensor in place and cannot be recorded, as a collective.
+
+    Compiled code and CUDA graphs call it as Python, between the parts that they have recorded.
+    """
+    _UNTRACED[operation.__qualname__] = operation
+
+    def call(tensor: Tensor) -> None:
+        if (order := _order.get()) is None:
+            between_graphs(operation, tensor)
+        else:
+            torch.ops.millpond.call_untraced(tensor, order, operation.__qualname__)
+
+    return call
+
+
+def compiled(function: FlatFunction, examples: list[Tensor]) -> FlatFunction:
+    """Compiles a function for contiguous tensors like `examples`. Nothing runs meanwhile.
+
+    The result reads and writes the very tensors that the function reaches by itself, such as
+    weights and an optimiser's state.
+    """
+    with warnings.catch_warnings(action="ignore"):
+        import torch._inductor
+
+        # An example that is a view, or that is given twice, would leave its mark on the trace.
+        examples = [each.clone(memory_format=torch.contiguous_format) for each in examples]
+        graph, state = _with_state_as_inputs(_traced(function, examples))
+        with torch.no_grad():
+            kernel = torch._inductor.compile(graph, [*state, *examples], dict(_OPTIONS))
+    with_state = partial(kernel, *state)
+    return lambda *inputs: with_state(*map(Tensor.contiguous, inputs))
+
+
+def _traced(function: FlatFunction, examples: list[Tensor]) -> torch.fx.GraphModule:
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    def in_order(*inputs: Tensor) -> list[Tensor]:
+        token = _order.set(torch.zeros(1, device=examples[0].device))
+        try:
+            return function(*inputs)
+        finally:
+            _order.reset(token)
+
+    rewrites = {torch.ops.aten.tanh.default: tanh_by_sigmoid} if examples[0].is_cpu else {}
+    trace = make_fx(in_order, rewrites, tracing_mode="fake", _allow_non_fake_inputs=True)
+    graph: torch.fx.GraphModule = trace(*examples)
+    return graph
+
+
+def _with_state_as_inputs(
+    module: torch.fx.GraphModule,
+) -> tuple[torch.fx.GraphModule, list[Tensor]]:
+    """Makes the tensors that a trace took for constants its first inputs. Returns those too."""
+    graph = module.graph
+    first = next(iter(graph.nodes))
+    inputs: dict[int, torch.fx.Node] = {}
+    tensors = []
+    for node in list(graph.find_nodes(op="get_attr")):
+        tensor = getattr(module, str(node.target))
+        if id(tensor) not in inputs:
+            with graph.inserting_before(first):
+                inputs[id(tensor)] = graph.placeholder(f"state_{len(tensors)}")
+            tensors.append(tensor.detach())
+        node.replace_all_uses_with(inputs[id(tensor)])
+        graph.erase_node(node)
+    return torch.fx.GraphModule({}, graph), tensors

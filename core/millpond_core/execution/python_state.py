@@ -1,0 +1,134 @@
+"""Finds the Python values that some functions use, and notices when one of those changes.
+
+It sees globals, variables of enclosing functions, and attributes of those and of `self`. It does
+not see what hides behind a call into another file or into C.
+"""
+
+import dis
+import inspect
+import linecache
+import pickle
+import random
+from collections import deque
+from collections.abc import Callable, Collection, Iterator, Mapping
+from types import CodeType, FrameType
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch import nn
+
+_CONTAINERS = (list, dict, set, deque, np.ndarray)
+_GENERATORS = (random.Random, np.random.RandomState, np.random.Generator)
+_PLAIN = (bool, int, float, str, type(None), np.generic)
+_BETWEEN_LOOKUPS = ("COPY", "EXTENDED_ARG", "PUSH_NULL")
+
+
+class _Use(NamedTuple):
+    """A variable or an attribute that a line uses, and what it held at the time."""
+
+    namespace: Mapping[str, Any]
+    name: str
+    value: Any
+    contents: Any
+    line: str
+
+
+class PythonState:
+    """Give `note_call` to `sys.setprofile` for one call of the code, and `check` after that.
+
+    Args:
+        files: Only functions of these files are looked at.
+        refuse: Is called with the fault and its cure when something has changed.
+    """
+
+    def __init__(self, files: Collection[str], refuse: Callable[[str, str], None]) -> None:
+        self._files = files
+        self._refuse = refuse
+        self._seen: set[tuple[CodeType, int]] = set()
+        self._uses: dict[tuple[int, str], _Use] = {}
+
+    def note_call(self, frame: FrameType, event: str, _: Any) -> None:
+        """Remembers what a function that is about to run will use."""
+        code = frame.f_code
+        if event != "call" or code.co_filename not in self._files or code.co_name == "__init__":
+            return
+        variables = dict(frame.f_locals)
+        if (code, id(variables.get("self"))) in self._seen:
+            return
+        self._seen.add((code, id(variables.get("self"))))
+        lasting = {
+            name: variables[name] for name in ("self", *code.co_freevars) if name in variables
+        }
+        namespace: Mapping[str, Any] | None = None
+        value = None
+        for instruction, name, line in _instructions(code):
+            if instruction in ("LOAD_GLOBAL", "STORE_GLOBAL"):
+                namespace = frame.f_globals
+            elif instruction == "STORE_DEREF" and name in code.co_freevars:
+                self._refuse(f'{_describe(code, line)} changes "{name}"', _CURE)
+            elif "LOAD_FAST" in instruction or instruction == "LOAD_DEREF":
+                namespace = lasting
+            elif instruction in ("LOAD_ATTR", "LOAD_METHOD", "STORE_ATTR"):
+                namespace = _namespace_with(name, value)
+            else:
+                namespace = None
+            value = namespace.get(name) if namespace is not None else None
+            # Millpond sets a module's mode itself, in the same way for each call.
+            if namespace is not None and name in namespace and name != "training":
+                self._note(namespace, name, _describe(code, line))
+
+    def check(self) -> None:
+        """Refuses the first value that is no longer what it was."""
+        for namespace, name, value, contents, line in self._uses.values():
+            now = namespace.get(name)
+            if now is value and contents is None:
+                continue
+            is_the_same = now is value or (isinstance(now, _PLAIN) and bool(now == value))
+            if not is_the_same or contents != _contents(now):
+                self._refuse(f'{line} uses "{name}", which changes from call to call', _CURE)
+
+    def _note(self, namespace: Mapping[str, Any], name: str, line: str) -> None:
+        value = namespace[name]
+        contents = _contents(value)
+        is_code = inspect.isroutine(value) or inspect.isclass(value) or inspect.ismodule(value)
+        if contents is not None or not (is_code or name == "self"):
+            self._uses.setdefault(
+                (id(namespace), name), _Use(namespace, name, value, contents, line)
+            )
+
+
+_CURE = "Keep such state in a tensor that is changed in place, and draw random numbers with torch"
+
+
+def _instructions(code: CodeType) -> Iterator[tuple[str, Any, int]]:
+    """Yields each instruction's name, the last name that it looks up, and its line."""
+    for each in dis.get_instructions(code):
+        if each.opname not in _BETWEEN_LOOKUPS:
+            # Newer Pythons load two local variables with one instruction.
+            name = each.argval[-1] if each.opname.count("FAST") == 2 else each.argval
+            yield each.opname, name, (each.positions and each.positions.lineno) or 0
+
+
+def _namespace_with(name: str, owner: Any) -> Mapping[str, Any] | None:
+    """Returns the dict in which an object keeps an attribute, without running any of its code."""
+    namespaces = [getattr(owner, "__dict__", {})]
+    if isinstance(owner, nn.Module):
+        namespaces += [owner._parameters, owner._buffers, owner._modules]
+    namespaces += map(vars, type(owner).__mro__)
+    return next((each for each in namespaces if name in each), None)
+
+
+def _contents(value: Any) -> Any:
+    """Returns a summary of what can change inside a value, or None for other kinds of value."""
+    if isinstance(generator := getattr(value, "__self__", value), _GENERATORS):
+        return pickle.dumps(generator)
+    if not isinstance(value, _CONTAINERS):
+        return None
+    if isinstance(value, np.ndarray):
+        return value.tobytes()
+    items = value.values() if isinstance(value, dict) else value
+    return [each if isinstance(each, _PLAIN) else (id(each), _contents(each)) for each in items]
+
+
+def _describe(code: CodeType, line: int) -> str:
+    return f"{code.co_filename}, line {line} ({linecache.getline(code.co_filename, line).strip()})"
