@@ -1,7 +1,8 @@
 """Stands in for `torch.cuda`, with two cards. This is not a GPU.
 
-It shows which card a tensor is on, which calls would wait for it, and which streams were told of a
-tensor. It cannot show speed, real memory use, races between streams or the faults of a kernel.
+It shows which card a tensor is on, which calls would wait for it, which streams were told of a
+tensor, and what a graph would replay. It cannot show speed, real memory use, races between streams
+or the faults of a kernel.
 """
 
 import threading
@@ -17,21 +18,44 @@ class Machine:
 
     Attributes:
         waits: The name of each call that has made a thread wait for a card.
+        calls: If a test sets it to a list, it gets the name of each call into torch.
+        replays: How many times a graph has been replayed.
+        fails_to_capture: If it is set, every capture fails at its end, and harms no generator.
         free_bytes: What a card says that it has free. Any one tensor that is larger fails.
         fault: If it is set, every allocation on a card fails with this message.
     """
 
     def __init__(self):
         self.waits = []
+        self.calls = None
+        self.replays = 0
+        self.fails_to_capture = False
         self.waiting_is_an_error = False
         self.free_bytes = 8 << 30
         self.fault = None
         self.generators = [torch.Generator() for _ in range(CARDS)]
+        self.cards_with_unusable_generators = frozenset()
+        self.captures = []
+
+    def count_call(self, call):
+        if self.calls is not None:
+            self.calls.append(call)
 
     def wait(self, call):
         if self.waiting_is_an_error:
             raise RuntimeError(f"{call} waits for the GPU")
+        self.refuse_during_capture(call)
         self.waits.append(call)
+
+    def refuse_during_capture(self, call):
+        """Raises if a capture forbids the call in this thread, and makes that capture fail too."""
+        ruined = [capture for capture in self.captures.copy() if capture.binds_this_thread()]
+        for capture in ruined:
+            capture.has_failed = True
+        if ruined:
+            raise RuntimeError(
+                f"CUDA error: operation not permitted when stream is capturing ({call})"
+            )
 
     def allocate(self, size):
         if self.fault:
@@ -54,14 +78,38 @@ this_thread = ThreadState()
 class Stream:
     def __init__(self, device=None):
         self.card = card_named(device)
+        self.capture = None
 
     def synchronize(self):
         # A thread that waits for a side stream does not wait for the card's other work.
         if self in DEFAULT_STREAMS or self is this_thread.stream:
             machine.wait("synchronize")
+        else:
+            machine.refuse_during_capture("synchronize")
 
     def wait_stream(self, other):
-        """Does nothing, since all work here is done at once."""
+        """Joins the other stream's capture. There is no work to wait for: it is done at once."""
+        if other.capture and not self.capture and self not in DEFAULT_STREAMS:
+            self.capture = other.capture
+            self.capture.streams.append(self)
+
+
+class Event:
+    """An event has always happened, since all work here is done at once."""
+
+    def __init__(self, enable_timing=False, blocking=False):
+        pass
+
+    def record(self, stream=None):
+        machine.count_call("record")
+
+    def query(self):
+        machine.count_call("query")
+        machine.refuse_during_capture("query")
+        return True
+
+    def synchronize(self):
+        machine.wait("synchronize")
 
 
 def card_named(device):
@@ -87,50 +135,50 @@ def _default_stream(device=None):
     return DEFAULT_STREAMS[card_named(device)]
 
 
+def current_stream(device=None):
+    return this_thread.stream or _default_stream(device)
+
+
+def _set_stream(stream):
+    this_thread.card = stream.card
+    this_thread.stream = None if stream in DEFAULT_STREAMS else stream
+
+
 def _generator(device):
     return machine.generators[card_named(device)]
 
 
-_FUNCTIONS = {
+def _seed_all(seed):
+    for generator in machine.generators:
+        generator.manual_seed(seed)
+
+
+def _set_sync_debug_mode(mode):
+    machine.waiting_is_an_error = mode in ("error", 2)
+
+
+FUNCTIONS = {
     "is_available": lambda: True,
+    "is_bf16_supported": lambda including_emulation=True: True,
     "device_count": lambda: CARDS,
     "get_device_name": lambda device=None: "a pretend GPU, which is the CPU",
     "current_device": lambda: this_thread.card,
     "set_device": lambda device: setattr(this_thread, "card", card_named(device)),
     "device": lambda device: _with_thread_state("card", card_named(device)),
+    "Event": Event,
     "Stream": Stream,
+    "set_stream": _set_stream,
     "stream": lambda stream: _with_thread_state("stream", stream),
     "default_stream": _default_stream,
-    "current_stream": lambda device=None: this_thread.stream or _default_stream(device),
+    "current_stream": current_stream,
     "synchronize": lambda device=None: machine.wait("synchronize"),
-    "set_sync_debug_mode": lambda mode: setattr(machine, "waiting_is_an_error", mode == "error"),
+    "set_sync_debug_mode": _set_sync_debug_mode,
+    "get_sync_debug_mode": lambda: 2 if machine.waiting_is_an_error else 0,
     "mem_get_info": lambda device=None: (machine.free_bytes, machine.free_bytes),
     "memory_allocated": lambda device=None: 0,
     "memory_reserved": lambda device=None: 0,
     "manual_seed": lambda seed: _generator(None).manual_seed(seed),
+    "manual_seed_all": _seed_all,
     "get_rng_state": lambda device=None: _generator(device).get_state(),
     "set_rng_state": lambda state, device=None: _generator(device).set_state(state),
 }
-
-
-def install():
-    """Replaces those functions, and puts this thread and all later ones under CUDA's rules."""
-    from pretend_tensors import CudaRules, streams_told_of
-
-    torch.Tensor.record_stream = lambda tensor, stream: streams_told_of(tensor).append(stream)
-    for name, function in _FUNCTIONS.items():
-        setattr(torch.cuda, name, function)
-    CudaRules().__enter__()
-    start = threading.Thread.start
-
-    def start_under_the_rules(thread):
-        run = thread.run
-
-        def run_under_the_rules():
-            with CudaRules():
-                run()
-
-        thread.run = run_under_the_rules
-        start(thread)
-
-    threading.Thread.start = start_under_the_rules

@@ -10,9 +10,9 @@ from importlib.machinery import PathFinder, SourceFileLoader
 class LoaderOfTorch(SourceFileLoader):
     def exec_module(self, module):
         super().exec_module(module)
-        import pretend_cuda
+        import pretend_install
 
-        pretend_cuda.install()
+        pretend_install.install()
 
 
 class FinderOfTorch:
