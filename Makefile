@@ -13,13 +13,13 @@ RELEASED := 6617f6c
 .PHONY: train test test-learning test-faults test-released test-deploy test-compose chaos soak
 .PHONY: test-environments test-pretend-gpu test-gpu lint proto check-proto learning bench
 .PHONY: test-workflows test-integrations test-scale test-kubernetes test-docs docs
-.PHONY: test-simulators test-grpc test-conda bench-scale bench-rsl-rl
+.PHONY: test-simulators test-grpc test-compiled test-conda bench-scale bench-rsl-rl
 
 train: .venv/.base
 	$(BIN)/millpond train cartpole --until-return 475
 
 test: .venv/.dev
-	$(BIN)/pytest -q -n 2 -m "not learning" --ignore tests/simulators
+	$(BIN)/pytest -q -n 2 -m "not learning and not compiles" --ignore tests/simulators
 
 test-environments: .venv/.dev
 	$(BIN)/pytest -q -n 2 tests/environments
@@ -49,6 +49,10 @@ docs: .venv/.dev
 
 test-learning: .venv/.dev
 	$(BIN)/pytest -q -n 2 -m learning
+
+# Needs g++.
+test-compiled: .venv/.dev
+	$(BIN)/pytest -q -n 2 -m compiles tests/execution
 
 test-pretend-gpu: .venv/.dev
 	PYTHONPATH=$(CURDIR)/tests/pretend_gpu $(BIN)/pytest -q -n 2 -m cuda

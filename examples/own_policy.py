@@ -15,6 +15,8 @@ import millpond
 class SharedTrunk(millpond.Policy):
     """One network for both actions and values."""
 
+    static = True  # It keeps no Python state and branches on no tensor, so it can be compiled.
+
     class Settings(millpond.PolicySettings):
         width: int = 64
 
@@ -31,7 +33,7 @@ class SharedTrunk(millpond.Policy):
 
     def forward(self, obs: Tensor) -> tuple[Categorical, Tensor]:
         output = self.network(obs)
-        return Categorical(logits=output[:, 1:]), output[:, 0]
+        return Categorical(logits=output[:, 1:], validate_args=False), output[:, 0]
 
     def act(
         self, obs: Tensor, state: Any, *, deterministic: bool = False

@@ -93,7 +93,7 @@ class Assignment:
     policy: PolicySettings
     tables: list[str]
     seed: int
-    steps_per_actor: int
+    steps_per_actor: int = 0
     replays: bool = False
 
     @property

@@ -17,6 +17,8 @@ def tower(inputs: int, outputs: int) -> nn.Module:
 
 @millpond.register_policy("two-towers")
 class TwoTowers(millpond.Policy):
+    static = True
+
     def __init__(self, observation_space: Any, action_space: Any, settings: Any) -> None:
         super().__init__(observation_space, action_space, settings)
         self.actor = tower(observation_space.shape[0], action_space.n)

@@ -10,9 +10,9 @@ import pytest
 import torch
 
 import millpond
+from fixed_batches import CASES, UPDATES, on_ranks
 from millpond import PathTable
 from millpond_core.system.address import Address
-from plugins.on_fixed_batches import CASES
 from support import ROOT, eventually, lines_of, run_command
 
 ALGORITHMS = ROOT / "tests/plugins/own_algorithms.py"
@@ -22,28 +22,24 @@ ALGORITHMS = ROOT / "tests/plugins/own_algorithms.py"
 def results(tmp_path_factory):
     """What one rank ends with, and then what each of two does."""
     folder = tmp_path_factory.mktemp("ranks")
-    port = Address.parse("127.0.0.1:0").check_free().port
-    script = ROOT / "tests/plugins/on_fixed_batches.py"
-    places = (0, 1), (0, 2), (1, 2)
-    commands = [[sys.executable, script, *map(str, (*each, port)), folder] for each in places]
-    assert [each.wait() for each in list(map(subprocess.Popen, commands))] == [0, 0, 0]
-    return [torch.load(folder / f"{rank} of {count}") for rank, count in places]
+    runs = [on_ranks(count, folder, "cpu", ["false"], CASES) for count in (1, 2)]
+    return [each for results in runs for each in results()]
 
 
 @pytest.mark.xdist_group("fixed batches")
 @pytest.mark.parametrize("case", CASES)
 def test_two_ranks_end_with_the_weights_and_the_normalisers_of_one(case, results):
-    alone, first, second = (each[case] for each in results)
+    alone, first, second = (each[case, "false"] for each in results)
     torch.testing.assert_close(first["weights"], second["weights"], rtol=0, atol=0)
     torch.testing.assert_close(first["weights"], alone["weights"], rtol=1e-4, atol=2e-5)
     assert alone["steps"] == first["steps"] == second["steps"]
-    assert alone["learning_rate"] == first["learning_rate"] == second["learning_rate"]
+    assert len({each["metrics"][-1]["learning_rate"] for each in (alone, first, second)}) == 1
     if case == "a gradient that is not finite":
-        assert (first["moved"], first["steps"]) == (0, [(12, 12)])
+        assert (first["moved"], first["steps"]) == (0, [[4 * UPDATES] * 2])
     else:
         assert first["moved"] > 1e-3
     if case == "ppo with a KL stop":
-        assert first["steps"][0][1] < 3 * 4 * 4
+        assert first["steps"][0][1] < UPDATES * 4 * 4
 
 
 def pid_of(name, parent):

@@ -15,7 +15,7 @@ from millpond_core.execution import inductor
 from millpond_core.execution.arguments import Outline, put_together, take_apart
 from millpond_core.execution.cuda_graph import CudaGraph, FlatFunction
 from millpond_core.execution.python_state import PythonState
-from millpond_core.execution.static import calling_line, checked_call
+from millpond_core.execution.static import checked_call, line_to_blame
 
 log = logging.getLogger("millpond")
 
@@ -139,7 +139,7 @@ class Runner:
         except MillpondError:
             raise
         except Exception as error:
-            line = calling_line(traceback.extract_tb(error.__traceback__))
+            line = line_to_blame(traceback.extract_tb(error.__traceback__), self._owners)
             self._give_up(f"a CUDA graph cannot hold {line}: {_cause(error)}")
         else:
             recording.replay = graph.replay

@@ -61,7 +61,7 @@ def checked_call(
     profiler = sys.getprofile()
     sys.setprofile(state.note_call)
     try:
-        with _NoReads():
+        with _NoReads(owners):
             result = function()
     finally:
         sys.setprofile(profiler)
@@ -71,36 +71,38 @@ def checked_call(
     return result, state
 
 
-def calling_line(frames: Sequence[traceback.FrameSummary]) -> str:
-    """Returns the innermost line of a stack that is neither torch's nor this package's."""
-    libraries = _TORCH, Path(__file__).parent
-    for frame in reversed(frames):
-        if not any(map(Path(frame.filename).is_relative_to, libraries)):
-            return f"{frame.filename}, line {frame.lineno} ({frame.line})"
-    return "torch"
+def line_to_blame(frames: Sequence[traceback.FrameSummary], owners: Sequence[object]) -> str:
+    """Returns the innermost line of a stack that is in a file of the owners' classes."""
+    files = _files_of(owners)
+    frame = next((each for each in reversed(frames) if each.filename in files), frames[-1])
+    return f"{frame.filename}, line {frame.lineno} ({frame.line})"
 
 
 class _NoReads(TorchFunctionMode):
     """Refuses the calls whose results, or whose results' shapes, Python could branch on."""
+
+    def __init__(self, owners: Sequence[object]) -> None:
+        super().__init__()
+        self._owners = owners
 
     def __torch_function__(
         self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         name = getattr(function, "__name__", "")
         if name in _READS:
-            self._refuse("reads a tensor's value", "Use torch.where in place of a branch")
+            self._refuse_line("reads a tensor's value", "Use torch.where in place of a branch")
         elif name in _VARYING_SHAPES or (name == "__getitem__" and _has_a_mask(args[1])):
-            self._refuse("makes a tensor whose shape varies", "Multiply by the mask instead")
+            self._refuse_line("makes a tensor whose shape varies", "Multiply by the mask instead")
         return function(*args, **kwargs or {})
 
-    def _refuse(self, fault: str, cure: str) -> None:
+    def _refuse_line(self, fault: str, cure: str) -> None:
         frames = [each for each in traceback.extract_stack() if each.filename != __file__]
         innermost = Path(frames[-1].filename)
         if innermost.is_relative_to(_TORCH / "nn"):
             return  # Torch's layers have made no promise. The recording fails, and eager code runs.
         if innermost.is_relative_to(_TORCH / "distributions"):
             cure = "Give the distribution validate_args=False"
-        _refuse(f"{calling_line(frames)} {fault}", cure)
+        _refuse(f"{line_to_blame(frames, self._owners)} {fault}", cure)
 
 
 def _refuse(fault: str, cure: str) -> None:

@@ -1,0 +1,46 @@
+"""Runs whose learner and actor compile to machine code, or find that they cannot."""
+
+import json
+
+import pytest
+
+import millpond
+from support import ROOT, lines_of, run_command
+
+pytestmark = [pytest.mark.compiles, pytest.mark.timeout(600)]
+
+LOGS = ("learner.log", "actor-0.log")
+COMPILING = {"actor.compile": True, "learners.main.compile": True}
+
+
+@pytest.mark.parametrize("is_static", [True, False])
+def test_a_compiled_policy_of_a_users_learns(is_static, tmp_path):
+    plugin = tmp_path / "own.py"
+    text = (ROOT / "benchmarks/speed/two_towers.py").read_text()
+    plugin.write_text(text.replace("static = True", f"static = {is_static}"))
+    config = {"env": {"id": "CartPole-v1", "lanes": 64}, "policy": {"kind": "two-towers"}}
+    overrides = COMPILING | {"learners.main.device": "cpu", "learners.main.threads": 1}
+    out = tmp_path / "run"
+    summary = millpond.train(
+        config, overrides=overrides, plugins=[plugin], until_return=100, out=out
+    )
+    assert (summary["stopped_by"], summary["execution"]) == ("until_return", "compiled")
+    assert lines_of(out)[-1]["skipped_updates"] == 0
+    for log in LOGS:
+        assert ("compiled in" if is_static else "torch.compile") in (out / "logs" / log).read_text()
+
+
+def test_with_no_compiler_a_run_falls_back_to_eager_and_says_so(tmp_path):
+    variables = {
+        "CXX": str(tmp_path / "missing"),
+        "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "cache"),
+    }
+    settings = [f"--set={key}=true" for key in COMPILING]
+    out = tmp_path / "run"
+    arguments = "train", "cartpole", "--until-return=100", "--out", out, *settings
+    code, output = run_command(*arguments, variables=variables)
+    summary = json.loads((out / "summary.json").read_text())
+    assert (code, summary["stopped_by"], summary["execution"]) == (0, "until_return", "eager")
+    assert 'execution falls back to "eager"' in output
+    for log in LOGS:
+        assert "it needs a C++ compiler" in (out / "logs" / log).read_text()
