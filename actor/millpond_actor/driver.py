@@ -12,6 +12,7 @@ from millpond_actor.vectors.failure import Failure
 from millpond_core.data.arrays import to_numpy
 from millpond_core.data.tree import Tree, map_tree
 from millpond_core.errors import MillpondError
+from millpond_core.execution.inductor import undone
 from millpond_core.execution.runner import CALLS_TO_RECORD, Runner
 from millpond_core.policies.base import Policy, has_state
 from millpond_core.policies.modes import own_copy
@@ -88,14 +89,11 @@ class Driver:
     @torch.no_grad()
     def warm_up(self) -> None:
         """Has the runner record what a move calls, and then undoes all that those calls did."""
-        buffers = {each: each.clone() for each in self.policy.buffers()}
-        with torch.random.fork_rng([self.device] if self.device.type == "cuda" else []):
+        with undone(self.policy.buffers(), self.device):
             for _ in range(CALLS_TO_RECORD):
                 self._runner.run(self._act, as_tensors(self.obs), own_copy(self.state), False)
                 if self._is_recurrent:
                     self._runner.run(self._restarted, as_tensors(self._first), self.state)
-        for buffer, before in buffers.items():
-            buffer.copy_(before)
 
     def move(self, deterministic: bool = False) -> Move:
         """Has the policy choose an action for each lane, and takes those."""

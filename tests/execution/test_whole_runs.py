@@ -15,10 +15,11 @@ COMPILING = {"actor.compile": True, "learners.main.compile": True}
 
 @pytest.mark.parametrize("is_static", [True, False])
 def test_a_compiled_policy_of_a_users_learns(is_static, tmp_path):
-    plugin = tmp_path / "own.py"
-    text = (ROOT / "benchmarks/speed/two_towers.py").read_text()
+    kind = f"own-{is_static}"
+    plugin = tmp_path / f"own_{is_static}.py"
+    text = (ROOT / "benchmarks/speed/two_towers.py").read_text().replace("two-towers", kind)
     plugin.write_text(text.replace("static = True", f"static = {is_static}"))
-    config = {"env": {"id": "CartPole-v1", "lanes": 64}, "policy": {"kind": "two-towers"}}
+    config = {"env": {"id": "CartPole-v1", "lanes": 64}, "policy": {"kind": kind}}
     overrides = COMPILING | {"learners.main.device": "cpu", "learners.main.threads": 1}
     out = tmp_path / "run"
     summary = millpond.train(

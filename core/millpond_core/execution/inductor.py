@@ -4,15 +4,16 @@ Torch's compiler takes seconds to import, so this module imports it only as it c
 """
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import partial
 
 import torch
 from torch import Tensor
 
+from millpond_core.execution import rewrites
 from millpond_core.execution.cuda_graph import FlatFunction, between_graphs
-from millpond_core.tensors.activations import tanh_by_sigmoid
 
 _OPTIONS = {
     "fallback_random": True,  # It then draws the numbers that eager code would.
@@ -23,15 +24,18 @@ _UNTRACED: dict[str, Callable[[Tensor], None]] = {}
 # While a function is traced, this holds a tensor that every untraced call is said to change. That
 # keeps the compiler from reordering or dropping those calls.
 _order: ContextVar[Tensor | None] = ContextVar("order", default=None)
+_is_a_trial: ContextVar[bool] = ContextVar("is_a_trial", default=False)
 
-_library = torch.library.Library("millpond", "DEF")
+
+def _call_untraced(tensor: Tensor, order: Tensor, name: str) -> None:
+    if not _is_a_trial.get():
+        between_graphs(_UNTRACED[name], tensor)
+
+
+_library = torch.library.Library("millpond", "FRAGMENT")
 _library.define("call_untraced(Tensor(a!) tensor, Tensor(b!) order, str name) -> ()")
+_library.impl("call_untraced", _call_untraced, "CompositeExplicitAutograd")
 _library.impl("call_untraced", lambda *_: None, "Meta")
-_library.impl(
-    "call_untraced",
-    lambda tensor, _, name: between_graphs(_UNTRACED[name], tensor),
-    "CompositeExplicitAutograd",
-)
 
 
 def untraced(operation: Callable[[Tensor], None]) -> Callable[[Tensor], None]:
@@ -51,7 +55,7 @@ def untraced(operation: Callable[[Tensor], None]) -> Callable[[Tensor], None]:
 
 
 def compiled(function: FlatFunction, examples: list[Tensor]) -> FlatFunction:
-    """Compiles a function for contiguous tensors like `examples`. Nothing runs meanwhile.
+    """Compiles a function for contiguous tensors like `examples`. No tensor changes meanwhile.
 
     The result reads and writes the very tensors that the function reaches by itself, such as
     weights and an optimiser's state.
@@ -65,7 +69,31 @@ def compiled(function: FlatFunction, examples: list[Tensor]) -> FlatFunction:
         with torch.no_grad():
             kernel = torch._inductor.compile(graph, [*state, *examples], dict(_OPTIONS))
     with_state = partial(kernel, *state)
+    _try_out(partial(with_state, *examples), state, examples[0].device)
     return lambda *inputs: with_state(*map(Tensor.contiguous, inputs))
+
+
+def _try_out(call: Callable[[], object], state: list[Tensor], device: torch.device) -> None:
+    """Makes one call and undoes it, so that faulty code fails while eager code can take over."""
+    token = _is_a_trial.set(True)
+    try:
+        with undone(state, device):
+            call()
+    finally:
+        _is_a_trial.reset(token)
+
+
+@contextmanager
+def undone(tensors: Iterable[Tensor], device: torch.device) -> Iterator[None]:
+    """Puts the tensors and the random generators back as they were, when the block ends."""
+    before = {each: each.clone() for each in tensors}
+    try:
+        with torch.random.fork_rng([device] if device.type == "cuda" else []):
+            yield
+    finally:
+        for tensor, values in before.items():
+            if not tensor.equal(values):
+                tensor.detach().copy_(values)
 
 
 def _traced(function: FlatFunction, examples: list[Tensor]) -> torch.fx.GraphModule:
@@ -78,9 +106,11 @@ def _traced(function: FlatFunction, examples: list[Tensor]) -> torch.fx.GraphMod
         finally:
             _order.reset(token)
 
-    rewrites = {torch.ops.aten.tanh.default: tanh_by_sigmoid} if examples[0].is_cpu else {}
-    trace = make_fx(in_order, rewrites, tracing_mode="fake", _allow_non_fake_inputs=True)
-    graph: torch.fx.GraphModule = trace(*examples)
+    table = rewrites.for_a_cpu() if examples[0].is_cpu else {}
+    trace = make_fx(in_order, table, tracing_mode="fake", _allow_non_fake_inputs=True)
+    # Inductor cannot run oneDNN's recurrent layers, so the trace is to have plain operations.
+    with torch.backends.mkldnn.flags(enabled=False):
+        graph: torch.fx.GraphModule = trace(*examples)
     return graph
 
 
