@@ -7,10 +7,10 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 GENERATED := millpond_core/proto
 SERVICE_TESTS := tests/core/test_client.py tests/replay tests/snapshots tests/windows/test_served.py \
 	tests/windows/test_own_loops.py
-# The commit that tests/released compares today's code with. tests/released/origin.py names it too.
+# The release that `make bench` compares today's code with.
 RELEASED := 6617f6c
 
-.PHONY: train test test-learning test-faults test-released test-deploy test-compose chaos soak
+.PHONY: train test test-learning test-faults test-deploy test-compose chaos soak
 .PHONY: test-environments test-pretend-gpu test-gpu lint proto check-proto learning bench
 .PHONY: test-workflows test-integrations test-scale test-kubernetes test-docs docs
 .PHONY: test-simulators test-grpc test-compiled test-conda bench-scale bench-rsl-rl
@@ -63,10 +63,6 @@ test-gpu:
 
 test-faults: .venv/.dev
 	$(BIN)/pytest -q -n 2 tests/faults
-
-# Needs git, and a clone that has the released commit.
-test-released: .venv/.dev .venv-released/$(RELEASED)/.installed
-	$(BIN)/pytest -q -n 2 tests/released --dist loadgroup
 
 # Needs micromamba. Everything is at its newest: conda-forge's Python, and what PyPI has for it.
 test-conda:

@@ -1,16 +1,16 @@
 """Opens a snapshot's tables in this process, with no server and no config."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
 from millpond_core.data.batch import Batch
-from millpond_core.errors import ConfigError, DamagedFileError
+from millpond_core.errors import ConfigError, DamagedFileError, MillpondError
 from millpond_core.system.run_folder import SNAPSHOTS
-from millpond_replay.snapshots.contents import Outline, fill_tables, read_outlines
+from millpond_replay.snapshots.contents import Outline, fill_tables, read_outlines, read_run
 from millpond_replay.snapshots.file import DamagedError, verify
 from millpond_replay.snapshots.folder import SnapshotFolder
 from millpond_replay.tables.kinds import make_table, parse_table
@@ -66,6 +66,20 @@ def find_snapshot(path: str | Path) -> Path:
     except DamagedError as fault:
         raise DamagedFileError(f"{file} is not a sound snapshot ({fault}): try another") from None
     return file
+
+
+def saved_tables(folder: Path) -> tuple[str | None, dict[str, dict[str, Any]]]:
+    """Returns the environment's id and each table's section, from a server's newest snapshot.
+
+    Only the start of the file is read. If there is none, or it is damaged, both are empty.
+    """
+    # The server reports a snapshot that it cannot use, and falls back on an earlier one.
+    with suppress(MillpondError, OSError, ValueError):
+        if file := SnapshotFolder(folder / SNAPSHOTS, kept=0).newest():
+            environment = read_run(file).environment
+            tables = {name: each.settings for name, each in read_outlines(file).items()}
+            return environment.id if environment else None, tables
+    return None, {}
 
 
 class _AbsentScorer(Scorer):

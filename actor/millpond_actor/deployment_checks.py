@@ -36,10 +36,10 @@ def outside_state(vector: Vector) -> WrapperWarnings:
     )
 
 
-def check_outside_state(vector: Vector, compat_version: int, warn: Callable[[str], None]) -> None:
-    """Raises `ConfigError` if a wrapper's state would spoil the policy of a new run."""
+def check_outside_state(vector: Vector, is_allowed: bool, warn: Callable[[str], None]) -> None:
+    """Warns of a wrapper's statistics. Those of observations are refused, unless `is_allowed`."""
     state = outside_state(vector)
-    if state.observations and compat_version > 1:
+    if state.observations and not is_allowed:
         raise ConfigError(state.observations)
     for fault in filter(None, state):
         warn(fault)

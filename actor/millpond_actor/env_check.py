@@ -108,11 +108,12 @@ class EnvCheck:
         notes: What is odd, but may be meant.
     """
 
-    def __init__(self, vector: Vector, policy: PolicySettings) -> None:
+    def __init__(self, vector: Vector, policy: PolicySettings, allows_obs_statistics: bool) -> None:
         self.problems: list[str] = []
         self.notes: list[str] = []
         self._vector = vector
         self._policy = policy
+        self._allows_obs_statistics = allows_obs_statistics
         self._steps = 0
         self._step_bytes = 0
         self._ticks = 0
@@ -138,7 +139,7 @@ class EnvCheck:
             vector.spaces.action, max(steps, _COMPARED_STEPS)
         )
         try:
-            check_outside_state(vector, self._policy.compat_version, self._note)
+            check_outside_state(vector, self._allows_obs_statistics, self._note)
             warn_of_privileged_groups(vector, self._policy, self._note)
             make_policy(self._policy, vector.spaces)  # This refuses spaces that do not suit it.
             plays = [self._play(n * _SEED_SPACING, length) for n, length in enumerate(lengths)]

@@ -28,7 +28,6 @@ from millpond_actor.vectors.lane_vector import LaneVector
 from millpond_actor.vectors.lanes import Lane
 from millpond_actor.vectors.multi_agent import MultiAgentVector
 from millpond_core.errors import ConfigError, suggest
-from millpond_core.policies.settings import COMPAT_VERSION
 from millpond_core.system.plugins import PLUGIN_HINT
 
 
@@ -109,7 +108,6 @@ def open_vector(
     to_render: bool = False,
     *,
     to_record: bool = False,
-    compat_version: int = COMPAT_VERSION,
     seed: int | None = None,
 ) -> Vector:
     """Opens `env.lanes` lanes of an environment.
@@ -119,7 +117,6 @@ def open_vector(
         actor: Names the runner and the number of workers. By default the fastest runner is used.
         to_render: Whether to ask the environment for frames, which may make it slower.
         to_record: Whether its steps go into a table, where each entry of `info` keeps one dtype.
-        compat_version: That of the policy which will act in it.
         seed: Seeds the global random generators of any worker processes.
 
     Raises:
@@ -127,7 +124,14 @@ def open_vector(
         EnvError: A single environment failed as it was made.
     """
     check_exists(env)
-    actor = actor or ActorSettings()
+    vector = _open(env, actor or ActorSettings(), to_render, to_record, seed)
+    vector.whole_games = env.whole_games or not to_record
+    return vector
+
+
+def _open(
+    env: EnvSettings, actor: ActorSettings, to_render: bool, to_record: bool, seed: int | None
+) -> Vector:
     identity = Identity(
         id=env.id,
         config_hash=_hash_of(env),
@@ -136,8 +140,8 @@ def open_vector(
     )
     if env.backend == "envpool" and env.id not in _REGISTERED:
         return _open_envpool(env, identity, to_render)
-    source = _source_of(env, compat_version)
-    ints_as_floats = to_record and compat_version > 1 and not source.library
+    source = _source_of(env)
+    ints_as_floats = to_record and env.ints_as_floats and not source.library
     asks_for_runner = actor.runner != "auto" or actor.workers != 1
     # An environment's own vector is the fastest way, so it is used unless single ones are needed.
     needs_singles = asks_for_runner or env.options or env.wrappers or to_render
@@ -159,7 +163,7 @@ def steps_as_a_whole(env: EnvSettings) -> bool:
     check_exists(env)
     if env.backend == "envpool" and env.id not in _REGISTERED:
         return False
-    source = _source_of(env, COMPAT_VERSION)
+    source = _source_of(env)
     return not (source.single or source.library)
 
 
@@ -172,13 +176,13 @@ def _register(name: str, source: _Source) -> None:
 
 def _hash_of(env: EnvSettings) -> int:
     """Returns the config hash of an environment that states none."""
-    # With no wrappers, the hash must stay what it was before there was such a key.
+    # Runs and their steps store this hash, so the same environment must keep it.
     described = [env.id, env.backend, env.kwargs, env.options, *env.wrappers]
     text = json.dumps(described, sort_keys=True, default=str)
     return int.from_bytes(hashlib.sha256(text.encode()).digest()[:8])
 
 
-def _source_of(env: EnvSettings, compat_version: int) -> _Source:
+def _source_of(env: EnvSettings) -> _Source:
     if env.id in _REGISTERED:
         return _REGISTERED[env.id]
     spec = gymnasium.spec(env.id)
@@ -197,9 +201,8 @@ def _source_of(env: EnvSettings, compat_version: int) -> _Source:
         return _Source(vector=vector)
     if env.id == cartpole.ID:
         return _Source(single=single, vector=cartpole.vector, timed=False)
-    # An id's own vector may be another environment than its single one, as Atari's is. Version 1
-    # preferred the vector, so its policies must still get that.
-    prefers_vector = compat_version == 1 and spec.vector_entry_point
+    # An id's own vector may be another environment than its single one, as Atari's is.
+    prefers_vector = env.prefer_vector and spec.vector_entry_point
     return _Source(single=single, vector=vector if prefers_vector else None)
 
 

@@ -133,10 +133,9 @@ class Player:
         """Yields a vector of the environment, or raises `ConfigError` if it does not suit."""
         env = self.env
         seed_globals(self.seed)
-        version = self.policy.settings.compat_version
 
         def make() -> Vector:
-            return open_vector(env, self.actor, to_render, compat_version=version, seed=self.seed)
+            return open_vector(env, self.actor, to_render, seed=self.seed)
 
         with call_env(self.heartbeat, make) as vector:
             trained_on = Spaces(self.policy.observation_space, self.policy.action_space)

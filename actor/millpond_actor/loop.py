@@ -160,16 +160,15 @@ class _Actor:
     def _open(self, seed: int) -> Vector:
         job = self._job
         seed_globals(seed)
-        version = job.policy.compat_version
-        make = partial(open_vector, to_record=True, compat_version=version, seed=seed)
+        make = partial(open_vector, to_record=True, seed=seed)
         return call_env(self._heartbeat, make, job.env, job.actor)
 
     def _report(self, vector: Vector) -> None:
         """Describes the environment to the server, or refuses one whose wrappers keep state."""
-        check_outside_state(vector, self._job.policy.compat_version, log.warning)
+        check_outside_state(vector, self._job.env.allow_obs_statistics, log.warning)
         warn_of_privileged_groups(vector, self._job.policy, log.warning)
         spaces = vector.spaces.to_json().encode()
-        # The server compares the text, which an older Millpond may have written differently.
+        # The server compares the text, which can differ for spaces that one policy fits.
         if self._spaces_of_run and vector.spaces.match(Spaces.from_json(self._spaces_of_run)):
             spaces = self._spaces_of_run
         environment = Environment(**vector.identity._asdict(), lanes=vector.lanes)

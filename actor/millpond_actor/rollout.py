@@ -72,9 +72,7 @@ class Rollout:
         self._running_returns = np.zeros(driver.vector.lanes)  # They are discounted.
         spaces = driver.vector.spaces
         settings = driver.policy.settings
-        # A table that a run of version 1 has filled lacks the fields that have been added since.
-        self._has_new_fields = settings.compat_version > 1
-        self._keeps_unscaled_reward = replays and self._has_new_fields
+        self._keeps_unscaled_reward = replays and settings.scale_rewards_when == "drawn"
         self._observation_checks = ObservationChecks(spaces.observation, settings, log.warning)
         self._checks = ChunkChecks(
             choices=masked_choices(spaces, settings.action_mask),

@@ -13,8 +13,8 @@ from millpond_core.execution.settings import Compile, Precision
 from millpond_core.policies.settings import POLICIES, PolicySettings
 from millpond_core.system.settings import DEFAULT_CHUNK_LENGTH, DEVICE_PATTERN, Settings
 
-FORMAT_VERSION = 2
-"""The version of an `Assignment` as JSON. Version 1 stands for `policy.compat_version = 1`."""
+FORMAT_VERSION = 3
+"""The version of an `Assignment` as JSON. An actor takes no other."""
 
 MAX_EVALUATED_STEPS = 100_000
 """By default, an evaluation cuts an episode after this many steps."""
@@ -34,6 +34,10 @@ class EnvSettings(Settings):
     log_info: tuple[str, ...] = ()
     drop_obs: tuple[str, ...] = ()
     wrappers: tuple[dict[str, Any], ...] = ()
+    prefer_vector: bool = False
+    ints_as_floats: bool = True
+    whole_games: bool = True
+    allow_obs_statistics: bool = False
 
     @field_validator("wrappers", mode="before")
     @classmethod
@@ -98,15 +102,10 @@ class Assignment:
 
     @property
     def fingerprint(self) -> str:
-        """A hash of the settings that may not change when a run is resumed.
-
-        Defaults are left out, so that a later version with more keys gives the same hash.
-        """
-        env = self.env.model_dump(mode="json", exclude_defaults=True)
-        policy = self.policy.model_dump(mode="json", exclude_defaults=True)
-        env.pop("log_info", None)
-        policy.pop("compat_version", None)  # A run of version 1 began without this key.
-        text = json.dumps([env, policy, self.tables, self.seed], sort_keys=True)
+        """A hash of the settings that may not change. It names a new run."""
+        env = self.env.to_section()
+        del env["log_info"]
+        text = json.dumps([env, self.policy.to_section(), self.tables, self.seed], sort_keys=True)
         return hashlib.sha256(text.encode()).hexdigest()[:16]
 
     def overridden(self, lanes: int | None, actor: Mapping[str, Any]) -> Self:
@@ -139,15 +138,17 @@ class Assignment:
             ConfigError: The text has another format, or settings that this process cannot read.
         """
         data = json.loads(text)
-        if data.get("format") not in (1, FORMAT_VERSION):
-            raise ConfigError("the run's settings come from another version of Millpond")
-        old_rules = {"compat_version": 1} if data["format"] == 1 else {}
+        if data.get("format") != FORMAT_VERSION:
+            raise ConfigError(
+                "the run's settings come from another version of Millpond: "
+                "give this actor the version that the learner has"
+            )
         return cls(
             env=EnvSettings.parse(data["env"], "env"),
             actor=ActorSettings.parse(data["actor"], "actor"),
-            policy=POLICIES.parse(data["policy"] | old_rules, "policy"),
+            policy=POLICIES.parse(data["policy"], "policy"),
             tables=data["tables"],
             seed=data["seed"],
             steps_per_actor=data["steps_per_actor"],
-            replays=data.get("replays", False),
+            replays=data["replays"],
         )

@@ -9,15 +9,12 @@ from typing import Any
 import torch
 
 from millpond_core.errors import DamagedFileError, MillpondError
+from millpond_core.migrations import CHECKPOINT_VERSION, migrate_checkpoint
 from millpond_core.system.files import write_atomically
 from millpond_core.system.run_folder import CHECKPOINT, POLICY, PREVIOUS_CHECKPOINT
 from millpond_core.tensors.weights import dump_file, read_file
 
 log = logging.getLogger("millpond")
-
-FORMAT_VERSION = 3
-"""Version 2 has no checksum. In version 1, each normaliser also has one count in place of a count
-for each entry."""
 
 
 def save_checkpoint(state: Mapping[str, Any], path: Path, previous: Path | None = None) -> None:
@@ -45,7 +42,7 @@ def save_checkpoint(state: Mapping[str, Any], path: Path, previous: Path | None 
         )
 
     metadata = {"outline": json.dumps(outline(state))}
-    write_atomically(path, dump_file(tensors, metadata, "checkpoint", FORMAT_VERSION), previous)
+    write_atomically(path, dump_file(tensors, metadata, "checkpoint", CHECKPOINT_VERSION), previous)
 
 
 def load_newest_checkpoint(folder: Path) -> Any:
@@ -74,8 +71,8 @@ def load_newest_checkpoint(folder: Path) -> Any:
 
 
 def load_checkpoint(path: Path) -> Any:
-    """Returns the state that `save_checkpoint` wrote."""
-    tensors, metadata, _ = read_file(path, "checkpoint", FORMAT_VERSION)
+    """Returns the state that `save_checkpoint` wrote, in today's form."""
+    tensors, metadata, version = read_file(path, "checkpoint", CHECKPOINT_VERSION)
 
     def filled(part: Any) -> Any:
         match part:
@@ -90,6 +87,6 @@ def load_checkpoint(path: Path) -> Any:
         return part
 
     try:
-        return filled(json.loads(metadata["outline"]))
-    except (ValueError, LookupError, TypeError) as error:  # Older versions have no checksum.
+        return migrate_checkpoint(filled(json.loads(metadata["outline"])), version)
+    except (ValueError, LookupError, TypeError) as error:  # Not every file has a checksum.
         raise DamagedFileError(f"the checkpoint {path} is damaged ({error!r})") from None

@@ -213,7 +213,7 @@ def sample_options(algorithm: Algorithm, job: Job) -> dict[str, Any]:
     if algorithm.policy.return_moments is None or not options.get("fields"):
         return options
     fields = [*options["fields"], "discounted_return"]
-    if "reward" in fields and not job.serves_once and job.policy.compat_version > 1:
+    if "reward" in fields and not job.serves_once and job.policy.scale_rewards_when == "drawn":
         fields.append(UNSCALED_REWARD)
     return options | {"fields": fields}
 

@@ -27,11 +27,10 @@ def try_env(target: str, overrides: Mapping[str, Any], length: int) -> dict[str,
     config = Config.parse(sections) if is_config(target) else None
     policy = config.policy if config else POLICIES.parse(sections.get("policy", {}), "policy")
     seed_globals(0)
-    version = policy.compat_version
-    with open_vector(env, actor, to_record=True, compat_version=version, seed=0) as vector:
+    with open_vector(env, actor, to_record=True, seed=0) as vector:
         from millpond_actor.env_check import EnvCheck  # It imports torch, which takes seconds.
 
-        report = EnvCheck(vector, policy).run(length)
+        report = EnvCheck(vector, policy, env.allow_obs_statistics).run(length)
     if config:
         report["notes"] += filter(None, map(config.foreseen_waste, config.learners))
     chunk_bytes = env.lanes * actor.chunk_length * report["bytes_per_step"]

@@ -13,8 +13,8 @@ from millpond.config.off_policy import check_off_policy
 from millpond.config.sources import Sections
 from millpond_actor.settings import ActorSettings, Assignment, EnvSettings, EvaluationSettings
 from millpond_core.errors import ConfigError, suggest
+from millpond_core.migrations import CONFIG_VERSION
 from millpond_core.policies.settings import POLICIES, PolicySettings
-from millpond_core.system.run_folder import CONFIG_FORMAT_VERSION
 from millpond_core.system.settings import MAIN
 from millpond_learner.reporting.waste import MAX_STALE_SHARE
 from millpond_learner.settings import (
@@ -41,7 +41,11 @@ _USUAL_SAMPLES_PER_INSERT = 8  # This is a guess, for a table with no limiter.
 
 @dataclass(frozen=True)
 class Config:
-    """Every section of a config, checked alone and against the others."""
+    """Every section of a config, checked alone and against the others.
+
+    Attributes:
+        saved_fingerprint: That of the run which is resumed, or empty for a new run.
+    """
 
     run: RunSettings
     env: EnvSettings
@@ -51,6 +55,7 @@ class Config:
     server: ServerSettings
     tables: dict[str, TableSettings]
     learners: dict[str, LearnerSettings]
+    saved_fingerprint: str = ""
 
     @classmethod
     def parse(cls, sections: Sections) -> Self:
@@ -91,6 +96,11 @@ class Config:
             steps_per_actor=self.run.steps // self.run.actors,
             replays=not all(table.serves_once for table in self.tables.values()),
         )
+
+    @property
+    def fingerprint(self) -> str:
+        """Names the run to its servers. A resumed run keeps it, whatever keys have been added."""
+        return self.saved_fingerprint or self.assignment.fingerprint
 
     def registered_names(self) -> list[tuple[str, str]]:
         """Returns the kind and the name of each thing in the config that a user may register."""
@@ -146,13 +156,13 @@ class Config:
             expected_batches=self._expected_draws(table) / learner.batch_size,
             sequence_length=getattr(table, "window", self.actor.chunk_length),
             actor_settings=self.assignment.to_json(),
-            fingerprint=self.assignment.fingerprint,
+            fingerprint=self.fingerprint,
             folder=folder,
         )
 
     def to_sections(self) -> Sections:
         """Writes every default out, so that the result means the same to later versions."""
-        sections: dict[str, Any] = {"format": CONFIG_FORMAT_VERSION}
+        sections: dict[str, Any] = {"format": CONFIG_VERSION, "fingerprint": self.fingerprint}
         for name in _SECTIONS:
             part = getattr(self, name)
             sections[name] = (
@@ -242,12 +252,9 @@ def parse_server(sections: Sections) -> ServerSettings:
 
 
 def parse_tables(sections: Sections) -> dict[str, TableSettings]:
-    """Checks the format and the sections' names, and returns each table's settings."""
-    version = sections.get("format", CONFIG_FORMAT_VERSION)
-    if version not in range(1, CONFIG_FORMAT_VERSION + 1):
-        raise ConfigError(f"this config has format {version!r}, which needs a newer Millpond")
+    """Checks the sections' names, and returns each table's settings."""
     for name in sections:
-        if name not in (*_SECTIONS, "format"):
+        if name not in (*_SECTIONS, "format", "fingerprint"):
             raise ConfigError(f'unknown config section "{name}"{suggest(name, _SECTIONS)}')
     return _named(sections, "tables", parse_table)
 

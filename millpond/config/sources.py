@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from millpond_core.errors import ConfigError, suggest
+from millpond_core.system.run_folder import CONFIG
 
 Source: TypeAlias = str | Path | Mapping[str, Any]
 Sections: TypeAlias = dict[str, Any]
@@ -36,11 +37,22 @@ def presets() -> dict[str, str]:
     return dict(sorted((Path(f.name).stem, f.read_text("utf-8")) for f in files if f.is_file()))
 
 
+def is_preset(source: Source) -> bool:
+    """Tells whether a source is the name of a preset. A file of that name comes first."""
+    # Path.is_file would raise in a folder that cannot be read.
+    return isinstance(source, str) and source in presets() and not os.path.isfile(source)  # noqa: PTH113
+
+
+def read_saved(folder: Path) -> Sections:
+    """Returns the sections of a run's own config, which keep the meaning that they had for it."""
+    return read(_migrated(_read_toml(folder / CONFIG), is_of_a_run=True))
+
+
 def read(source: Source, overrides: Mapping[str, Any] | None = None) -> Sections:
     """Returns a config's sections, not yet checked, with the dotted keys of `overrides` set."""
     try:
         sections = dict(source) if isinstance(source, Mapping) else _read_toml(source)
-        sections = copy.deepcopy(sections)
+        sections = _migrated(copy.deepcopy(sections), is_of_a_run=False)
     except RecursionError:
         raise ConfigError("this config is nested too deeply to be read: flatten it") from None
     for group, default in _DEFAULTS.items():
@@ -82,13 +94,19 @@ def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
     return overrides
 
 
+def _migrated(sections: Sections, is_of_a_run: bool) -> Sections:
+    # It imports NumPy, which a service must not do before it has set up its threads.
+    from millpond_core.migrations import migrate_config
+
+    return migrate_config(sections, is_of_a_run)
+
+
 def _read_toml(source: str | Path) -> Sections:
     path = Path(source)
     known = presets()
     try:
-        # Path.is_file would raise in a folder that cannot be read.
-        if isinstance(source, str) and source in known and not os.path.isfile(path):  # noqa: PTH113
-            return tomllib.loads(known[source])
+        if is_preset(source):
+            return tomllib.loads(known[str(source)])
         return tomllib.loads(path.read_text("utf-8-sig"))
     except FileNotFoundError:
         hint = suggest(str(source), known)

@@ -119,8 +119,9 @@ def _read_run(folder: Path) -> Run:
             f"{folder} is not the folder of a trained run: "
             f"it needs a {run_folder.CONFIG}, and a line in {run_folder.METRICS}"
         )
-    config = _by_dotted_key(sources.read(folder / run_folder.CONFIG))
-    config.pop("run.seed", None)
+    config = _by_dotted_key(sources.read_saved(folder))
+    for key in ("run.seed", "fingerprint"):
+        config.pop(key, None)
     evaluations = run_folder.read_lines(folder / run_folder.EVALUATIONS)
     return Run(folder, config, [*map(_by_dotted_key, lines)], [*map(_by_dotted_key, evaluations)])
 

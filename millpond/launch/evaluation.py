@@ -36,7 +36,7 @@ def evaluate(
             f"{file.parent} has no {run_folder.CONFIG} to say where {file.name} plays: "
             "give --env ID, and --set for any other key of [env]"
         )
-    sections = sources.read(config if config.is_file() else {}, overrides)
+    sections = sources.read(sources.read_saved(file.parent) if config.is_file() else {}, overrides)
     env = EnvSettings.parse(sections.get("env", {}), "env")
     actor = ActorSettings.parse(sections.get("actor", {}), "actor")
 

@@ -2,17 +2,15 @@
 
 import itertools
 import logging
-import re
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from pathlib import Path
 
-from millpond.config import sources
 from millpond.config.config import Config
 from millpond.config.sources import Source
 from millpond.launch.progress import newest_line
+from millpond.launch.resuming import FREE_KEYS, LOGGED_KEYS, saved_config
 from millpond_core.data.tree import dotted, flatten
 from millpond_core.errors import ConfigError
 from millpond_core.system.files import append_line, locked, write_atomically
@@ -25,15 +23,6 @@ from millpond_core.system.run_folder import (
     policy_file,
 )
 
-# These keys may change when a run is resumed. They set its length, its hardware and its limits.
-_FREE_KEYS = re.compile(
-    r"run\.(steps|until_return|actors|ranks)|actor\.(?!chunk_length).*|server\..*"
-    r"|(tables|learners)\.[^.]+\."
-    r"(device|compress|threads|compile|prefetch|checkpoint_seconds|lease_seconds)"
-)
-# These may change too, as may each learner's `may_change`. Such a change is logged.
-_LOGGED_KEYS = re.compile(r"evaluation\..*|env\.log_info")
-
 log = logging.getLogger("millpond")
 
 
@@ -43,22 +32,6 @@ def make_folder(path: Path) -> Path:
     except OSError as error:
         raise ConfigError(f"cannot make the folder {path}: {error.strerror}") from None
     return path
-
-
-def as_resumed(config: Config, out: str | Path | None) -> Config:
-    """Returns the config with the `compat_version` and `start_from` of any run that `out` holds."""
-    if out is None or not has_checkpoint(Path(out)):
-        return config
-    saved = _saved_config(Path(out))
-    if config.run.start_from not in (None, saved.run.start_from):
-        raise ConfigError(
-            f"{out} holds a run already, which would go on from its own weights and not from "
-            f"{config.run.start_from}: choose another --out, or leave --from out"
-        )
-    config = replace(config, run=config.run.model_copy(update={"start_from": saved.run.start_from}))
-    if "compat_version" in config.policy.model_fields_set:
-        return config
-    return _with_compat_version(config, saved.policy.compat_version)
 
 
 @contextmanager
@@ -105,31 +78,14 @@ def _new_folder(source: Source) -> Path:
     return folder
 
 
-def _saved_config(folder: Path) -> Config:
-    """Returns a run's config. Keys that have been added since it was saved get their defaults."""
-    try:
-        sections = sources.read(folder / CONFIG)
-        saved = Config.parse(sections)
-    except ConfigError as error:
-        raise ConfigError(
-            f"cannot resume the run in {folder}, because its {CONFIG} cannot be used: {error}\n"
-            "If that file is damaged, put the config that the run was started with in its place."
-        ) from None
-    return _with_compat_version(saved, 1) if sections.get("format") == 1 else saved
-
-
-def _with_compat_version(config: Config, version: int) -> Config:
-    return replace(config, policy=config.policy.model_copy(update={"compat_version": version}))
-
-
 def _allowed_changes(folder: Path, config: Config) -> list[str]:
     """Describes the changes that are to be logged, and refuses those that make another run."""
-    before = flatten(_saved_config(folder).to_sections())
+    before = flatten(saved_config(folder).to_sections())
     now = flatten(config.to_sections())
     changes = {
         key: f"{dotted(key)} was {before.get(key, 'not set')} and is now {now.get(key, 'not set')}"
         for key in before | now
-        if before.get(key) != now.get(key) and not _FREE_KEYS.fullmatch(dotted(key))
+        if before.get(key) != now.get(key) and not FREE_KEYS.fullmatch(dotted(key))
     }
     tunable = {
         ("learners", name, key) for name, each in config.learners.items() for key in each.may_change
@@ -140,7 +96,7 @@ def _allowed_changes(folder: Path, config: Config) -> list[str]:
     refused = [
         text
         for key, text in changes.items()
-        if not (key in tunable or _LOGGED_KEYS.fullmatch(dotted(key)))
+        if not (key in tunable or LOGGED_KEYS.fullmatch(dotted(key)))
     ]
     if refused:
         raise ConfigError(

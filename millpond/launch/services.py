@@ -46,9 +46,6 @@ class ConfigSource:
     source: str
     overrides: Mapping[str, Any] = field(default_factory=dict)
 
-    def read(self) -> sources.Sections:
-        return sources.read(self.source, self.overrides)
-
 
 @dataclass(frozen=True)
 class ServerLink:
@@ -74,12 +71,17 @@ def replay_server(
     process.prepare(threads=1)
     code.load()
     from millpond.config.config import parse_server, parse_tables
+    from millpond.launch.resuming import read_for_server
 
-    sections = config.read()
+    place = Shard.parse(shard)
+    if out:
+        own_folder = run_folder.folder_of_shard(out, place)
+        sections = read_for_server(config.source, config.overrides, out, own_folder)
+    else:
+        sections = sources.read(config.source, config.overrides)
     table_settings = parse_tables(sections)
     server_keys = parse_server(sections).model_dump()
     access.check_listening(Address.parse(listen))
-    place = Shard.parse(shard)
     if not out:
         log.warning("with no --out, this server keeps no snapshots")
 
@@ -106,7 +108,7 @@ def replay_server(
         server.close()
     if out:
         status = {"format": run_folder.FORMAT_VERSION, **server.status()}
-        path = run_folder.folder_of_shard(out, place) / run_folder.SERVER_STATUS
+        path = own_folder / run_folder.SERVER_STATUS
         try:
             write_atomically(path, json.dumps(status, indent=2).encode())
         except OSError as error:
@@ -129,20 +131,19 @@ def learner(
     """
     process.prepare(threads=None)
     replace(code, library=None).load()
-    from millpond.config.config import Config
     from millpond.launch.evaluator import EvaluatorProcess, Task
-    from millpond.launch.folders import as_resumed, open_run_folder
+    from millpond.launch.folders import open_run_folder
+    from millpond.launch.resuming import read_config, with_saved_architecture
 
-    settings = Config.parse(config.read())
+    if out and name != MAIN:
+        out = out / name
+    settings = read_config(config.source, config.overrides, out)
     if name not in settings.learners:
         raise ConfigError(f'the config has no learner "{name}"{suggest(name, settings.learners)}')
     split_addresses(server.address)
     if _rank_of_this_process(local_rank) > 0:
         _follow(settings, name, server, metrics, local_rank)
         return
-    if out and name != MAIN:
-        out = out / name
-    settings = as_resumed(settings, out)
     with open_run_folder("learner", out, config.source, settings) as folder:
         log.info("writing to %s", folder)
         record_plugins(folder, code)
@@ -154,7 +155,7 @@ def learner(
         from millpond_learner import ranks
         from millpond_learner.loop import run_learner
 
-        job = settings.job(name, folder)
+        job = with_saved_architecture(settings, folder).job(name, folder)
         if job.learner.threads:
             torch.set_num_threads(job.learner.threads)
         with _connected(server, metrics) as (client, registry), ExitStack() as stack:

@@ -15,9 +15,10 @@ import numpy as np
 from millpond.config import sources
 from millpond.config.config import Config
 from millpond.launch import services
-from millpond.launch.folders import as_resumed, make_folder, open_run_folder
+from millpond.launch.folders import make_folder, open_run_folder
 from millpond.launch.plugin_record import reminding_of_plugins
 from millpond.launch.progress import NewLines, ProgressView, newest_line
+from millpond.launch.resuming import read_config
 from millpond.launch.supervisor import ACTOR, FOLLOWER, LEARNER, SERVER, Child, Supervisor
 from millpond.launch.user_code import UserCode, pickle_for_services
 from millpond_actor.environments import check_exists
@@ -121,8 +122,7 @@ def train(
     }
     shortcuts = {sources.SHORTCUTS[key]: value for key, value in given.items() if value is not None}
     with reminding_of_plugins(Path(out), code) if out else nullcontext():
-        settings = Config.parse(sources.read(config, {**(overrides or {}), **shortcuts}))
-        settings = as_resumed(settings, out)
+        settings = read_config(config, {**(overrides or {}), **shortcuts}, out)
         check_exists(settings.env)
     settings.to_toml()  # This refuses what cannot be saved, before a folder is made.
     code = replace(code, carried=[*pickle_for_services(settings, has_plugins=bool(plugins))])

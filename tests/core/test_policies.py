@@ -93,7 +93,7 @@ def test_running_moments_are_those_of_all_samples():
 
 @pytest.mark.parametrize(
     ("metadata", "reason"),
-    [(None, "not a Millpond policy"), ({"millpond_policy_format": "4"}, "newer Millpond")],
+    [(None, "not a Millpond policy"), ({"millpond_policy_format": "99"}, "newer Millpond")],
 )
 def test_a_foreign_policy_file_is_refused(metadata, reason, tmp_path):
     safetensors.torch.save_file({"w": torch.ones(1)}, tmp_path / "p", metadata)

@@ -157,13 +157,6 @@ def test_predict_clips_explores_on_request_and_refuses_what_does_not_fit():
         policy.predict(obs[:5], state)
 
 
-def test_a_users_layer_named_predict_is_not_hidden():
-    policy = millpond.Policy(FOUR, CHOICE, millpond.PolicySettings())
-    policy.predict = torch.nn.Linear(4, 1)
-    assert policy.predict(torch.zeros(4)).shape == (1,)
-    assert list(policy.state_dict()) == ["predict.weight", "predict.bias"]
-
-
 RUN_ALONE = """
 import sys, torch
 act = torch.export.load("policy.pt2").module()

@@ -7,7 +7,7 @@ from gymnasium import spaces
 
 from millpond import ConfigError
 from millpond_core.policies.base import make_policy
-from millpond_core.policies.images import image_layouts
+from millpond_core.policies.images import find_images, with_images_resolved
 from millpond_core.policies.inputs import describe_inputs
 from millpond_core.policies.settings import ActorCriticSettings
 from millpond_core.policies.spaces import Spaces
@@ -64,7 +64,8 @@ def first_convolutions_input(space, obs, **keys):
     ids=str,
 )
 def test_the_guess(space, layout):
-    assert image_layouts(space, settings()).get(()) == layout
+    image = find_images(space, settings()).get(())
+    assert (image and image.layout) == layout
 
 
 @pytest.mark.parametrize("order", [(0, 1, 2, 3), (0, 2, 3, 1), (2, 3, 0, 1)], ids=str)
@@ -121,4 +122,4 @@ def test_a_key_overrides_the_guess_and_the_reading_is_described():
 )
 def test_a_wrong_layout_is_refused(images, reason):
     with pytest.raises(ConfigError, match=reason):
-        image_layouts(frames(8, 8, 3), settings(images=images))
+        find_images(frames(8, 8, 3), settings(images=images))

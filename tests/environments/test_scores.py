@@ -207,7 +207,7 @@ def test_a_wrapper_that_normalises_observations_is_refused_with_the_key_to_use(m
     assert problem.endswith("remove that wrapper, and set policy.normalize_obs = true")
     with make_vector(name, 1) as opened:
         warnings = []
-        check_outside_state(opened, compat_version=1, warn=warnings.append)
+        check_outside_state(opened, is_allowed=True, warn=warnings.append)
     assert warnings == [problem]
 
 

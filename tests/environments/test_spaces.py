@@ -161,7 +161,6 @@ def test_the_log_probability_and_entropy_of_a_one_of_worked_by_hand():
         (-5, 1e9, {}, 0, 1),
         (-HUGE, HUGE, {}, 0, 1),
         (15, 30, {"scale_actions": False}, 0, 1),
-        (15, 30, {"compat_version": 1}, 0, 1),
     ],
 )
 def test_exploration_starts_inside_a_box(low, high, keys, mean, deviation):

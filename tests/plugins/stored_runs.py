@@ -1,4 +1,4 @@
-"""The environments of the runs in tests/cases/rules-format-*. They must never change."""
+"""The environments of some of the runs in tests/cases. They must never change."""
 
 import gymnasium
 import numpy as np

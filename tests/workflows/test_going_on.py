@@ -58,7 +58,7 @@ def test_dqn_starts_its_target_network_from_the_saved_policy_too(tmp_path):
         (5, {}, r"actor.0.weight is \[64, 4\] there, \[64, 5\] here"),
         (4, {"normalize_obs": True}, r"moments.mean is absent there, \[4\] here"),
         (4, {"activation": "elu"}, "policy.activation is 'tanh' there, 'elu' here"),
-        (4, {"compat_version": 1}, "policy.compat_version is 2 there, 1 here"),
+        (4, {"scale_actions": False}, "policy.scale_actions is True there, False here"),
     ],
 )
 def test_a_policy_that_does_not_fit_is_refused_with_what_differs(size, keys, fault, tmp_path):

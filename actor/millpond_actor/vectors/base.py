@@ -135,6 +135,7 @@ class Vector(ABC):
         lacks_final_obs: Whether an episode has been truncated with no final observation.
         lacks_time_outs: Whether it has no way to tell a truncation from a termination.
         wraps_rewards: Whether a wrapper may change the rewards that the game itself gives.
+        whole_games: Whether its steps say which episodes end only a life, and not the game.
     """
 
     agents = 1
@@ -143,6 +144,7 @@ class Vector(ABC):
     lacks_time_outs = False
     running_statistics: frozenset[str] = frozenset()
     wraps_rewards = False
+    whole_games = True
     # A vector whose games may outlast their episodes has flags here, which `_restart` sets.
     _game_continues: Flags | None = None
 
@@ -211,7 +213,7 @@ class Vector(ABC):
             if self.reseeds:
                 self._seeds[ended] = new_seeds
             obs = self._restart(ended, self._seeds, next_obs)
-        if self._game_continues is not None:
+        if self.whole_games and self._game_continues is not None:
             info.setdefault((GAME_CONTINUES,), ended & self._game_continues)
         self._obs = obs
         # These go by position, because keywords would cost a dict on every step.

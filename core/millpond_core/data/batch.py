@@ -208,12 +208,11 @@ class FlatBatch:
     def nested(self) -> Batch:
         """Returns the batch as its user sees it."""
         columns, info = nest(self.columns), nest(self.info)
-        # A newer server may add more to `info` than this client knows of.
-        kind = WindowInfo if self.sources else PathInfo
-        known = {name: info[name] for name in kind.__dataclass_fields__ if name in info}
-        known["state"] = nest(self.state) if self.state else None
+        state = nest(self.state) if self.state else None
         if self.sources:
-            return Batch(columns, WindowInfo(**known, sources=self.sources, tables=self.tables))
-        if "advantage" not in info:  # It comes from a table of another kind.
-            return Batch(columns, SimpleNamespace(**info))
-        return Batch(columns, PathInfo(**known))
+            return Batch(
+                columns, WindowInfo(**info, state=state, sources=self.sources, tables=self.tables)
+            )
+        if "advantage" in info and info.keys() <= PathInfo.__dataclass_fields__.keys():
+            return Batch(columns, PathInfo(**info, state=state))
+        return Batch(columns, SimpleNamespace(**info))  # It comes from a table of another kind.

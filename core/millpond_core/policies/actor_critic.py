@@ -139,8 +139,7 @@ def make_head(space: gymnasium.Space[Any], settings: ActorCriticSettings) -> Hea
     if isinstance(space, gymnasium.spaces.MultiBinary):
         return Categoricals(np.full(space.shape, 2), np.zeros(space.shape))
     if isinstance(space, gymnasium.spaces.Box):
-        scaled = settings.scale_actions and settings.compat_version > 1
-        return Gaussian(space, settings.initial_log_std, scaled)
+        return Gaussian(space, settings.initial_log_std, settings.scale_actions)
     inside = (parts(space) or {}).items()
     heads = {name: make_head(part, settings) for name, part in inside if entries(part)}
     return Alternatives(heads) if isinstance(space, gymnasium.spaces.OneOf) else Independent(heads)

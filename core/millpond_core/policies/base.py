@@ -180,12 +180,6 @@ class Policy(nn.Module):
         """
         return deployed.predict(self, obs, state, episode_start, deterministic)
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        super().__setattr__(name, value)
-        # A subclass may have a layer of this name, which torch would let the method hide.
-        if name == "predict":
-            self.__dict__[name] = value
-
 
 class MaskingPolicy(Policy):
     """A policy whose `observe` can be shown padding, which a GPU would have to wait to cut out."""

@@ -10,6 +10,7 @@ from millpond_core.data.batch import Batch
 from millpond_core.data.tree import KeyPath, Tree, at, nest
 from millpond_core.policies.base import MaskingPolicy
 from millpond_core.policies.encoders import Encoder
+from millpond_core.policies.images import with_images_resolved
 from millpond_core.policies.inputs import masked_choices
 from millpond_core.policies.own_encoder import OwnEncoder
 from millpond_core.policies.settings import NetworkSettings
@@ -32,6 +33,7 @@ class EncodedPolicy(MaskingPolicy):
         settings: NetworkSettings,
         left_out: Collection[KeyPath] = (),
     ) -> None:
+        settings = with_images_resolved(observation_space, settings)
         super().__init__(observation_space, action_space, settings)
         kind = OwnEncoder if settings.has_own_encoder else Encoder
         self.encoder: Encoder | OwnEncoder = kind(observation_space, settings, left_out)

@@ -13,7 +13,7 @@ from millpond_core.data.tree import KeyPath, Tree, flatten
 from millpond_core.errors import ConfigError
 from millpond_core.policies.entries import entries
 from millpond_core.policies.image_encoder import ImageEncoder
-from millpond_core.policies.images import image_layouts, is_standardized
+from millpond_core.policies.images import Image, find_images, is_standardized
 from millpond_core.policies.inputs import body_sets
 from millpond_core.policies.normalize import RunningMoments
 from millpond_core.policies.set_encoder import SetEncoder
@@ -38,11 +38,11 @@ class Encoder(nn.Module):
     ) -> None:
         super().__init__()
         leaves = entries(space)
-        layouts = image_layouts(space, settings)
+        images = find_images(space, settings)
         sets = body_sets(space, settings.sets)
         in_sets = set(sets).union(*sets.values())  # These are the masks and their members.
         self._paths = sorted(leaves.keys() - in_sets - set(left_out))
-        parts = [_part(leaves[path], layouts.get(path), settings) for path in self._paths]
+        parts = [_part(leaves[path], images.get(path), settings) for path in self._paths]
         set_encoders = []
         for mask, members in sets.items():
             if seen := [path for path in members if path not in left_out]:
@@ -74,17 +74,17 @@ class Encoder(nn.Module):
 
 
 def _part(
-    space: spaces.Space[Any], layout: str | None, settings: NetworkSettings
+    space: spaces.Space[Any], image: Image | None, settings: NetworkSettings
 ) -> "Numbers | _OneHot | ImageEncoder":
-    """Returns the module that encodes one entry. `layout` is None unless that is an image."""
+    """Returns the module that encodes one entry. `image` is None unless that is one."""
     if isinstance(space, spaces.Discrete):
         return _OneHot(np.array([space.n], np.int64), np.array([space.start], np.int64))
     if isinstance(space, spaces.MultiDiscrete):
         return _OneHot(space.nvec.ravel().astype(np.int64), space.start.ravel().astype(np.int64))
-    if layout:
+    if image:
         assert isinstance(space, spaces.Box)
-        return ImageEncoder(space, layout, settings)
-    return Numbers(math.prod(space.shape or ()), is_standardized(space, layout, settings))
+        return ImageEncoder(space, image, settings.cnn_features)
+    return Numbers(math.prod(space.shape or ()), is_standardized(space, image, settings))
 
 
 class Numbers(nn.Module):

@@ -7,16 +7,13 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from millpond_core.errors import ConfigError, DamagedFileError, MillpondError
+from millpond_core.migrations import POLICY_VERSION, migrate_policy
 from millpond_core.policies.base import Policy, make_policy
 from millpond_core.policies.settings import POLICIES
 from millpond_core.policies.spaces import Spaces
 from millpond_core.system.files import write_atomically
 from millpond_core.system.run_folder import POLICY
 from millpond_core.tensors.weights import dump_file, read_file
-
-FORMAT_VERSION = 3
-"""Version 2 has no checksum. Version 1 also lacks `compat_version`, and each of its normalisers has
-one count in place of a count for each entry."""
 
 _CURE = (
     "put a copy in its place, or resume the run, which writes it again; "
@@ -45,7 +42,7 @@ def dump_policy(policy: Policy) -> bytes:
         "settings": json.dumps(policy.settings.to_section()),
         "spaces": Spaces(policy.observation_space, policy.action_space).to_json(),
     }
-    return dump_file(policy.state_dict(), metadata, "policy", FORMAT_VERSION)
+    return dump_file(policy.state_dict(), metadata, "policy", POLICY_VERSION)
 
 
 def load_policy(path: str | Path) -> Policy:
@@ -81,13 +78,12 @@ def read_policy(path: str | Path) -> SavedPolicy:
     if path.is_dir():
         path /= POLICY
     try:
-        weights, metadata, version = read_file(path, "policy", FORMAT_VERSION)
+        weights, metadata, version = read_file(path, "policy", POLICY_VERSION)
         section = dict(json.loads(metadata["settings"]))
         spaces = Spaces.from_json(metadata["spaces"])
+        weights, section = migrate_policy(weights, section, json.loads(metadata["spaces"]), version)
     except DamagedFileError as error:
         raise DamagedFileError(f"{error}: {_CURE}") from None
-    except (ValueError, LookupError, TypeError) as error:  # Older versions have no checksum.
+    except (ValueError, LookupError, TypeError) as error:  # Not every file has a checksum.
         raise DamagedFileError(f"the policy {path} is damaged ({error!r}): {_CURE}") from None
-    if version == 1:
-        section["compat_version"] = 1
     return SavedPolicy(path, weights, section, spaces)

@@ -2,28 +2,18 @@
 
 import math
 
-import numpy as np
 import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
-from millpond_core.data.arrays import Array
-from millpond_core.policies.entries import real_bounds
-from millpond_core.policies.images import is_standardized, sizes
+from millpond_core.policies.images import Image, sides_after, sizes
 from millpond_core.policies.networks import initialized
 from millpond_core.policies.normalize import RunningMoments
-from millpond_core.policies.settings import NetworkSettings
-
-# Each convolution is (output channels, kernel size, stride, padding).
-_ATARI_CONVOLUTIONS = ((32, 8, 4, 0), (64, 4, 2, 0), (64, 3, 1, 0))
-_SMALL_CONVOLUTIONS = ((16, 3, 1, 1), (32, 3, 2, 1))
-_HALVING_CONVOLUTION = (64, 3, 2, 1)
-_SHORTEST_ATARI_SIDE = 36
-_MOST_CELLS = 400  # The last layer has weights for each cell, so a larger grid is halved again.
+from millpond_core.policies.settings import STANDARDIZE
 
 
 class ImageEncoder(nn.Module):
-    """The network of Mnih et al. (2015), or 3x3 convolutions for an image too small for it.
+    """Scales an image, and maps it through convolutions and one layer to `width` features.
 
     Attributes:
         scale: What each channel is multiplied by, [channels, 1, 1].
@@ -33,9 +23,10 @@ class ImageEncoder(nn.Module):
     static = True
     scale: Tensor
 
-    def __init__(self, space: spaces.Box, layout: str, settings: NetworkSettings) -> None:
+    def __init__(self, space: spaces.Box, image: Image, width: int) -> None:
         super().__init__()
-        self.width = settings.cnn_features
+        layout = image.layout
+        self.width = width
         self._shape = space.shape
         self._sizes = sizes(space.shape, layout)
         # The axes of a batch of images, in the order channels, height, width, as c, h and w sort.
@@ -44,26 +35,18 @@ class ImageEncoder(nn.Module):
         ]
         channels, *sides = self._sizes
 
-        if settings.compat_version == 1:
-            scale = np.full(channels, 1 / 255 if space.dtype == np.uint8 else 1.0)
-        else:
-            scale = self._scale_of_bounds(space)
-        self.register_buffer("scale", torch.tensor(scale).float()[:, None, None], persistent=False)
-        self.moments = None
-        if is_standardized(space, layout, settings):
-            self.moments = RunningMoments((channels,))
+        scale = torch.ones(channels) * torch.tensor(
+            1 if image.scale == STANDARDIZE else image.scale
+        )
+        self.register_buffer("scale", scale[:, None, None], persistent=False)
+        self.moments = RunningMoments((channels,)) if image.scale == STANDARDIZE else None
 
-        is_small = min(sides) < _SHORTEST_ATARI_SIDE
-        convolutions = list(_SMALL_CONVOLUTIONS if is_small else _ATARI_CONVOLUTIONS)
         layers: list[nn.Module] = []
-        while convolutions:
-            out, kernel, stride, padding = convolutions.pop(0)
+        for out, kernel, stride, padding in image.convolutions:
             layers += [initialized(nn.Conv2d(channels, out, kernel, stride, padding)), nn.ReLU()]
             channels = out
-            sides = [(side + 2 * padding - kernel) // stride + 1 for side in sides]
-            if not convolutions and math.prod(sides) > _MOST_CELLS and settings.compat_version > 1:
-                convolutions.append(_HALVING_CONVOLUTION)
-        last = initialized(nn.Linear(channels * math.prod(sides), self.width))
+        cells = math.prod(sides_after(image.convolutions, sides))
+        last = initialized(nn.Linear(channels * cells, self.width))
         self.layers = nn.Sequential(*layers, nn.Flatten(), last, nn.ReLU())
 
     def forward(self, leaf: Tensor) -> Tensor:
@@ -88,9 +71,3 @@ class ImageEncoder(nn.Module):
     def _channels_first(self, leaf: Tensor) -> Tensor:
         """Returns a batch of images as [N, channels, height, width]."""
         return leaf.reshape(-1, *self._shape).permute(self._order).reshape(-1, *self._sizes)
-
-    def _scale_of_bounds(self, space: spaces.Box) -> Array:
-        """Returns what brings each channel's largest bound to 1, or 1 where it has no bound."""
-        both = self._channels_first(torch.from_numpy(np.stack(real_bounds(space)))).numpy()
-        largest = np.abs(both).max(axis=(0, 2, 3))
-        return 1 / np.where((largest > 0) & np.isfinite(largest), largest, 1)

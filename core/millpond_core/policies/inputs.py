@@ -10,7 +10,7 @@ from gymnasium import spaces
 from millpond_core.data.tree import KeyPath, dotted
 from millpond_core.errors import ConfigError, suggest
 from millpond_core.policies.entries import entries
-from millpond_core.policies.images import image_layouts, is_standardized, sizes
+from millpond_core.policies.images import Image, find_images, is_standardized, sizes
 from millpond_core.policies.settings import ACTION_MASK, NetworkSettings, PolicySettings
 from millpond_core.policies.spaces import KIND, Branching, Spaces
 
@@ -125,13 +125,13 @@ def set_masks(space: spaces.Space[Any], settings: PolicySettings) -> dict[KeyPat
 
 def standardized_entries(space: spaces.Space[Any], settings: NetworkSettings) -> set[KeyPath]:
     """Returns the entries that a built-in policy standardises with running moments."""
-    layouts = image_layouts(space, settings)
+    images = find_images(space, settings)
     in_sets = set_masks(space, settings)
     leaves = entries(space)
     paths = {
         path
         for path, entry in leaves.items()
-        if is_standardized(entry, None if path in in_sets else layouts.get(path), settings)
+        if is_standardized(entry, None if path in in_sets else images.get(path), settings)
     }
     if not settings.has_own_encoder:
         return paths
@@ -150,14 +150,14 @@ def describe_inputs(both: Spaces, settings: PolicySettings) -> dict[str, str]:
     for member, mask in in_sets.items():
         words[member].append(f'a set, masked by "{dotted(mask)}"')
     if isinstance(settings, NetworkSettings):
-        layouts = image_layouts(observation, settings)
+        images = find_images(observation, settings)
         for path, space in entries(observation).items():
             if settings.has_own_encoder:
                 words[path].append(f'for the encoder "{settings.encoder}"')
             elif path in in_sets.values():
                 words[path].append("a set's mask")
             elif path not in in_sets:
-                words[path].append(_how_it_is_read(space, layouts.get(path)))
+                words[path].append(_how_it_is_read(space, images.get(path)))
         for path in standardized_entries(observation, settings) - {*in_sets.values()}:
             words[path].append("standardised")
     for choice in masked_choices(both, settings.action_mask):
@@ -169,11 +169,12 @@ def describe_inputs(both: Spaces, settings: PolicySettings) -> dict[str, str]:
     return {dotted(("obs", *path)): ", ".join(each) for path, each in words.items()}
 
 
-def _how_it_is_read(space: spaces.Space[Any], layout: str | None) -> str:
+def _how_it_is_read(space: spaces.Space[Any], image: Image | None) -> str:
     if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
         return "one-hot"
-    if layout is None:
+    if image is None:
         return "flat numbers"
+    layout = image.layout
     channels, height, width = sizes(space.shape or (), layout)
     plural = "" if channels == 1 else "s"
     return f'an image for a CNN ("{layout}": {height} x {width}, {channels} channel{plural})'

@@ -1,7 +1,5 @@
 """Running statistics. They are buffers, so they travel and are saved with the weights."""
 
-from typing import Any
-
 import torch
 from torch import Tensor, nn
 
@@ -27,7 +25,6 @@ class RunningMoments(nn.Module):
         self.register_buffer("count", torch.zeros(shape, dtype=torch.float64))
         self.register_buffer("mean", torch.zeros(shape))
         self.register_buffer("variance", torch.ones(shape))
-        self.register_load_state_dict_pre_hook(_give_old_count_to_each_number)  # type: ignore[no-untyped-call]
 
     @torch.no_grad()
     def update(self, samples: Tensor, counted: Tensor | None = None) -> None:
@@ -53,12 +50,3 @@ class RunningMoments(nn.Module):
     def standardize(self, values: Tensor) -> Tensor:
         """Subtracts the mean, divides by the standard deviation, and clips. NaN becomes 0."""
         return self.scale(values - self.mean).nan_to_num(0.0)
-
-
-def _give_old_count_to_each_number(
-    moments: RunningMoments, state: dict[str, Any], prefix: str, *_: Any
-) -> None:
-    """Lets weights of format 1 load, which have one count for all the entries."""
-    count = state.get(f"{prefix}count")
-    if count is not None and count.ndim == 0:
-        state[f"{prefix}count"] = count.expand(moments.count.shape)

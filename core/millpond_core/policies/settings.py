@@ -2,9 +2,9 @@
 
 import re
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Any, Final, Literal, TypeAlias
 
-from pydantic import Field, PositiveInt, ValidationInfo, field_validator
+from pydantic import Field, NonNegativeInt, PositiveInt, ValidationInfo, field_validator
 
 from millpond_core.data.tree import dotted, flatten
 from millpond_core.errors import suggest
@@ -15,7 +15,15 @@ ACTION_MASK = "action_mask"
 FLAT = "flat"
 """In `policy.images`, this stands for an entry that is not read as an image."""
 
-COMPAT_VERSION = 2
+STANDARDIZE: Final = "standardize"
+"""In `policy.image_scales`, this stands for running moments in place of a fixed scale."""
+
+IMAGE_KEYS = ("images", "image_scales", "convolutions")
+"""The keys that a policy completes from its observation space, and saves with its weights."""
+
+Scale: TypeAlias = float | tuple[float, ...] | Literal["standardize"]
+Convolution: TypeAlias = tuple[PositiveInt, PositiveInt, PositiveInt, NonNegativeInt]
+"""The output channels, the kernel's size, the stride and the padding."""
 
 BUILT_IN_ENCODERS = ("auto", "mlp", "cnn")
 ENCODERS = Named("encoder")
@@ -33,15 +41,15 @@ class PolicySettings(Settings):
         reward_gamma: The discount of that return.
         action_mask: The dotted name of the observation's entry that says which actions are
             allowed, or None. An entry of the default name may be absent.
-        compat_version: The rules by which the network is built and the steps are recorded. A saved
-            run keeps the version that it started with, so that its weights keep their meaning.
+        scale_rewards_when: Whether the rewards of a window table get their scale when they are
+            "drawn", or keep the one that they had when they were "stored".
     """
 
     kind: str = "actor-critic"
     normalize_reward: bool = False
     reward_gamma: float = Field(0.99, ge=0, le=1)
     action_mask: str | None = ACTION_MASK
-    compat_version: int = Field(COMPAT_VERSION, ge=1, le=COMPAT_VERSION)
+    scale_rewards_when: Literal["drawn", "stored"] = "drawn"
 
 
 class NetworkSettings(PolicySettings):
@@ -56,6 +64,8 @@ class NetworkSettings(PolicySettings):
     sets: dict[str, str] = Field(default_factory=dict)
     set_features: int = Field(64, ge=1)
     images: dict[str, str] = Field(default_factory=dict)
+    image_scales: dict[str, Scale] = Field(default_factory=dict)
+    convolutions: dict[str, tuple[Convolution, ...]] = Field(default_factory=dict)
 
     @property
     def has_own_encoder(self) -> bool:
@@ -95,6 +105,13 @@ class NetworkSettings(PolicySettings):
             layouts[dotted(path)] = layout
         return layouts
 
+    @field_validator("image_scales", "convolutions", mode="before")
+    @classmethod
+    def _by_dotted_name(cls, given: Any) -> Any:
+        if not isinstance(given, Mapping):
+            raise ValueError("should give each image its own, as in { obs = ... }")
+        return {dotted(path): each for path, each in flatten(given).items()}
+
 
 class ActorCriticSettings(NetworkSettings):
     """The [policy] section of the kind "actor-critic"."""
@@ -122,6 +139,7 @@ class SquashedGaussianSettings(NetworkSettings):
     """The [policy] section of the kind "squashed-gaussian"."""
 
     kind: str = "squashed-gaussian"
+    allow_extreme_bounds: bool = False
 
 
 class DynamicsSettings(PolicySettings):

@@ -94,7 +94,7 @@ class Spaces(NamedTuple):
         return cls(_build(described["observation"]), _build(described["action"]))
 
     def match(self, other: Self) -> bool:
-        """Tells whether one policy fits both. Files of format 1 do not have every dtype."""
+        """Tells whether one policy fits both. The dtype of a discrete space shapes no network."""
         return self.to_json(dtypes=False) == other.to_json(dtypes=False)
 
 

@@ -44,7 +44,7 @@ class SquashedGaussian(EncodedPolicy):
     ) -> None:
         if not (isinstance(action_space, gymnasium.spaces.Box) and action_space.is_bounded()):
             raise ConfigError(f'policy "{settings.kind}" needs a bounded Box, not {action_space}')
-        if settings.compat_version > 1 and not np.isfinite(real_bounds(action_space)).all():
+        if not (settings.allow_extreme_bounds or np.isfinite(real_bounds(action_space)).all()):
             raise ConfigError(
                 f'policy "{settings.kind}" needs a bounded Box, and the bounds of {action_space} '
                 "are so extreme that they count as none: declare the range that is of use"

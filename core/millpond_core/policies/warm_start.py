@@ -9,13 +9,14 @@ from torch import Tensor
 from millpond_core.errors import ConfigError
 from millpond_core.policies.base import Policy
 from millpond_core.policies.file import read_policy
+from millpond_core.policies.settings import IMAGE_KEYS
 from millpond_core.policies.spaces import Spaces
 
 log = logging.getLogger("millpond")
 
 # With another value of one of these, the same weights would compute something else.
 _KEYS_THAT_GIVE_WEIGHTS_THEIR_MEANING = (
-    *("kind", "compat_version", "activation", "scale_actions", "images", "sets"),
+    *("kind", "activation", "scale_actions", "sets"),
     *("critic_only", "conditions", "encoder_kwargs"),
 )
 _MOST_TENSORS_LISTED = 12
@@ -32,8 +33,12 @@ def start_from(policy: Policy, source: str) -> None:
     if (hidden := len(faults) - _MOST_TENSORS_LISTED) > 0:
         faults[_MOST_TENSORS_LISTED:] = [f"and {hidden} more tensors"]
     settings = policy.settings.to_section()
+    ours = Spaces(policy.observation_space, policy.action_space)
+    has_same_spaces = ours.match(saved.spaces)
+    # Other spaces may well have other names and bounds, from which the images' keys are made.
+    telling = (*_KEYS_THAT_GIVE_WEIGHTS_THEIR_MEANING, *(IMAGE_KEYS if has_same_spaces else ()))
     changed = [key for key in settings if saved.section.get(key, settings[key]) != settings[key]]
-    explaining = [key for key in changed if faults or key in _KEYS_THAT_GIVE_WEIGHTS_THEIR_MEANING]
+    explaining = [key for key in changed if faults or key in telling]
     faults += [
         f"policy.{k} is {saved.section[k]!r} there, {settings[k]!r} here" for k in explaining
     ]
@@ -42,8 +47,7 @@ def start_from(policy: Policy, source: str) -> None:
         cure = "Give this run the same [policy] section, and an environment with the same spaces."
         raise ConfigError("\n  ".join([heading, *faults]) + f"\n{cure}")
     policy.load_state_dict(saved.weights)
-    ours = Spaces(policy.observation_space, policy.action_space)
-    if not ours.match(saved.spaces):
+    if not has_same_spaces:
         log.warning("%s was trained on %s, but this run has %s", source, saved.spaces, ours)
     log.info("starting from the weights and normalisers of %s", source)
 
@@ -53,6 +57,5 @@ def _differing_tensors(saved: Mapping[str, Tensor], ours: Mapping[str, Any]) -> 
         there, here = (
             list(each[name].shape) if name in each else "absent" for each in (saved, ours)
         )
-        # A policy file of format 1 has one count for all the entries of a normaliser.
-        if there != here and not (there == [] and name.endswith(".count") and name in ours):
+        if there != here:
             yield f"{name} is {there} there, {here} here"

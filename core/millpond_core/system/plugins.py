@@ -48,7 +48,7 @@ class Registry(Generic[S]):
     def __init__(self, noun: str, key: str, default: str) -> None:
         self._noun = noun
         self._key = key
-        self._default = default
+        self.default = default
         self._entries: dict[str, _Entry[S]] = {}
 
     @property
@@ -73,7 +73,7 @@ class Registry(Generic[S]):
         """Reads a config section with the settings model of the class that it names."""
         if not isinstance(values, Mapping):
             raise ConfigError(f"{section} must be a section of keys, not {values!r}")
-        name = str(values.get(self._key, self._default))
+        name = str(values.get(self._key, self.default))
         if name not in self._entries and name.lower() in self._entries:
             name = name.lower()
         settings = self._entry(name).settings

@@ -32,9 +32,6 @@ SERVER_STATUS = "replay-server.json"
 FORMAT_VERSION = 1
 """The version of the JSON files. The other files have versions of their own."""
 
-CONFIG_FORMAT_VERSION = 2
-"""A run whose config.toml has version 1 is resumed with `policy.compat_version = 1`."""
-
 
 def folder_of_shard(folder: Path, shard: Shard) -> Path:
     """Returns where a server keeps its files. Shards may be given one folder to share."""

@@ -12,10 +12,10 @@ import torch
 
 from millpond_core.data.weights import with_ties, without_ties
 from millpond_core.errors import DamagedFileError, MillpondError, check_name
+from millpond_core.migrations import has_checksum
 from millpond_core.tensors.transfer import bytes_of, to_host
 
 _CHECKSUM = "crc32"
-_FIRST_VERSION_WITH_A_CHECKSUM = 3
 _USUAL_DTYPES = {torch.float32, torch.float64, torch.int64, torch.bool}
 
 
@@ -85,7 +85,7 @@ def read_file(path: Path, noun: str, newest_version: int) -> WeightsFile:
         raise MillpondError(f"{path} is a safetensors file, but not a Millpond {noun}")
     if found not in map(str, range(1, newest_version + 1)):
         raise MillpondError(f"{path} has {noun} format {found}, which needs a newer Millpond")
-    if checksum is None and int(found) >= _FIRST_VERSION_WITH_A_CHECKSUM:
+    if checksum is None and has_checksum(int(found)):
         raise DamagedFileError(f"the {noun} {path} is damaged (its checksum is missing)")
     return WeightsFile(weights, metadata, int(found))
 

@@ -41,7 +41,6 @@ class CallEnding(NamedTuple):
 def encode_error(error: Exception) -> CallEnding:
     """Returns how a server ends a call that met this error."""
     if not isinstance(error, MillpondError):
-        # Clients of the first release know a fault by the words that this message starts with.
         error = ServerFaultError(f"the replay server failed: {error!r}")
     if isinstance(error, ServerUnavailableError):
         status = grpc.StatusCode.UNAVAILABLE

@@ -127,7 +127,6 @@ class Policies:
         owner = self._owners.get(name, claimant)
         if owner.call is not claimant.call:
             if not (claimant.publisher_id and claimant.publisher_id == owner.publisher_id):
-                # Learners of the first release know this error by its words.
                 raise PolicyTakenError(
                     f'policy "{name}" has another publisher, which is still live'
                 )

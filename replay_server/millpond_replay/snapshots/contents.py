@@ -184,8 +184,7 @@ def _load_tables(
         elif frame.table in stores:
             store, saved = stores[frame.table], tables[frame.table]
             _make_storage(store, saved)
-            head = frame._replace(notes=frame.notes | {"settings": saved.settings})
-            loaders[frame.table] = store.restore(head, final)
+            loaders[frame.table] = store.restore(frame, final)
         else:
             require(frame.table in tables, "a frame is of no table")
     require(loaders.keys() == stores.keys(), "a table is missing")
@@ -195,12 +194,12 @@ def _load_tables(
 def _check_fit(store: Store, saved: _SavedTable) -> None:
     """Refuses a table whose settings or spec have changed in a way that its contents cannot."""
     settings = store.settings.to_section()
-    # A key that is newer than the file had its default then.
+    # A user's kind of table may have gained a key, which had its default until then.
     defaults = {key: each.default for key, each in type(store.settings).model_fields.items()}
     for key in ("kind", *store.settings.fixed_keys):
         before, now = (defaults | saved.settings)[key], settings[key]
         if isinstance(before, dict) and isinstance(now, dict):
-            before = now | before  # A later version may have given a scorer more keys.
+            before = now | before  # So may a user's scorer.
         if before != now:
             raise ConfigError(f"tables.{store.name}.{key} was {before} and is now {now}: {_CURE}")
     if saved.spec and store.spec and saved.spec.build() != store.spec:

@@ -12,16 +12,14 @@ import zlib
 from collections.abc import Generator, Iterable, Iterator
 from itertools import chain
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
 from millpond_core.errors import ConfigError, MillpondError
+from millpond_core.migrations import SNAPSHOT_VERSION, migrate_snapshot
 from millpond_core.wire import codec
 from millpond_replay.tables.frames import Frame
-
-FORMAT_VERSION = 2
-"""In version 1, a window table has no flags, versions or state, nor its oldest step's number."""
 
 _MAGIC = b"Millpond replay\n"
 _WORD = struct.Struct("<I")
@@ -50,7 +48,7 @@ def write_frames(file: BinaryIO, frames: Iterable[Frame]) -> None:
             checksum = zlib.crc32(part, checksum)
         file.write(_WORD.pack(checksum))
 
-    write_with_checksum(_MAGIC, _WORD.pack(FORMAT_VERSION))
+    write_with_checksum(_MAGIC, _WORD.pack(SNAPSHOT_VERSION))
     for encoded in map(_encode, chain(frames, [_END])):
         write_with_checksum(_SIZES.pack(*map(len, encoded)), *encoded)
 
@@ -58,19 +56,25 @@ def write_frames(file: BinaryIO, frames: Iterable[Frame]) -> None:
 def verify(path: Path) -> None:
     """Reads a whole file. Raises `DamagedError`, or for a newer format `ConfigError`."""
     last_text = b""
-    for encoded in _read_checked(path):
+    for _, encoded in _read_checked(path):
         last_text = encoded.text
     if last_text != _encode(_END).text:
         raise DamagedError("it is cut short")
 
 
 def read_frames(path: Path) -> Generator[Frame, None, None]:
-    """Yields the frames of a file that has passed `verify`."""
-    for encoded in _read_checked(path):
-        arrays = codec.decode_arrays(encoded.envelope, np.frombuffer(encoded.payload, np.uint8))
-        frame = Frame(**json.loads(encoded.text), arrays=arrays)
-        if frame.kind != _END.kind:
-            yield frame
+    """Yields the frames of a file that has passed `verify`, in today's form."""
+    checked = _read_checked(path)
+    version, first = next(checked)
+    decoded = map(_decode, chain([first], (encoded for _, encoded in checked)))
+    stored = (each for each in decoded if each["kind"] != _END.kind)
+    for frame in migrate_snapshot(stored, version):
+        yield Frame(**frame)
+
+
+def _decode(encoded: _Encoded) -> dict[str, Any]:
+    arrays = codec.decode_arrays(encoded.envelope, np.frombuffer(encoded.payload, np.uint8))
+    return {**json.loads(encoded.text), "arrays": arrays}
 
 
 def _encode(frame: Frame) -> _Encoded:
@@ -79,7 +83,8 @@ def _encode(frame: Frame) -> _Encoded:
     return _Encoded(text.encode(), envelope, payload.copy())
 
 
-def _read_checked(path: Path) -> Iterator[_Encoded]:
+def _read_checked(path: Path) -> Iterator[tuple[int, _Encoded]]:
+    """Yields each frame, after the version of the file's format."""
     size = path.stat().st_size
     checksum = 0
     with path.open("rb") as file:
@@ -102,9 +107,11 @@ def _read_checked(path: Path) -> Iterator[_Encoded]:
         if magic != _MAGIC:
             raise DamagedError("it does not begin as a snapshot does")
         check_checksum()
-        if not 1 <= version <= FORMAT_VERSION:
+        if not 1 <= version <= SNAPSHOT_VERSION:
             raise ConfigError(f"{path} has snapshot format {version}, which needs a newer Millpond")
+        if file.tell() == size:
+            raise DamagedError("it is cut short")
         while file.tell() < size:
             text, envelope, payload = map(read, _SIZES.unpack(read(_SIZES.size)))
             check_checksum()
-            yield _Encoded(bytes(text), bytes(envelope), payload)
+            yield version, _Encoded(bytes(text), bytes(envelope), payload)

@@ -194,9 +194,8 @@ class Ring:
         require(((ahead >= 0) & (ahead < self.head - numbers)).all(), "a step leads nowhere")
         following = np.where(ahead > 0, self.slots(numbers + ahead), PADDING)
         self.links.following[slots] = following[kept]
-        if ("flags",) in frame.arrays:
-            self.links.flags[slots] = frame.column(("flags",), Field("uint8"), count)[kept]
-            self._put_versions(slots, frame.column(("version",), _INTEGER, count)[kept])
+        self.links.flags[slots] = frame.column(("flags",), Field("uint8"), count)[kept]
+        self._put_versions(slots, frame.column(("version",), _INTEGER, count)[kept])
         for path, field in self._next_fields.items():
             own = frame.column(("own", *path), _INTEGER)
             values = frame.column(("values", *path), field.field, len(own))
@@ -207,14 +206,10 @@ class Ring:
             state = {path: each[kept[places]] for path, each in state.items()}
             self.states.put(all_slots[places[kept[places]]], state)
 
-    def finish_loading(self, had_flags: bool) -> None:
-        """Works out what the frames did not have. Those of format 1 had no flags."""
-        held = self.held_slots()
-        if not had_flags:
-            self.links.flags[held] = STARTS_A_WINDOW + FIRST
-            self.links.flags[self.links.following[held]] &= STARTS_A_WINDOW
+    def finish_loading(self) -> None:
+        """Works out the links backwards, which the frames do not have."""
         if self._settings.history:
-            self.links.link_backwards(held)
+            self.links.link_backwards(self.held_slots())
 
     # Helpers
 

@@ -64,12 +64,11 @@ class _Head(pydantic.BaseModel):
     marked: dict[str, Count] = pydantic.Field(default_factory=dict)
     unscored: Count = 0
     writers: list[str] = pydantic.Field(default_factory=list)
-    # Format 1 has none of the following.
-    oldest: Count | None = None
-    field_updates: Count = 0
-    stale_field_updates: Count = 0
-    written_off: pydantic.FiniteFloat = 0.0
-    dataset: dict[str, str] = pydantic.Field(default_factory=dict)
+    oldest: Count
+    field_updates: Count
+    stale_field_updates: Count
+    written_off: pydantic.FiniteFloat
+    dataset: dict[str, str]
 
 
 def save(store: "WindowStore") -> Generator[Frame, None, None]:
@@ -175,10 +174,7 @@ class WindowLoader:
         store.generator.bit_generator.state = head.generator
         self._store = store
         self._window = store.settings.window
-        self._is_format_1 = head.oldest is None
-        self._next_number = head.oldest or 0
-        if self._is_format_1:
-            self._next_number = max(head.inserted - frame.notes["settings"]["capacity"], 0)
+        self._next_number = head.oldest
         if contents := store.contents:
             contents.ring.head = head.inserted
             contents.ring.oldest = max(self._next_number, head.inserted - store.settings.capacity)
@@ -200,14 +196,12 @@ class WindowLoader:
     def finish(self) -> None:
         require(self._next_number == self._store.inserted, "steps are missing")
         if contents := self._store.contents:
-            contents.ring.finish_loading(had_flags=not self._is_format_1)
+            contents.ring.finish_loading()
 
     def _lanes(self, frame: Frame, number: int) -> Lanes:
         episode = frame.column((str(number), "episode"), _INTEGER)
         recent = frame.column((str(number), "recent"), Field("int64", [self._window]), len(episode))
-        linked = episode
-        if not self._is_format_1:
-            linked = frame.column((str(number), "linked"), _INTEGER, len(episode))
+        linked = frame.column((str(number), "linked"), _INTEGER, len(episode))
         known = min(episode.min(), linked.min()) >= 0 and recent.max() <= self._store.inserted
         require(known, "a lane has no such step")
         lanes = Lanes(len(episode), self._store.settings)
@@ -220,9 +214,10 @@ class WindowLoader:
         keys = frame.column(("key",), _INTEGER)
         count, length = len(keys), self._store.settings.length
         require(count <= archive.capacity, "an archive has too many windows")
-        info = {"version": np.full((count, length), -1), "first": np.zeros((count, length), bool)}
-        for name in ["mask"] if self._is_format_1 else STEP_INFO:
-            info[name] = frame.column((name,), Field(STEP_INFO[name], [length]), count)
+        info = {
+            name: frame.column((name,), Field(dtype, [length]), count)
+            for name, dtype in STEP_INFO.items()
+        }
         columns = frame.columns("fields", archive.fields, count)
         state = frame.columns("state", archive.state_fields, count)
         archive.add(Part({**columns}, {**state}, info | {"key": keys}))
