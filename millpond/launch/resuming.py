@@ -120,7 +120,6 @@ def _resumed(source: Source, overrides: Mapping[str, Any], saved: Sections) -> S
     ):
         return sources.read(given, overrides)  # It is for another run, and will be refused as such.
     if sources.is_preset(source):
-        log.info("the run's own %s stands in for the preset %s", CONFIG, source)
         # A run that has reached its return must go on when it is merely given more steps.
         until_return = _value(given, {}, "run.until_return")
         return sources.read(saved, {"run.until_return": until_return, **overrides})

@@ -7,7 +7,7 @@ from gymnasium import spaces
 
 from millpond import ConfigError
 from millpond_core.policies.base import make_policy
-from millpond_core.policies.images import find_images, with_images_resolved
+from millpond_core.policies.images import find_images
 from millpond_core.policies.inputs import describe_inputs
 from millpond_core.policies.settings import ActorCriticSettings
 from millpond_core.policies.spaces import Spaces
@@ -123,3 +123,27 @@ def test_a_key_overrides_the_guess_and_the_reading_is_described():
 def test_a_wrong_layout_is_refused(images, reason):
     with pytest.raises(ConfigError, match=reason):
         find_images(frames(8, 8, 3), settings(images=images))
+
+
+def test_a_scale_and_convolutions_can_be_given():
+    keys = {"image_scales": {"obs": [1, 2, 3]}, "convolutions": {"obs": [[5, 3, 2, 0]]}}
+    seen = first_convolutions_input(frames(8, 8, 3), np.ones((1, 8, 8, 3)), **keys)
+    assert seen[0, :, 0, 0].tolist() == [1, 2, 3]
+    policy = make_policy(settings(**keys), Spaces(frames(8, 8, 3), TWO))
+    shapes = [[*each.shape] for each in policy.encoder.parameters() if each.ndim > 1]
+    assert shapes == [[5, 3, 3, 3], [4, 5 * 3 * 3]]
+
+
+@pytest.mark.parametrize(
+    ("keys", "reason"),
+    [
+        ({"image_scales": {"obs": [1, 2]}}, "2 numbers, but it has 3 channels"),
+        ({"image_scales": {"obs": 1}, "encoder": "mlp"}, '"obs", which is no image'),
+        ({"image_scales": 1}, "should give each image its own"),
+        ({"convolutions": {"ob": []}}, 'did you mean "obs"'),
+        ({"convolutions": {"obs": [[4, 9, 1, 0], [4, 1, 1, 1]]}}, 'leave nothing of "obs"'),
+    ],
+)
+def test_a_wrong_scale_or_convolution_is_refused(keys, reason):
+    with pytest.raises(ConfigError, match=reason):
+        find_images(frames(8, 8, 3), settings(**keys))

@@ -11,6 +11,7 @@ from in_process import LocalRun, Scripted, registered
 from millpond import Batch, ConfigError, make_vector
 from millpond.cli import env_report
 from millpond_actor.deployment_checks import check_outside_state
+from millpond_actor.environments import open_vector
 from millpond_actor.evaluate import Player
 from millpond_actor.settings import ActorSettings, EnvSettings
 from millpond_core.policies.normalize import RunningMoments
@@ -119,6 +120,15 @@ def test_envpools_atari_gives_the_score_and_the_lives_of_its_plain_game():
     clipped_score, clipped_rewards, _ = play(reward_clip=True)
     assert clipped_score == score >= 5 * clipped_rewards > 0
     assert play(episodic_life=True)[2] == 3
+
+
+@pytest.mark.parametrize("whole_games", [True, False])
+def test_only_a_run_that_counts_whole_games_records_where_they_continue(whole_games):
+    keys = {"backend": "envpool", "lanes": 1, "kwargs": {"episodic_life": True}}
+    env = EnvSettings(id="SpaceInvaders-v5", whole_games=whole_games, **keys)
+    with open_vector(env, to_record=True) as vector:
+        vector.reset(0)
+        assert ("game_continues" in vector.step([1]).info) == whole_games
 
 
 def test_an_id_is_the_same_environment_under_every_runner():

@@ -71,6 +71,19 @@ def test_a_policy_that_does_not_fit_is_refused_with_what_differs(size, keys, fau
         start_from(policy(size, **keys), str(tmp_path))
 
 
+def test_images_that_are_read_otherwise_are_refused_but_other_bounds_are_not(tmp_path):
+    def policy(high, **keys):
+        both = Spaces(spaces.Box(0, high, (3, 3, 3), "uint8"), spaces.Discrete(2))
+        return make_policy(ActorCriticSettings(cnn_features=2, **keys), both)
+
+    save_policy(policy(1), tmp_path / "policy.safetensors")
+    start_from(policy(2), str(tmp_path))
+    with pytest.raises(millpond.ConfigError, match="policy.image_scales is {'obs': 1.0} there"):
+        start_from(policy(1, image_scales={"obs": 0.5}), str(tmp_path))
+    with pytest.raises(millpond.ConfigError, match="policy.images is {'obs': 'hwc'} there"):
+        start_from(policy(2, images={"obs": "chw"}), str(tmp_path))
+
+
 def test_a_policy_of_format_1_can_be_started_from():
     saved = millpond.load_policy(ROOT / "tests/cases/run-format-1")
     fresh = make_policy(saved.settings, Spaces(saved.observation_space, saved.action_space))

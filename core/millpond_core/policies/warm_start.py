@@ -35,8 +35,11 @@ def start_from(policy: Policy, source: str) -> None:
     settings = policy.settings.to_section()
     ours = Spaces(policy.observation_space, policy.action_space)
     has_same_spaces = ours.match(saved.spaces)
-    # Other spaces may well have other names and bounds, from which the images' keys are made.
-    telling = (*_KEYS_THAT_GIVE_WEIGHTS_THEIR_MEANING, *(IMAGE_KEYS if has_same_spaces else ()))
+    telling = [*_KEYS_THAT_GIVE_WEIGHTS_THEIR_MEANING]
+    # Other spaces may have other names and bounds, so then only the layouts that both have count.
+    there, here = (section.get("images", {}) for section in (saved.section, settings))
+    if has_same_spaces or any(there[name] != here[name] for name in there.keys() & here.keys()):
+        telling += IMAGE_KEYS
     changed = [key for key in settings if saved.section.get(key, settings[key]) != settings[key]]
     explaining = [key for key in changed if faults or key in telling]
     faults += [
