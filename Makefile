@@ -7,8 +7,6 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 GENERATED := millpond_core/proto
 SERVICE_TESTS := tests/core/test_client.py tests/replay tests/snapshots tests/windows/test_served.py \
 	tests/windows/test_own_loops.py
-# The release that `make bench` compares today's code with.
-RELEASED := 6617f6c
 
 .PHONY: train test test-learning test-faults test-deploy test-compose chaos soak
 .PHONY: test-environments test-pretend-gpu test-gpu lint proto check-proto learning bench
@@ -105,7 +103,6 @@ learning: .venv/.dev examples/gallery/gallery.so
 
 # The peers need Python 3.11 and 7 GB, and Reverb needs iproute2.
 bench: .venv/.dev .venv-reverb/.peer .venv-torchrl/.peer benchmarks/n_body.so
-bench: .venv-released/$(RELEASED)/.installed
 	$(BIN)/python benchmarks/speed/compare.py --device $(DEVICE) $(if $(CHART),--chart $(CHART))
 	$(BIN)/python benchmarks/speed/scaling.py --device $(DEVICE)
 	$(BIN)/python benchmarks/speed/compiling.py
@@ -120,7 +117,7 @@ bench-scale: .venv/.dev
 
 bench-rsl-rl: .venv/.dev .venv-mjlab/.done
 	$(BIN)/python benchmarks/tensor_vectors/speed.py
-	$(BIN)/python benchmarks/tensor_vectors/speed.py --hidden 512 256 128 --updates 6 --rounds 3
+	$(BIN)/python benchmarks/tensor_vectors/speed.py --hidden 512 256 128 --updates 8 --rounds 3
 	.venv-mjlab/bin/python benchmarks/tensor_vectors/mjlab_learning.py
 
 # mjlab needs older versions of some packages than constraints.txt has.
@@ -156,16 +153,6 @@ $(BIN)/python:
 .venv-proto/.done: proto/requirements.txt
 	$(PYTHON) -m venv .venv-proto
 	.venv-proto/bin/python -m pip install --quiet --requirement $<
-	@touch $@
-
-# A release is installed without its dependencies, and runs on those of .venv.
-.venv-released/%/.installed: | .venv/.dev
-	@git cat-file -e '$*^{commit}' || { \
-	echo "git cannot find the released commit $*. In a shallow clone, run 'git fetch --unshallow'."; \
-	exit 1; }
-	rm -rf $(@D)
-	source=$$(mktemp -d) && trap 'rm -rf $$source' EXIT && git archive $* | tar -x -C $$source && \
-	$(BIN)/python -m pip install --quiet --no-deps --no-build-isolation --target $(@D) $$source
 	@touch $@
 
 .venv-%/.peer: benchmarks/speed/%.txt

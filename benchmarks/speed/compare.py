@@ -7,7 +7,6 @@ whose median is best.
 import argparse
 import os
 import statistics
-import sys
 import time
 from collections.abc import Callable
 from functools import partial
@@ -23,11 +22,10 @@ ROOT = Path(__file__).parents[2]
 ALONE = ["unshare", "--net", "--map-root-user", "sh", "-c", 'ip link set lo up && exec "$@"', "-"]
 REVERB = [*ALONE, str(ROOT / ".venv-reverb/bin/python")]
 TORCHRL = [str(ROOT / ".venv-torchrl/bin/python")]
-RELEASE = "6617f6c"
-RELEASED = ["env", f"PYTHONPATH={ROOT / '.venv-released' / RELEASE}", sys.executable]
 SB3 = "Stable-Baselines3"
 SOLVING = "time to 475"
 OVER_GRPC = " over gRPC"
+EAGERLY = ", eagerly"
 
 Round = tuple[work.Figures, work.Figures]
 """Millpond's figures, and the peer's."""
@@ -51,20 +49,20 @@ ROWS = {
     "in-process draw": Row("TorchRL", "windows/s", 50),
     "add and sample": Row(SB3, "rounds/s", 1),
     "DQN loop": Row(SB3, "steps/s", 0.9),
-    "cartpole": Row(SB3, "steps/s", 3.2),
-    "own policy": Row(SB3, "steps/s", 2.2),
+    "cartpole": Row(SB3, "steps/s", 3.5),
+    "own policy": Row(SB3, "steps/s", 3.5),
     "cartpole-dqn": Row(SB3, "steps/s", 2),
-    "pendulum-sac": Row(SB3, "steps/s", 2),
-    "wide cartpole": Row(f"release {RELEASE}", "steps/s", 1.5),
+    "pendulum-sac": Row(SB3, "steps/s", 2.5),
+    **{name + EAGERLY: Row(SB3, "steps/s", 1.4) for name in work.TRAINING_STEPS},
     SOLVING: Row(SB3, "s", 1),
 }
 THREAD_COUNTS = [count for count in (1, 2, 4, 8) if count <= (os.cpu_count() or 1)]
 
 
 def training(name: str, seed: int) -> Round:
-    ours = work.call("with_millpond", "train", name, seed)
-    if ROWS[name].peer != SB3:
-        return ours, work.call("with_millpond", "train", name, seed, python=RELEASED)
+    compiled = work.call("with_millpond", "train", name, seed, "true")[name]
+    eager = work.call("with_millpond", "train", name, seed, "false")[name]
+    ours = {name: compiled, name + EAGERLY: eager}
     theirs: dict[str, float] = {}
     for threads in THREAD_COUNTS:
         theirs |= work.call("with_sb3", "train", name, seed, threads)[name]
@@ -79,7 +77,7 @@ def solving(seed: int) -> Round:
         work.call(script, "train", "cartpole", seed, *arguments, 475)
         return time.monotonic() - started
 
-    ours = {"": seconds("with_millpond")}
+    ours = {"": seconds("with_millpond", "auto")}
     theirs = {f"{threads} threads": seconds("with_sb3", threads) for threads in THREAD_COUNTS}
     return {SOLVING: ours}, {SOLVING: theirs}
 
@@ -119,8 +117,9 @@ def summary(name: str, rounds: list[Round]) -> Bar:
     row, sign, medians = ROWS[name], -1 if name == SOLVING else 1, []
     print(name)
     for side, who in enumerate(("Millpond", row.peer)):
-        # A peer has one figure, whichever way Millpond's payloads travel.
-        runs = [each[side][name.removesuffix(OVER_GRPC) if side else name] for each in rounds]
+        # A peer has one figure, whichever way Millpond's payloads travel or its steps run.
+        of_the_peer = name.removesuffix(OVER_GRPC).removesuffix(EAGERLY)
+        runs = [each[side][of_the_peer if side else name] for each in rounds]
         found = {key: [run[key] for run in runs] for key in runs[0]}
         setting = max(found, key=lambda key: sign * statistics.median(found[key]))
         medians.append(statistics.median(values := found[setting]))

@@ -1,38 +1,36 @@
-"""What `compile = true` gains with a user's own policy, and what it costs at the start."""
+"""What compiling gains on a CPU for each kind of step, and what it costs at the start."""
 
-import json
 import os
+import sys
 import tempfile
 import time
-from pathlib import Path
 
 import millpond
 
-STEPS = 300_000
+STEPS = {
+    "cartpole": 300_000,
+    "cartpole-memory": 100_000,
+    "cartpole-impala": 300_000,
+    "cartpole-dqn": 100_000,
+    "cartpole-memory-dqn": 50_000,
+    "pendulum-sac": 15_000,
+}
 
 
-def run(compiles: bool) -> str:
-    """Returns the run's seconds, and the steps a second of its last two thirds."""
-    config = {
-        "env": {"id": "CartPole-v1", "lanes": 64},
-        "actor": {"compile": compiles},
-        "policy": {"kind": "two-towers"},
-        "learners": {"main": {"compile": compiles, "device": "cpu", "threads": 1}},
-    }
-    plugins = [Path(__file__).with_name("two_towers.py")]
+def run(preset: str, compiles: bool) -> str:
+    overrides = {"actor.compile": compiles, "learners.main.compile": compiles}
     with tempfile.TemporaryDirectory() as out:
         started = time.monotonic()
-        millpond.train(config, steps=STEPS, plugins=plugins, out=out, progress=False)
-        seconds = time.monotonic() - started
-        lines = list(map(json.loads, Path(out, "metrics.jsonl").read_text().splitlines()))
-    first, last = lines[len(lines) // 3], lines[-1]
-    rate = (last["env_steps"] - first["env_steps"]) / (last["wall_seconds"] - first["wall_seconds"])
-    return f"{seconds:.0f} s in all, and {rate:,.0f} steps/s once under way"
+        summary = millpond.train(
+            preset, steps=STEPS[preset], overrides=overrides, out=out, progress=False
+        )
+    rate = summary["steps_per_second"]
+    return f"{rate:,.0f} steps/s after {time.monotonic() - started - STEPS[preset] / rate:.0f} s"
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as cache:
-        os.environ["TORCHINDUCTOR_CACHE_DIR"] = cache
-        print(f"not compiled: {run(False)}")
-        print(f"compiled for the first time: {run(True)}")
-        print(f"compiled, from the cache: {run(True)}")
+    for preset in sys.argv[1:] or STEPS:
+        with tempfile.TemporaryDirectory() as cache:
+            os.environ["TORCHINDUCTOR_CACHE_DIR"] = cache
+            print(f"{preset}: eager, {run(preset, False)}", end="; ")
+            print(f"compiled, {run(preset, True)}; from the cache, {run(preset, True)}", flush=True)

@@ -147,23 +147,21 @@ def dqn_loop() -> Figures:
         return {"DQN loop": {"": loops.dqn(adder(writer), sample)}}
 
 
-def train(name: str, seed: str, until_return: str = "") -> Figures:
-    """Runs a preset, or a variant of `cartpole`. A released Millpond can run this too."""
-    preset = "cartpole" if name in ("own policy", "wide cartpole") else name
+def train(name: str, seed: str, compile: str, until_return: str = "") -> Figures:
+    """Runs a preset, or `cartpole` with a user's policy. The rate leaves out any compiling."""
+    preset = "cartpole" if name == "own policy" else name
     config = tomllib.loads((resources.files("millpond") / f"presets/{preset}.toml").read_text())
+    config["actor"]["compile"] = config["learners"]["main"]["compile"] = compile
     options: dict[str, Any] = {"steps": work.TRAINING_STEPS[name]}
     if until_return:
         options = {"until_return": float(until_return)}
     if name == "own policy":
         config["policy"] = {"kind": "two-towers", "normalize_reward": True}
         options["plugins"] = [str(Path(__file__).with_name("two_towers.py"))]
-    if name == "wide cartpole":
-        config["env"]["lanes"] = 256
-        config["policy"]["hidden"] = [64]
-        config["learners"]["main"] |= {"epochs": 1, "minibatch_size": 2048, "batch_size": 8192}
     with tempfile.TemporaryDirectory() as out:
         summary = millpond.train(config, seed=int(seed), out=out, progress=False, **options)
     assert summary["stopped_by"] in options
+    assert (summary["execution"] == "compiled") == (compile == "true")
     return {name: {"": summary["steps_per_second"]}}
 
 

@@ -26,7 +26,6 @@ SECONDS = 3.0
 TRAINING_STEPS = {
     "cartpole": 300_000,
     "own policy": 300_000,
-    "wide cartpole": 1_500_000,
     "cartpole-dqn": 100_000,
     "pendulum-sac": 15_000,
 }

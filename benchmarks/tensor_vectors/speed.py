@@ -3,10 +3,12 @@
 import argparse
 import contextlib
 import io
+import itertools
 import statistics
 import tempfile
 import tomllib
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -32,18 +34,23 @@ def make_config(hidden: list[int], updates: int) -> dict[str, Any]:
     return config
 
 
-def with_millpond(config: dict[str, Any], max_lag: int) -> float:
+def with_millpond(config: dict[str, Any], precision: str, max_lag: int, threads: int) -> float:
+    """Both sides are compiled, as they would be in a run of the usual length."""
+    overrides: dict[str, Any] = {"tables.paths.max_lag": max_lag, "learners.main.device": "cpu"}
+    overrides["learners.main.threads"] = threads
+    for section in ("actor", "learners.main"):
+        overrides |= {f"{section}.compile": True, f"{section}.precision": precision}
     with tempfile.TemporaryDirectory() as out:
-        overrides = {"tables.paths.max_lag": max_lag, "learners.main.device": "cpu"}
         summary = millpond.train(config, overrides=overrides, out=out, progress=False)
     return float(summary["steps_per_second"])
 
 
-def with_the_peer(config: dict[str, Any], threads: int) -> float:
+def with_the_peer(config: dict[str, Any], threads: int, in_bfloat16: bool = False) -> float:
     torch.set_num_threads(threads)
     groups = {"actor": ["policy"], "critic": ["policy"]}
     with contextlib.redirect_stdout(io.StringIO()):
         runner = with_rsl_rl.make_runner(points.Points(LANES), config, groups)
+        runner.alg.use_mixed_precision = in_bfloat16
         return with_rsl_rl.train(runner, config)
 
 
@@ -58,18 +65,22 @@ def main() -> None:
     ways: dict[str, Callable[[], float]] = {
         "rsl_rl, 1 thread": lambda: with_the_peer(config, 1),
         "rsl_rl, all threads": lambda: with_the_peer(config, cores),
-        "Millpond, max_lag 0": lambda: with_millpond(config, 0),
-        "Millpond, max_lag 1": lambda: with_millpond(config, 1),
+        "rsl_rl in bfloat16, all threads": lambda: with_the_peer(config, cores, in_bfloat16=True),
     }
+    for precision, max_lag in itertools.product(("float32", "bfloat16"), (0, 1)):
+        # At a lag of 0 the actor rests while the learner trains, which can then have every core.
+        threads = cores if max_lag == 0 else max(cores - 1, 1)
+        name = f"Millpond in {precision}, max_lag {max_lag}"
+        ways[name] = partial(with_millpond, config, precision, max_lag, threads)
     rounds = [{name: way() for name, way in ways.items()} for _ in range(arguments.rounds)]
     # A shared machine's speed drifts, so each ratio is taken within one round.
-    peers = [max(rate for name, rate in each.items() if "rsl_rl" in name) for each in rounds]
+    peers = [max(rate for name, rate in each.items() if "rsl_rl," in name) for each in rounds]
     for name in ways:
         rates = [each[name] for each in rounds]
         ratios = sorted(rate / peer for rate, peer in zip(rates, peers, strict=True))
         print(
             f"{name}: {statistics.median(rates):,.0f} steps/s, {statistics.median(ratios):.2f} "
-            f"times rsl_rl's best ({ratios[0]:.2f} to {ratios[-1]:.2f})"
+            f"times rsl_rl's best in float32 ({ratios[0]:.2f} to {ratios[-1]:.2f})"
         )
 
 

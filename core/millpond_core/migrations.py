@@ -11,7 +11,7 @@ The replay server imports this module, which therefore needs neither torch nor G
 
 import math
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -22,7 +22,7 @@ from millpond_core.proto import replay_pb2 as pb
 
 CONFIG_VERSION = 3
 POLICY_VERSION = 4
-CHECKPOINT_VERSION = 3
+CHECKPOINT_VERSION = 4
 SNAPSHOT_VERSION = 3
 
 Record: TypeAlias = dict[str, Any]
@@ -106,6 +106,8 @@ def _with_rules_as_keys(policy: Mapping[str, Any], rules: int, kind: Any) -> Rec
 # Version 2 gave each entry of a normaliser a count of its own, and added `compat_version`.
 # Version 3 added a checksum.
 # Version 4 of a policy stores how each image is read, which was worked out as the file was loaded.
+# Version 4 of a checkpoint has Adam's moments by the names of their parameters, and not in a list.
+# The attributes of the built-in algorithms lost their underscores, and the report has `execution`.
 
 _NORMALISER_COUNT = re.compile(r"(.*\.)?(parts|sets)\.\d+\.moments\.count|(states|changes)\.count")
 
@@ -131,11 +133,34 @@ def migrate_policy(
     return weights, section
 
 
-def migrate_checkpoint(state: Any, version: int) -> Any:
-    """Returns a checkpoint's state in today's form."""
+def migrate_checkpoint(
+    state: Any, version: int, parameter_names: Mapping[str, Sequence[str]]
+) -> Any:
+    """Returns a checkpoint's state in today's form.
+
+    Args:
+        state: All that the checkpoint holds.
+        version: That of its file.
+        parameter_names: For each optimiser of the algorithm, the parameters that it trains, in
+            order. An old checkpoint does not say which of a network's tensors those are.
+    """
     if version < 2:
         state = _with_a_count_for_each_entry(state)
+    if version < 4:
+        algorithm = _with_moments_by_name(state["algorithm"], parameter_names)
+        state = state | {"algorithm": algorithm, "report": state["report"] | {"execution": None}}
     return state
+
+
+def _with_moments_by_name(algorithm: Record, names: Mapping[str, Sequence[str]]) -> Record:
+    optimizer = algorithm.get("_optimizer")
+    if not (isinstance(optimizer, Mapping) and "moments" in optimizer):
+        return algorithm  # It is a user's algorithm, whose state is its own affair.
+    parts = {name.removeprefix("_"): part for name, part in algorithm.items()}
+    for name in parts.keys() & names.keys():
+        moments = dict(zip(names[name], parts[name]["moments"], strict=False))
+        parts[name] = parts[name] | {"moments": moments}
+    return parts
 
 
 def _with_a_count_for_each_entry(state: Any) -> Any:

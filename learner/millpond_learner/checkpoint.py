@@ -2,9 +2,9 @@
 
 import json
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 
@@ -15,6 +15,9 @@ from millpond_core.system.run_folder import CHECKPOINT, POLICY, PREVIOUS_CHECKPO
 from millpond_core.tensors.weights import dump_file, read_file
 
 log = logging.getLogger("millpond")
+
+ParameterNames: TypeAlias = Mapping[str, Sequence[str]]
+"""The parameters of each of an algorithm's optimisers, which a reader of their state must give."""
 
 
 def save_checkpoint(state: Mapping[str, Any], path: Path, previous: Path | None = None) -> None:
@@ -45,7 +48,7 @@ def save_checkpoint(state: Mapping[str, Any], path: Path, previous: Path | None 
     write_atomically(path, dump_file(tensors, metadata, "checkpoint", CHECKPOINT_VERSION), previous)
 
 
-def load_newest_checkpoint(folder: Path) -> Any:
+def load_newest_checkpoint(folder: Path, parameter_names: ParameterNames | None = None) -> Any:
     """Returns the state in a run's newest sound checkpoint, or None if the run has none yet.
 
     A damaged checkpoint is set aside once the one before it has proved sound.
@@ -54,7 +57,7 @@ def load_newest_checkpoint(folder: Path) -> Any:
     faults = []
     for path in filter(Path.exists, (newest, previous)):
         try:
-            state = load_checkpoint(path)
+            state = load_checkpoint(path, parameter_names)
         except DamagedFileError as fault:
             faults.append(str(fault))
             continue
@@ -70,7 +73,7 @@ def load_newest_checkpoint(folder: Path) -> Any:
     return None
 
 
-def load_checkpoint(path: Path) -> Any:
+def load_checkpoint(path: Path, parameter_names: ParameterNames | None = None) -> Any:
     """Returns the state that `save_checkpoint` wrote, in today's form."""
     tensors, metadata, version = read_file(path, "checkpoint", CHECKPOINT_VERSION)
 
@@ -87,6 +90,7 @@ def load_checkpoint(path: Path) -> Any:
         return part
 
     try:
-        return migrate_checkpoint(filled(json.loads(metadata["outline"])), version)
+        state = filled(json.loads(metadata["outline"]))
+        return migrate_checkpoint(state, version, parameter_names or {})
     except (ValueError, LookupError, TypeError) as error:  # Not every file has a checksum.
         raise DamagedFileError(f"the checkpoint {path} is damaged ({error!r})") from None

@@ -15,7 +15,7 @@ from millpond_core.policies.base import Policy
 from millpond_core.policies.file import read_policy
 from millpond_core.policies.inputs import describe_inputs
 from millpond_core.policies.spaces import Spaces
-from millpond_core.system.run_folder import ENVIRONMENT
+from millpond_core.system.run_folder import ENVIRONMENT, has_checkpoint
 from millpond_core.system.run_info import RECENT_EPISODES, read_environment, write_environment
 from millpond_core.system.stopping import saving
 from millpond_core.tensors.convert import resolve_device
@@ -44,8 +44,8 @@ def run_learner(
     """Trains until the run is done. It resumes from the job's checkpoint, if there is one."""
     client.check_has_every_shard()
     report = Report(job.folder, job.learner.table, registry)
-    if checkpoint := load_newest_checkpoint(job.folder):
-        report.load_state_dict(checkpoint["report"])
+    if resumes := has_checkpoint(job.folder):
+        report.load_state_dict(load_newest_checkpoint(job.folder)["report"])
     if reason := _reason_to_stop(job, report.latest):
         log.info("this run has finished already")
         dismiss_followers()
@@ -58,13 +58,13 @@ def run_learner(
     else:
         cure = f'lower the batch sizes of learners.{job.name}, or set its table\'s device to "cpu"'
         with needing_gpu_memory("training", cure):
-            _train(client, job, report, checkpoint, evaluator)
+            _train(client, job, report, resumes, evaluator)
     if job.is_main:
         client.finish()
 
 
 def _train(
-    client: RunClient, job: Job, report: Report, checkpoint: Any, evaluator: Evaluator | None
+    client: RunClient, job: Job, report: Report, resumes: bool, evaluator: Evaluator | None
 ) -> None:
     device = resolve_device(job.learner.device)
     if job.is_main:
@@ -79,8 +79,8 @@ def _train(
             )
         log.warning("the run finished before this learner had a batch")
         return
-    if checkpoint:
-        restore_run(job, algorithm, checkpoint)
+    if resumes:
+        restore_run(job, algorithm)
         log.info("resuming after %s steps", f"{report.latest.get('env_steps', 0):,}")
     save_run(job, algorithm, report)
 

@@ -1,7 +1,6 @@
 """What a learner saves of a run as it goes, and how it resumes from that."""
 
 import logging
-from typing import Any
 
 import torch
 
@@ -12,7 +11,8 @@ from millpond_core.system.run_folder import CHECKPOINT, POLICY, PREVIOUS_CHECKPO
 from millpond_core.system.stopping import saving
 from millpond_core.tensors.convert import resolve_device
 from millpond_learner.algorithms.base import Algorithm
-from millpond_learner.checkpoint import save_checkpoint
+from millpond_learner.checkpoint import load_newest_checkpoint, save_checkpoint
+from millpond_learner.optimizer import optimizers_of
 from millpond_learner.reporting.report import Report
 from millpond_learner.settings import Job
 
@@ -43,8 +43,10 @@ def save_last(job: Job, algorithm: Algorithm, report: Report, stopped_by: str) -
     report.draw(last=True)
 
 
-def restore_run(job: Job, algorithm: Algorithm, checkpoint: Any) -> None:
-    """Loads a checkpoint's weights, optimisers and random state."""
+def restore_run(job: Job, algorithm: Algorithm) -> None:
+    """Loads the weights, the optimisers and the random state of the run's newest checkpoint."""
+    names = {name: each.parameter_names for name, each in optimizers_of(algorithm).items()}
+    checkpoint = load_newest_checkpoint(job.folder, names)
     try:
         algorithm.policy.load_state_dict(checkpoint["policy"])
         algorithm.load_state_dict(checkpoint["algorithm"])

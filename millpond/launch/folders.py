@@ -96,7 +96,7 @@ def _allowed_changes(folder: Path, config: Config) -> list[str]:
     refused = [
         text
         for key, text in changes.items()
-        if not (key in tunable or LOGGED_KEYS.fullmatch(dotted(key)))
+        if not (key[:3] in tunable or LOGGED_KEYS.fullmatch(dotted(key)))
     ]
     if refused:
         raise ConfigError(

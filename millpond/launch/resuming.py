@@ -20,7 +20,7 @@ from millpond_learner.settings import ALGORITHMS
 FREE_KEYS = re.compile(
     r"run\.(steps|until_return|actors|ranks)|actor\.(?!chunk_length).*|server\..*"
     r"|(tables|learners)\.[^.]+\."
-    r"(device|compress|threads|compile|prefetch|checkpoint_seconds|lease_seconds)"
+    r"(device|compress|threads|compile|precision|prefetch|checkpoint_seconds|lease_seconds)"
 )
 """These keys may change when a run is resumed. They set its length, its hardware and its limits."""
 

@@ -17,7 +17,6 @@ from millpond_core.execution.runner import Runner
 from millpond_core.policies.base import make_policy
 from millpond_core.policies.settings import ActorCriticSettings
 from millpond_core.tensors.convert import resolve_device
-from millpond_learner.checkpoint import load_newest_checkpoint
 from millpond_learner.guard import Guard
 from millpond_learner.reporting.report import Report
 from millpond_learner.saving import restore_run, save_run
@@ -77,7 +76,7 @@ def test_schedules_skipped_steps_and_a_resume_take_effect(device, compile, tmp_p
         assert training.algorithm.optimizer.take_step_counts().tolist() == [4, 32]
         training.spoils = False
 
-        restore_run(job, training.algorithm, load_newest_checkpoint(tmp_path))
+        restore_run(job, training.algorithm)
         torch.testing.assert_close(parameters(training), saved, rtol=0, atol=0)
         training.update(progress=0.5)
         assert training.algorithm.scheduled["entropy_coef"].item() == 15

@@ -40,7 +40,7 @@ def test_a_stopped_and_then_killed_learner_goes_on_and_a_finished_one_stays_done
     assert lines[-1]["wall_seconds"] > kept[-1]["wall_seconds"]
     # Both would be lower, had the weights or the optimiser started afresh.
     assert millpond.load_policy(tmp_path).encoder.parts[0].moments.count.min() >= steps
-    moments = load_checkpoint(tmp_path / "checkpoint.safetensors")["algorithm"]["_optimizer"]
+    moments = load_checkpoint(tmp_path / "checkpoint.safetensors")["algorithm"]["optimizer"]
     assert moments["moments"][0][2] >= 16 * len(lines)
 
     code, output = run_command(*command, f"--steps={steps}")

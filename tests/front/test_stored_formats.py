@@ -29,7 +29,7 @@ from millpond.snapshots import find_snapshot
 from millpond_actor.loop import run_actor
 from millpond_core.client.run import RunClient
 from millpond_core.data.tree import flatten, map_tree
-from millpond_core.migrations import migrate_policy, migrate_snapshot
+from millpond_core.migrations import migrate_checkpoint, migrate_policy, migrate_snapshot
 from millpond_core.policies import images
 from millpond_core.policies.file import save_policy
 from millpond_core.policies.settings import IMAGE_KEYS
@@ -39,6 +39,7 @@ from millpond_core.system.run_info import read_environment
 from millpond_learner.algorithms.factory import make_algorithm
 from millpond_learner.checkpoint import load_newest_checkpoint
 from millpond_learner.loop import run_learner
+from millpond_learner.optimizer import optimizers_of
 from millpond_learner.saving import restore_run
 from millpond_replay.snapshots.contents import read_run
 from numbered import Numbered, stored_windows, whole_lengths
@@ -215,17 +216,40 @@ def test_a_saved_policy_is_evaluated_in_the_environment_that_it_had(run):
     assert evaluation.evaluate(run, episodes=2, seed=0, deterministic=True)["mean_return"] == 15
 
 
-@pytest.mark.parametrize("run", OF_THE_RELEASES)
+@pytest.mark.parametrize("run", [*OF_THE_RELEASES, *runs("named-moments-*/config.toml")])
 def test_a_learner_restores_all_of_a_checkpoint(run):
     """A part that was renamed, or was not restored, would be missing or have its first values."""
     job, policy = saved_config(run).job("main", run), load_policy(run)
     spaces = Spaces(policy.observation_space, policy.action_space)
     algorithm = make_algorithm(job, spaces, torch.device("cpu"), example=None)
-    checkpoint = load_newest_checkpoint(run)
-    restore_run(job, algorithm, checkpoint)
+    restore_run(job, algorithm)
+    names = {name: each.parameter_names for name, each in optimizers_of(algorithm).items()}
+    checkpoint = load_newest_checkpoint(run, names)
     restored = {"policy": algorithm.policy.state_dict(), "algorithm": algorithm.state_dict()}
     restored, saved = flatten(restored), flatten({key: checkpoint[key] for key in restored})
-    torch.testing.assert_close({key: restored[key] for key in saved}, saved, rtol=0, atol=0)
+    torch.testing.assert_close(restored, saved, rtol=0, atol=0)
+    for name, (mean, mean_square, steps) in checkpoint["algorithm"]["optimizer"]["moments"].items():
+        assert mean.shape == mean_square.shape == policy.get_parameter(name).shape
+        assert steps > 0
+
+
+def test_old_moments_go_to_the_parameters_in_their_order_and_a_users_state_stays_as_it_is():
+    def migrated(algorithm):
+        state = {"algorithm": algorithm, "report": {}}
+        return migrate_checkpoint(state, 3, {"optimizer": ["b", "a"]})["algorithm"]
+
+    built_in = {"_optimizer": {"moments": [1, 2]}, "_target": {"w": 3}}
+    assert migrated(built_in) == {"optimizer": {"moments": {"b": 1, "a": 2}}, "target": {"w": 3}}
+    own = {"_optimizer": {"state": {}, "param_groups": []}, "_target": {"w": 3}}
+    assert migrated(own) == own
+
+
+def test_a_learning_rate_may_become_a_schedule_when_a_run_is_resumed(tmp_path):
+    folder = shutil.copytree(CASES / "release-4188ccb/ppo", tmp_path / "run")
+    sections = sources.read_saved(folder)
+    sections["learners"]["main"]["learning_rate"] = {"start": 0.004, "end": 0.004}
+    resume(sections, folder, steps=192)
+    assert lines_of(folder)[-1]["figures"]["learning_rate"] == 0.004
 
 
 def resume(source, folder, steps):

@@ -11,7 +11,6 @@ from millpond.config.config import Config
 from millpond_core.policies.spaces import Spaces
 from millpond_core.tensors.weights import dump_weights, load_weights
 from millpond_learner.algorithms.factory import make_algorithm
-from millpond_learner.checkpoint import load_newest_checkpoint
 from millpond_learner.reporting.report import Report
 from millpond_learner.saving import restore_run, save_run
 from numbered import Numbered
@@ -60,7 +59,7 @@ def test_a_checkpoint_has_the_gpus_generator(tmp_path):
     save_run(job, algorithm, Report(tmp_path, "windows", CollectorRegistry()))
     torch.cuda.manual_seed(99)
     assert not torch.cuda.get_rng_state().equal(saved)
-    restore_run(job, algorithm, load_newest_checkpoint(tmp_path))
+    restore_run(job, algorithm)
     assert torch.cuda.get_rng_state().equal(saved)
 
 
