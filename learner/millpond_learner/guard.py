@@ -4,7 +4,6 @@ import copy
 import logging
 
 import torch
-from torch.nn.utils import get_total_norm
 
 from millpond_core.errors import MillpondError
 from millpond_core.tensors.transfer import start_copy_to_host
@@ -82,4 +81,9 @@ class Guard:
         """Tells whether the weights are finite. A buffer may hold infinite bounds, but no NaN."""
         policy = self._algorithm.policy
         buffers = [each for each in policy.buffers() if each.is_floating_point()]
-        return get_total_norm(policy.parameters()).isfinite() & ~get_total_norm(buffers).isnan()
+        return _total_size([*policy.parameters()]).isfinite() & ~_total_size(buffers).isnan()
+
+
+def _total_size(tensors: list[torch.Tensor]) -> torch.Tensor:
+    """Returns the sum of the tensors' norms."""
+    return torch.stack(torch._foreach_norm(tensors)).sum() if tensors else torch.zeros(())

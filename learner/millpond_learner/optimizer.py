@@ -42,6 +42,8 @@ class Optimizer:
         self._mean = torch.zeros_like(self._owner, dtype=torch.double if is_double else torch.float)
         self._mean_square = torch.zeros_like(self._mean)
         self._steps = self._mean.new_zeros(len(sizes))
+        self._log_betas = self._mean.new_tensor([[math.log(_BETA1)], [math.log(_BETA2)]])
+        self._always = torch.ones((), dtype=torch.bool, device=device)
         self._flags: dict[tuple[bool, ...], Tensor] = {}
         self._skipped_and_tried = torch.zeros(2, device=device)
         rate = value_at(settings.learning_rate, 0)
@@ -86,25 +88,24 @@ class Optimizer:
     @torch.no_grad()
     def apply(self, gradient: Tensor, used: Tensor, loss: Tensor, only_if: Tensor | None) -> None:
         """Clips a flat gradient, and moves each parameter for which `used` is 1 and not 0."""
-        norm = gradient.dot(gradient).sqrt()
-        is_finite = (norm + loss.reshape(())).abs() < math.inf
-        tried = torch.ones_like(is_finite) if only_if is None else only_if
+        norm = gradient.dot(gradient).sqrt_()
+        is_finite = (norm + loss.reshape(())).abs_() < math.inf
+        tried = self._always if only_if is None else only_if
         taken = is_finite & tried
         self._skipped_and_tried.add_(torch.stack([taken ^ tried, tried]))
         if (limit := self._settings.max_grad_norm) is not None:
-            gradient = gradient / (norm / limit).clamp(min=1)
+            gradient = gradient / norm.div_(limit).clamp_(min=1)
         gradient = gradient.where(is_finite, 0)
 
         # Each parameter counts its own steps, and so has its own corrections of the moments' bias.
         moves = used * taken
         steps = self._steps.add_(moves).clamp(min=1)
-        step_size = self.learning_rate * moves / -(steps * math.log(_BETA1)).expm1()
-        correction = (-(steps * math.log(_BETA2)).expm1()).rsqrt()
-        moves, step_size, correction = (
-            each.index_select(0, self._owner) for each in (moves, step_size, correction)
-        )
+        first_bias, second_bias = (self._log_betas * steps).expm1_().neg_().unbind()
+        step_size = (self.learning_rate * moves).div_(first_bias).index_select(0, self._owner)
+        correction = second_bias.rsqrt().index_select(0, self._owner)
+        moves = moves.index_select(0, self._owner)
         self._mean.addcmul_(gradient - self._mean, moves, value=1 - _BETA1)
-        self._mean_square.addcmul_(gradient.square() - self._mean_square, moves, value=1 - _BETA2)
+        self._mean_square.addcmul_(gradient * gradient - self._mean_square, moves, value=1 - _BETA2)
         deviation = self._mean_square.sqrt().mul_(correction).add_(_EPSILON)
         change = step_size.mul_(self._mean).div_(deviation)
         torch._foreach_sub_(self._parameters, self._by_parameter(change))

@@ -44,4 +44,4 @@ def test_with_no_compiler_a_run_falls_back_to_eager_and_says_so(tmp_path):
     assert (code, summary["stopped_by"], summary["execution"]) == (0, "until_return", "eager")
     assert 'execution falls back to "eager"' in output
     for log in LOGS:
-        assert "it needs a C++ compiler" in (out / "logs" / log).read_text()
+        assert "install g++" in (out / "logs" / log).read_text()

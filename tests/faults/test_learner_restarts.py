@@ -41,7 +41,7 @@ def test_a_stopped_and_then_killed_learner_goes_on_and_a_finished_one_stays_done
     # Both would be lower, had the weights or the optimiser started afresh.
     assert millpond.load_policy(tmp_path).encoder.parts[0].moments.count.min() >= steps
     moments = load_checkpoint(tmp_path / "checkpoint.safetensors")["algorithm"]["optimizer"]
-    assert moments["moments"][0][2] >= 16 * len(lines)
+    assert moments["moments"]["actor.0.weight"][2] >= 16 * len(lines)
 
     code, output = run_command(*command, f"--steps={steps}")
     assert (code, "finished already" in output, lines_of(tmp_path)) == (0, True, lines)

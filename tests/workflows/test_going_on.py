@@ -37,7 +37,8 @@ def test_a_curriculum_goes_on_with_weights_and_normalisers_but_a_fresh_optimiser
     assert line["mean_return"] > 5.5
     checkpoint = load_newest_checkpoint(tmp_path / "b")
     assert checkpoint["policy"]["return_moments.count"] == 8192 + 512
-    assert {int(steps) for *_, steps in checkpoint["algorithm"]["_optimizer"]["moments"]} == {16}
+    moments = checkpoint["algorithm"]["optimizer"]["moments"]
+    assert {int(steps) for *_, steps in moments.values()} == {16}
 
     Path(source).unlink()  # A run that is resumed goes on from its own checkpoint.
     assert run_command(*command, "--steps=1024")[0] == 0

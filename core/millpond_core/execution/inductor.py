@@ -121,7 +121,7 @@ def _with_state_as_inputs(
     graph = module.graph
     first = next(iter(graph.nodes))
     inputs: dict[int, torch.fx.Node] = {}
-    tensors = []
+    tensors: list[Tensor] = []
     for node in list(graph.find_nodes(op="get_attr")):
         tensor = getattr(module, str(node.target))
         if id(tensor) not in inputs:

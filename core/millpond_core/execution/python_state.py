@@ -7,6 +7,7 @@ not see what hides behind a call into another file or into C.
 import dis
 import inspect
 import linecache
+import operator
 import pickle
 import random
 from collections import deque
@@ -19,8 +20,9 @@ from torch import nn
 
 _CONTAINERS = (list, dict, set, deque, np.ndarray)
 _GENERATORS = (random.Random, np.random.RandomState, np.random.Generator)
-_PLAIN = (bool, int, float, str, type(None), np.generic)
+_PLAIN = (bool, int, float, str, bytes, type(None), np.generic)
 _BETWEEN_LOOKUPS = ("COPY", "EXTENDED_ARG", "PUSH_NULL")
+_CURE = "Keep such state in a tensor that is changed in place, and draw random numbers with torch"
 
 
 class _Use(NamedTuple):
@@ -29,7 +31,6 @@ class _Use(NamedTuple):
     namespace: Mapping[str, Any]
     name: str
     value: Any
-    contents: Any
     line: str
 
 
@@ -46,6 +47,8 @@ class PythonState:
         self._refuse = refuse
         self._seen: set[tuple[CodeType, int]] = set()
         self._uses: dict[tuple[int, str], _Use] = {}
+        # By its id, this has each container or generator, with its contents and its first use.
+        self._holders: dict[int, tuple[Any, list[Any], _Use]] = {}
 
     def note_call(self, frame: FrameType, event: str, _: Any) -> None:
         """Remembers what a function that is about to run will use."""
@@ -75,29 +78,38 @@ class PythonState:
             value = namespace.get(name) if namespace is not None else None
             # Millpond sets a module's mode itself, in the same way for each call.
             if namespace is not None and name in namespace and name != "training":
-                self._note(namespace, name, _describe(code, line))
+                self._note(_Use(namespace, name, value, _describe(code, line)))
 
     def check(self) -> None:
-        """Refuses the first value that is no longer what it was."""
-        for namespace, name, value, contents, line in self._uses.values():
-            now = namespace.get(name)
-            if now is value and contents is None:
-                continue
-            is_the_same = now is value or (isinstance(now, _PLAIN) and bool(now == value))
-            if not is_the_same or contents != _contents(now):
-                self._refuse(f'{line} uses "{name}", which changes from call to call', _CURE)
-
-    def _note(self, namespace: Mapping[str, Any], name: str, line: str) -> None:
-        value = namespace[name]
-        contents = _contents(value)
-        is_code = inspect.isroutine(value) or inspect.isclass(value) or inspect.ismodule(value)
-        if contents is not None or not (is_code or name == "self"):
-            self._uses.setdefault(
-                (id(namespace), name), _Use(namespace, name, value, contents, line)
+        """Refuses the first value that is no longer what it was. Each replay calls this."""
+        for namespace, name, value, line in self._uses.values():
+            if (now := namespace.get(name)) is not value and not _are_equal(now, value):
+                self._refuse_change(name, line)
+        for holder, contents, use in self._holders.values():
+            now = _contents(holder)
+            is_the_same = len(now) == len(contents) and (
+                all(map(operator.is_, now, contents)) or all(map(_are_equal, now, contents))
             )
+            if not is_the_same:
+                self._refuse_change(use.name, use.line)
 
+    def _refuse_change(self, name: str, line: str) -> None:
+        self._refuse(f'{line} uses "{name}", which changes from call to call', _CURE)
 
-_CURE = "Keep such state in a tensor that is changed in place, and draw random numbers with torch"
+    def _note(self, use: _Use) -> None:
+        value = use.value
+        is_code = inspect.isroutine(value) or inspect.isclass(value) or inspect.ismodule(value)
+        if not (is_code or use.name == "self"):
+            self._uses.setdefault((id(use.namespace), use.name), use)
+        # A function such as `random.random` is a method of the generator that it draws from.
+        self._note_contents(value.__self__ if _is_a_draw(value) else value, use)
+
+    def _note_contents(self, holder: Any, use: _Use) -> None:
+        if isinstance(holder, _CONTAINERS + _GENERATORS) and id(holder) not in self._holders:
+            contents = list(_contents(holder))
+            self._holders[id(holder)] = holder, contents, use
+            for each in contents:
+                self._note_contents(each, use)
 
 
 def _instructions(code: CodeType) -> Iterator[tuple[str, Any, int]]:
@@ -118,16 +130,19 @@ def _namespace_with(name: str, owner: Any) -> Mapping[str, Any] | None:
     return next((each for each in namespaces if name in each), None)
 
 
-def _contents(value: Any) -> Any:
-    """Returns a summary of what can change inside a value, or None for other kinds of value."""
-    if isinstance(generator := getattr(value, "__self__", value), _GENERATORS):
-        return pickle.dumps(generator)
-    if not isinstance(value, _CONTAINERS):
-        return None
-    if isinstance(value, np.ndarray):
-        return value.tobytes()
-    items = value.values() if isinstance(value, dict) else value
-    return [each if isinstance(each, _PLAIN) else (id(each), _contents(each)) for each in items]
+def _contents(holder: Any) -> Collection[Any]:
+    """Returns the items of a container, or the state of an array or of a generator."""
+    if isinstance(holder, dict):
+        return holder.values()
+    return holder if isinstance(holder, (list, set, deque)) else [pickle.dumps(holder)]
+
+
+def _are_equal(now: Any, before: Any) -> bool:
+    return now is before or (isinstance(now, _PLAIN) and bool(now == before))
+
+
+def _is_a_draw(value: Any) -> bool:
+    return callable(value) and isinstance(getattr(value, "__self__", None), _GENERATORS)
 
 
 def _describe(code: CodeType, line: int) -> str:

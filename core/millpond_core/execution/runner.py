@@ -1,5 +1,6 @@
 """Runs functions of tensors, for actors and learners alike."""
 
+import gc
 import logging
 import time
 import traceback
@@ -43,7 +44,7 @@ class Runner:
     Attributes:
         records: Whether it records the functions.
         execution: How the functions run. It turns to "eager" if a recording fails.
-        seconds_compiling: The time that it has spent in the compiler so far.
+        seconds_compiling: The time that it has spent checking and compiling so far.
     """
 
     def __init__(
@@ -107,9 +108,11 @@ class Runner:
                 self._give_up("the shapes of its inputs keep changing")
             return eager()
         if recording.python_state is None:
+            started = time.monotonic()
             result, recording.python_state = checked_call(eager, self._owners, self.device)
             if self._fuses:
                 self._compile(recording, tensors)
+            self.seconds_compiling += time.monotonic() - started
             return result
         return self._capture(recording, tensors)
 
@@ -125,8 +128,9 @@ class Runner:
             else:
                 log.warning("the CUDA graph is not fused, because %s", cause)
             return
-        finally:
-            self.seconds_compiling += time.monotonic() - started
+        # The compiler leaves so many objects that each later full collection would stall the run.
+        gc.collect()
+        gc.freeze()
         log.info("compiled in %.0f s", time.monotonic() - started)
         if self._is_on_the_cpu:
             recording.replay = lambda inputs, unchanged: kernel(*inputs)
@@ -162,6 +166,8 @@ class _Recording:
     """
 
     def __init__(self, function: Callable[..., Any], outline: Outline) -> None:
+        self.result_outline: Outline = ()
+
         def flat(*inputs: Tensor) -> list[Tensor]:
             outputs: list[Tensor] = []
             result = function(*put_together(outline, iter(inputs)))
@@ -169,7 +175,6 @@ class _Recording:
             return [each.detach() for each in outputs]
 
         self.flat: FlatFunction = flat
-        self.result_outline: Outline = ()
         self.python_state: PythonState | None = None
         self.replay: Callable[[list[Tensor], int], list[Tensor]] | None = None
 
@@ -182,7 +187,7 @@ class _Recording:
 
 def compiler_failure(error: Exception) -> str:
     """Puts an error of torch's compiler into one line, with its likeliest cure."""
-    return f"compiling failed ({_cause(error)}); it needs a C++ compiler, such as g++"
+    return f"compiling failed ({_cause(error)}); if there is no C++ compiler, install g++"
 
 
 def _cause(error: Exception) -> str:

@@ -87,7 +87,7 @@ def where_lanes(lanes: Tensor, these: Tree, others: Tree) -> Tree:
     """Takes the marked lanes from one tree of [B, ...] tensors, and the rest from another."""
 
     def choose(this: Tensor, other: Tensor) -> Tensor:
-        where = partial(torch.where, lanes.view(-1, *[1] * (other.ndim - 1)))
+        where: Any = partial(torch.where, lanes.view(-1, *[1] * (other.ndim - 1)))
         return rearranged(where, this, other) if this.dtype == other.dtype else where(this, other)
 
     return map_tree(choose, these, others)
