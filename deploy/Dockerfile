@@ -1,5 +1,6 @@
 # One image for the replay server, the learner and the actors. Build it from the project's root.
-FROM python:3.11-slim
+# The full image of Python has g++ and Python's headers, which torch needs to compile a step.
+FROM python:3.11
 
 # PyPI's torch, the one with CUDA, is several gigabytes larger: compose.gpu.yml asks for it.
 # It needs NVIDIA's driver 580 or later, and a card of sm_75 (Turing) or later. For older ones, use
@@ -26,8 +27,6 @@ RUN pip install --no-deps . \
 
 USER 1000
 WORKDIR /home/millpond
-# The image has no C compiler, which some of torch's CUDA operations would otherwise look for.
-ENV TORCH_DISABLE_NATIVE_JIT=1
 ENV PYTHONUNBUFFERED=1 NUMBA_CACHE_DIR=/home/millpond/numba \
     NVIDIA_DRIVER_CAPABILITIES=compute,utility
 # Compiles the server's kernels now, and not at each start.

@@ -13,8 +13,10 @@ from millpond.config.config import Config
 from millpond_actor.driver import Driver
 from millpond_actor.environments import open_vector
 from millpond_actor.rollout import Rollout
+from millpond_core.execution.runner import Runner
 from millpond_core.policies.base import make_policy
 from millpond_core.policies.spaces import Spaces
+from millpond_core.tensors.convert import resolve_device
 from millpond_learner.algorithms.factory import make_algorithm
 from millpond_learner.guard import Guard
 from millpond_learner.reward_scale import RewardScale
@@ -53,11 +55,15 @@ class Scripted(gymnasium.Env):
 
 
 class LocalRun:
-    """Actor and learner take turns. Each batch is one chunk, of 8 lanes and 16 steps."""
+    """Actor and learner take turns. Each batch is one chunk, of 8 lanes and 16 steps.
 
-    def __init__(self, env, algorithm="ppo", **keys):
+    Both are on `device`, and both have the key `compile`.
+    """
+
+    def __init__(self, env, algorithm="ppo", device="cpu", compile=False, **keys):
         overrides = {"env.id": env, "env.lanes": 8, "actor.chunk_length": 16}
         overrides |= {"learners.main.algorithm": algorithm, "learners.main.batch_size": 128}
+        overrides |= {"learners.main.compile": compile}
         overrides |= {key.replace("__", "."): value for key, value in keys.items()}
         replays = algorithm in ("dqn", "sac")
         tables = {"windows": {"kind": "window"}} if replays else {"paths": {}}
@@ -68,16 +74,19 @@ class LocalRun:
         self.table = (millpond.WindowTable if replays else millpond.PathTable)(
             "table", capacity=20_000, device="cpu", **({"seed": 0} if replays else {})
         )
+        self._device = resolve_device(device)
         self.vector = open_vector(config.env, config.actor, to_record=True)
         spaces = Spaces.from_json(self.vector.spaces.to_json())
-        self.algorithm = make_algorithm(job, spaces, CPU, example=None)
+        self.algorithm = make_algorithm(job, spaces, self._device, example=None)
         self.policy = self.algorithm.policy
         self._options = sample_options(self.algorithm, job)
         self._guard = Guard(self.algorithm)
         moments = self.policy.return_moments
         self._reward_scale = RewardScale(moments) if moments and replays else None
-        self._acting = make_policy(config.policy, spaces).eval()
-        self._rollout = Rollout(Driver(self.vector, self._acting, CPU, seed=0), replays)
+        self._acting = make_policy(config.policy, spaces).to(self._device).eval()
+        self.runner = Runner(self._device, [self._acting] if compile else [], fuses=compile is True)
+        driver = Driver(self.vector, self._acting, self._device, seed=0, runner=self.runner)
+        self._rollout = Rollout(driver, replays)
 
     def collect(self):
         """Takes a chunk with the newest weights, stores it, and returns its columns."""
@@ -99,7 +108,7 @@ class LocalRun:
     def __next__(self):
         while True:
             try:
-                batch = self.table.sample(**self._options, timeout=0)
+                batch = self.table.sample(**self._options, device=self._device, timeout=0)
                 break
             except TimeoutError:  # Steps that only reset a lane have left the batch short.
                 self.collect()

@@ -21,7 +21,7 @@ ROOT = Path(__file__).parents[2]
 SPEED = "benchmarks/speed"
 SHORT_RUNS = "tests/gpu/test_short_runs.py"
 PYTEST = ["-m", "pytest", "-q", "-m", "cuda", "-rs", "-p", "no:cacheprovider"]
-TOTAL_SECONDS = 450
+TOTAL_SECONDS = 570
 STOP_SECONDS = 15
 CNN_SECONDS = 60
 REPORTED_LINES = 60
@@ -48,7 +48,7 @@ def parts(run_folder: str) -> list[Part]:
     cnn = ["-m", "millpond", "train", "pong", "--env=Catch", "--plugin=benchmarks/gpu/catch.py"]
     cnn += ["--set=env.backend=gymnasium", "--set=actor.workers=1", "--set=actor.device=cuda"]
     listed = [
-        Part("CUDA tests", [*PYTEST, "--ignore", SHORT_RUNS], 100),
+        Part("CUDA tests", [*PYTEST, "--ignore", SHORT_RUNS], 220),
         Part("A short run of each algorithm", [*PYTEST, SHORT_RUNS], 240),
         Part("A minute of a CNN", [*cnn, "--out", run_folder], CNN_SECONDS, is_endless=True),
         Part("In-process draws, in windows/s", [ours, "in-process", "cuda"], 60),

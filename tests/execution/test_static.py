@@ -202,8 +202,8 @@ def test_with_compile_true_other_code_goes_through_torch_compile_and_keeps_its_s
         torch, "compile", lambda f, **keys: real_compile(f, backend=backend, **keys)
     )
     monkeypatch.setattr(choice, "_already_compiled", set())
-    for name in ("evaluate", "forward"):
-        monkeypatch.setattr(Branching, name, getattr(Branching, name))
+    for kind, name in ((Branching, "evaluate"), (Branching, "forward"), (millpond.PPO, "loss")):
+        monkeypatch.setattr(kind, name, getattr(kind, name))
     execution, weights = weights_after_training("Branching", compile=True)
     torch.compiler.reset()
     assert (execution, len(graphs) > 1) == ("compiled", True)  # The first is a trial.

@@ -34,6 +34,7 @@ class ShrinkingPPO(millpond.PPO):
 
     class Settings(millpond.PPO.Settings):
         size_coef: millpond.Scheduled = 10.0
+        value_coef: float = 0.5  # A key may be declared again, with a plain type.
 
     def loss(self, batch):
         loss, metrics = super().loss(batch)

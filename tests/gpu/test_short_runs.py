@@ -1,5 +1,7 @@
 """Every algorithm trains, with its table and its learner on the GPU, and goes on after a stop."""
 
+import json
+
 import pytest
 
 import millpond
@@ -42,6 +44,12 @@ def train(name, folder, steps=512, overrides=None):
 def test_it_trains_on_unsigned_observations(name, tmp_path):
     summary = train(name, tmp_path)
     assert (summary["env_steps"] >= 512, summary["skipped_updates"]) == (True, 0)
+    assert summary["execution"] == ("eager" if name == "reinforce" else "cuda-graph")
+    of_the_actor = (tmp_path / "logs/actor-0.log").read_text()
+    assert ('execution is "cuda-graph"' in of_the_actor, "falls back" in of_the_actor) == (
+        True,
+        False,
+    )
     assert "steps on cuda:0" in (tmp_path / "logs/replay-server.log").read_text()
     assert " on cuda:0" in (tmp_path / "logs/learner.log").read_text()
     assert "rebuilding" not in (tmp_path / "logs/actor-0.log").read_text()
@@ -53,6 +61,7 @@ def test_a_world_model_trains_beside_dqn(tmp_path):
     model = REPLAYING | {"algorithm": "world-model", "state": "obs.uint16"}
     train("dqn", tmp_path, 4096, {f"learners.world.{key}": value for key, value in model.items()})
     assert " on cuda:0" in (tmp_path / "logs/learner-world.log").read_text()
+    assert json.loads((tmp_path / "world/summary.json").read_text())["execution"] == "cuda-graph"
     last = lines_of(tmp_path / "world")[-1]
     assert (last["skipped_updates"], last["figures"]["state_loss"] > 0) == (0, True)
 

@@ -129,6 +129,7 @@ class Runner:
                 log.warning("the CUDA graph is not fused, because %s", cause)
             return
         # The compiler leaves so many objects that each later full collection would stall the run.
+        gc.unfreeze()
         gc.collect()
         gc.freeze()
         log.info("compiled in %.0f s", time.monotonic() - started)

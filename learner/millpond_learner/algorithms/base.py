@@ -48,6 +48,8 @@ class Algorithm:
     """
 
     Settings: ClassVar[type[LearnerSettings]] = LearnerSettings
+    # With `compile = true`, these go through `torch.compile` if the step is not static.
+    _compiled_methods: ClassVar[tuple[str, ...]] = ()
 
     def __init__(self, policy: Policy, settings: Any) -> None:
         self.policy = policy
@@ -112,7 +114,7 @@ class Algorithm:
             device=device_of(self.policy),
             owners=[self, *modules],
             workload=self._workload(job),
-            methods={type(self.policy): _TRAINED_METHODS},
+            methods={type(self.policy): _TRAINED_METHODS, type(self): self._compiled_methods},
         )
         set_precision(job.learner.precision, modules)
 

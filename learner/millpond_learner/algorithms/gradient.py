@@ -23,8 +23,8 @@ Minibatches: TypeAlias = Iterable[Tensor | None]
 # for each step that it is unrolled.
 _SECONDS_TO_COMPILE = 15.0
 _SECONDS_SAVED = 0.0007
-_SECONDS_TO_COMPILE_A_CELL = 1.0
-_SECONDS_SAVED_A_CELL = 0.0001
+_SECONDS_TO_COMPILE_A_CELL = 1.5
+_SECONDS_SAVED_A_CELL = 0.00007
 
 
 class GradientAlgorithm(Algorithm):
@@ -54,8 +54,7 @@ class GradientAlgorithm(Algorithm):
         self.optimizer = self.make_optimizer(policy)
         self.scheduled = {
             name: torch.full((), 0.0, device=self._runner.device)
-            for name, field in type(settings).model_fields.items()
-            if Schedule in get_args(field.annotation) and name != "learning_rate"
+            for name in _scheduled_keys(type(settings))
         }
         self._schedule(progress=0)
         self._is_recurrent = has_state(policy.initial_state(1))
@@ -133,3 +132,13 @@ class GradientAlgorithm(Algorithm):
             seconds_saved_per_call=_SECONDS_SAVED + cells * _SECONDS_SAVED_A_CELL,
             seconds_to_compile=_SECONDS_TO_COMPILE + cells * _SECONDS_TO_COMPILE_A_CELL,
         )
+
+
+def _scheduled_keys(kind: type) -> list[str]:
+    """A key stays scheduled if a subclass declares it again, as a float with another default."""
+    return [
+        name
+        for base in kind.__mro__
+        for name, field in getattr(base, "model_fields", {}).items()
+        if Schedule in get_args(field.annotation) and name != "learning_rate"
+    ]

@@ -44,6 +44,7 @@ class PPO(OnPolicyAlgorithm):
     Settings = PPOSettings
     settings: PPOSettings
     static = True
+    _compiled_methods = ("loss",)
 
     def __init__(self, policy: Policy, settings: PPOSettings, paths: PathParameters) -> None:
         super().__init__(policy, settings, paths)
