@@ -32,6 +32,9 @@ DARTS = {
     "learners": {"main": {"batch_size": 512, "minibatch_size": 128, "learning_rate": 0.01}},
 }
 GALLERY = ROOT / "examples/gallery"
+# A run this long would compile, which the tests that merely stop it need not wait for.
+EAGER = {"actor.compile": False, "learners.main.compile": False}
+ENDLESS = ("--steps=1e9", *(f"--set={key}=false" for key in EAGER))
 PRETEND_GPU = "pretend_cuda" in sys.modules
 TORCH_DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
 # For tables. The last keeps rows as on a GPU, but in the host's memory.

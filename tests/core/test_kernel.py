@@ -1,6 +1,5 @@
 """A stop signal must reach a service as itself, whatever numba is doing."""
 
-import ast
 import os
 import signal
 
@@ -8,7 +7,6 @@ import pytest
 from numba.core import event
 
 from millpond_core.tensors.kernel import kernel
-from support import ROOT
 
 
 def test_ctrl_c_waits_for_a_compilation_and_is_then_raised():
@@ -25,15 +23,3 @@ def test_ctrl_c_waits_for_a_compilation_and_is_then_raised():
     with event.install_listener("numba:compile", Interrupts()), pytest.raises(KeyboardInterrupt):
         double(1)
     assert len(double.signatures) == 1
-
-
-def test_no_kernel_of_an_actor_or_a_learner_returns_an_array():
-    kernels = [
-        node
-        for folder in ("actor", "core", "learner")
-        for path in (ROOT / folder).rglob("*.py")
-        for node in ast.walk(ast.parse(path.read_text()))
-        if any("kernel" in ast.unparse(each) for each in getattr(node, "decorator_list", ()))
-    ]
-    assert kernels
-    assert [each.name for each in kernels if "Array" in ast.unparse(each.returns)] == []

@@ -52,7 +52,6 @@ def test_a_core_unrolls_sequences_as_it_would_take_their_steps_one_by_one(kind):
     core = Core(kind, inputs=3, size=4)
     features = torch.randn(6, 5, 3)
     first = torch.rand(6, 5) < 0.3
-    real = torch.arange(6)[:, None] < torch.tensor([6, 6, 4, 1, 6])
     start = {name: torch.randn(5, 4) for name in core.initial_state(5)}
     state = start
     outputs = []
@@ -61,8 +60,8 @@ def test_a_core_unrolls_sequences_as_it_would_take_their_steps_one_by_one(kind):
             state = {name: rows.masked_fill(first[t, :, None], 0) for name, rows in state.items()}
         output, state = core.step(features[t], state)
         outputs.append(output)
-    unrolled = core.unroll(features[real], start, first, real)
-    torch.testing.assert_close(unrolled, torch.stack(outputs)[real])
+    unrolled = core.unroll(features, start, first)
+    torch.testing.assert_close(unrolled, torch.stack(outputs))
 
 
 def test_a_choice_outside_its_space_sets_no_feature():

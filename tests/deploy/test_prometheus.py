@@ -2,7 +2,7 @@ import yaml
 
 from deployment import DEPLOY, dashboard_queries, metrics_named_in, output_of
 from millpond import PathTable, WindowTable
-from support import ROOT, eventually, fetch, logged, scrape
+from support import ENDLESS, ROOT, eventually, fetch, logged, scrape
 
 RULES = DEPLOY / "prometheus/rules.yml"
 
@@ -17,7 +17,7 @@ def test_live_metrics_pass_promtool_and_hold_all_that_rules_dashboard_and_manual
 ):
     server = serve(PathTable("paths", max_lag=1), WindowTable("w", scorer="events")).server
     joining = ("--server", server.address, "--metrics=127.0.0.1:0")
-    learner = launch("learner", "cartpole", "--steps=1e9", "--out", tmp_path, *joining)
+    learner = launch("learner", "cartpole", *ENDLESS, "--out", tmp_path, *joining)
     actor = launch("actor", *joining)
     pages = [logged(each, r"http://(\S+)/metrics") for each in (learner, actor)]
     eventually(lambda: scrape(pages[0]).get(("millpond_learner_updates_total",), 0) > 1)

@@ -1,11 +1,13 @@
 """Runs whose learner and actor compile to machine code, or find that they cannot."""
 
 import json
+import re
+import signal
 
 import pytest
 
 import millpond
-from support import ROOT, lines_of, run_command
+from support import ROOT, eventually, lines_of, run_command
 
 pytestmark = [pytest.mark.compiles, pytest.mark.timeout(600)]
 
@@ -45,3 +47,18 @@ def test_with_no_compiler_a_run_falls_back_to_eager_and_says_so(tmp_path):
     assert 'execution falls back to "eager"' in output
     for log in LOGS:
         assert "install g++" in (out / "logs" / log).read_text()
+
+
+@pytest.mark.parametrize("log", LOGS)
+def test_ctrl_c_stops_a_run_while_it_compiles(log, launch, tmp_path):
+    out, variables = tmp_path / "run", {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "cache")}
+    key = "learners.main" if log == "learner.log" else "actor"
+    run = launch(
+        "train", "cartpole", f"--set={key}.compile=true", "--out", out, variables=variables
+    )
+    eventually(lambda: any((tmp_path / "cache").rglob("*.cpp")))
+    assert "compiling" in (out / "logs" / log).read_text()
+    run.send_signal(signal.SIGINT)
+    output = run.communicate(timeout=30)[0]
+    assert (run.returncode, "Stopped before the first update" in output) == (130, True), output
+    assert not re.search("Traceback|falls back|compiled in", (out / "logs" / log).read_text())

@@ -8,7 +8,7 @@ from millpond.config import sources
 from millpond.config.config import Config
 from millpond.launch.folders import open_run_folder
 from millpond_learner.checkpoint import load_checkpoint
-from support import eventually, lines_of, logged, run_command
+from support import ENDLESS, eventually, lines_of, logged, run_command
 
 
 def test_a_stopped_and_then_killed_learner_goes_on_and_a_finished_one_stays_done(
@@ -19,14 +19,14 @@ def test_a_stopped_and_then_killed_learner_goes_on_and_a_finished_one_stays_done
     command = ("learner", "cartpole", *joining, "--out", tmp_path)
     actor = launch("actor", *joining, "--linger")
 
-    learner = launch(*command, "--steps=1e9")
+    learner = launch(*command, *ENDLESS)
     eventually(lambda: len(lines_of(tmp_path)) >= 5)
     assert run_command(*command) == (2, f"error: another learner is writing to {tmp_path}\n")
     learner.terminate()
     assert learner.wait(60) == 130
     kept = lines_of(tmp_path)
 
-    learner = launch(*command, "--steps=1e9")
+    learner = launch(*command, *ENDLESS)
     eventually(lambda: len(lines_of(tmp_path)) >= len(kept) + 3)
     learner.kill()
     learner.wait()

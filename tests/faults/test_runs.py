@@ -11,7 +11,7 @@ import pytest
 import millpond
 from millpond import WindowTable
 from processes import service_of
-from support import ROOT, eventually, lines_of, logged, run_command, scrape
+from support import ENDLESS, ROOT, eventually, lines_of, logged, run_command, scrape
 
 FAULTY = ROOT / "tests/plugins/faulty.py"
 CAUSES = {
@@ -83,7 +83,7 @@ def test_a_second_learner_cannot_publish_over_a_live_one(serve, launch, tmp_path
     client = serve(max_lag=1)
     joining = ("--server", client.server.address)
     launch("actor", *joining)
-    first = launch("learner", "cartpole", "--steps=1e9", "--out", tmp_path / "a", *joining)
+    first = launch("learner", "cartpole", *ENDLESS, "--out", tmp_path / "a", *joining)
     eventually(lambda: lines_of(tmp_path / "a"))
     code, output = run_command("learner", "cartpole", "--out", tmp_path / "b", *joining)
     assert (code, "has another publisher, which is still live" in output) == (1, True)
@@ -93,7 +93,7 @@ def test_a_second_learner_cannot_publish_over_a_live_one(serve, launch, tmp_path
 
 def test_train_restarts_killed_services_and_resumes_on_its_folder(launch, tmp_path):
     command = ("train", "cartpole", "--out", tmp_path, "--set=learners.main.checkpoint_seconds=0.2")
-    train = launch(*command, "--steps=1e9")
+    train = launch(*command, *ENDLESS)
 
     def goes_on():
         count = len(lines_of(tmp_path))

@@ -14,13 +14,13 @@ from millpond import Client
 from millpond_learner.checkpoint import load_checkpoint
 from numbered import Numbered, every_id
 from processes import family_of, service_of
-from support import ROOT, eventually, lines_of, logged, run_command, table_status
+from support import ENDLESS, ROOT, eventually, lines_of, logged, run_command, table_status
 
 SLOW_SAVER = ROOT / "tests/plugins/slow_saver.py"
 
 
 def under_way(launch, folder, *arguments, **options):
-    train = launch("train", *arguments, "--steps=1e9", "--out", folder, **options)
+    train = launch("train", *arguments, *ENDLESS, "--out", folder, **options)
     eventually(lambda: len(lines_of(folder)) >= 3)
     return train
 
@@ -44,7 +44,7 @@ def test_sigterm_to_every_process_of_a_job_loses_nothing(order, launch, tmp_path
 
 
 def test_ctrl_c_says_what_was_saved_and_its_command_resumes_with_no_step_dropped(launch, tmp_path):
-    train = launch("train", "cartpole", "--steps=1e9", "--token=sesame", cwd=tmp_path)
+    train = launch("train", "cartpole", *ENDLESS, "--token=sesame", cwd=tmp_path)
     folder = eventually(lambda: next(tmp_path.glob("runs/*"), None))
     eventually(lambda: len(lines_of(folder)) >= 3)
     train.send_signal(signal.SIGINT)
@@ -56,7 +56,8 @@ def test_ctrl_c_says_what_was_saved_and_its_command_resumes_with_no_step_dropped
         "policy.safetensors, checkpoint.safetensors, summary.json, snapshots/000001.final.snapshot."
     )
     assert resume == (
-        f"Resume it: millpond train cartpole --steps=1e9 --token=TOKEN --out runs/{folder.name}"
+        f"Resume it: millpond train cartpole {' '.join(ENDLESS)} --token=TOKEN "
+        f"--out runs/{folder.name}"
     )
 
     steps = before[-1]["env_steps"] + 4 * 2048

@@ -191,14 +191,13 @@ def test_a_learner_whose_link_keeps_being_cut_gets_every_step_once(serve):
     assert served == list(range(400))
 
 
-@pytest.mark.parametrize(("is_subclass", "kind"), [(False, LearnerSampler), (True, TableSampler)])
+@pytest.mark.parametrize(("method", "kind"), [("loss", LearnerSampler), ("update", TableSampler)])
 def test_only_an_algorithm_that_surely_publishes_for_each_batch_gets_them_early(
-    serve, is_subclass, kind
+    serve, method, kind
 ):
     client, job = serve(), Config.parse(sources.read("cartpole")).job("main", Path())
     algorithm = make_algorithm(job, Spaces(Box(-1, 1, (3,)), Discrete(2)), "cpu", example=None)
-    if is_subclass:
-        algorithm.__class__ = type("Own", (type(algorithm),), {})
+    algorithm.__class__ = type("Own", (type(algorithm),), {method: lambda *_: None})
     promise_publishes_if_safe(client, job, algorithm)
     assert type(client.sample("paths", 2)) is kind
 

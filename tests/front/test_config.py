@@ -159,7 +159,8 @@ sys.exit("torch" in sys.modules or "gymnasium" not in sys.modules)
 
 
 def test_every_public_name_resolves():
-    assert [getattr(millpond, name).__name__ for name in millpond.__all__] == millpond.__all__
+    names = {name: getattr(millpond, name).__name__ for name in millpond.__all__}
+    assert names == {name: name for name in millpond.__all__} | {"Scheduled": "Annotated"}
 
 
 def test_the_manual_names_every_config_key_and_public_name():

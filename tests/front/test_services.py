@@ -8,7 +8,7 @@ import sys
 import pytest
 
 import millpond
-from support import ROOT, eventually, holds, logged, run_command, scrape
+from support import ENDLESS, ROOT, eventually, holds, logged, run_command, scrape
 
 ENV_PLUGIN = ("--plugin", ROOT / "examples/own_env.py")
 
@@ -24,7 +24,7 @@ def test_services_started_by_hand_train_with_a_token_and_show_metrics(tmp_path, 
         launch("actor", "--lanes=32", watch, *ENV_PLUGIN, variables=joining) for _ in range(2)
     ]
     learner = launch(
-        *("learner", "cartpole", "--env=Corridor", "--steps=1e9", "--out", tmp_path, watch),
+        *("learner", "cartpole", "--env=Corridor", *ENDLESS, "--out", tmp_path, watch),
         variables=joining,
     )
     code, output = run_command("actor", variables=joining)

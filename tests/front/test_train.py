@@ -15,7 +15,7 @@ from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import millpond
-from support import PLUGIN, ROOT, eventually, run_command
+from support import ENDLESS, PLUGIN, ROOT, eventually, run_command
 
 
 def processes_naming(text):
@@ -108,7 +108,7 @@ def test_a_failing_actor_shows_its_error_and_leaves_no_process(tmp_path, marked)
 
 
 def start_long_run(launch, tmp_path, marked):
-    run = launch("train", "cartpole", "--steps=1e9", "--out", tmp_path, variables=marked)
+    run = launch("train", "cartpole", *ENDLESS, "--out", tmp_path, variables=marked)
     metrics = tmp_path / "metrics.jsonl"
     eventually(lambda: metrics.exists() and metrics.read_text())
     return run
@@ -117,7 +117,7 @@ def start_long_run(launch, tmp_path, marked):
 def test_ctrl_c_on_a_terminal_saves_the_policy_and_leaves_no_process(tmp_path, marked, launch):
     ours, theirs = pty.openpty()
     run = launch(
-        *("train", "cartpole", "--steps=1e9", "--out", tmp_path),
+        *("train", "cartpole", *ENDLESS, "--out", tmp_path),
         variables=marked | {"TERM": "xterm", "COLUMNS": "120"},
         stdout=theirs,
     )

@@ -11,7 +11,7 @@ from millpond import Client
 from numbered import Numbered
 from proxy import Proxy
 from service import ServerProcess
-from support import eventually, lines_of, logged, table_status
+from support import ENDLESS, eventually, lines_of, logged, table_status
 
 pytestmark = pytest.mark.timeout(1200)
 MOST_GROWTH = 16 << 20
@@ -44,7 +44,7 @@ def test_with_the_learner_stopped_and_four_actors(paced, launch, tmp_path):
     server = launch("replay-server", *config, "--listen=127.0.0.1:0", "--out", tmp_path)
     address = logged(server, r"listening on (\S+)")
     actors = [launch("actor", "--server", address) for _ in range(4)]
-    learner = launch("learner", *config, "--steps=1e9", "--server", address, "--out", tmp_path)
+    learner = launch("learner", *config, *ENDLESS, "--server", address, "--out", tmp_path)
     eventually(lambda: [line for line in lines_of(tmp_path) if line["actors"] == 4])
     learner.send_signal(signal.SIGSTOP)
     with Client(address) as client:

@@ -14,9 +14,10 @@ from in_process import registered
 from millpond.launch.progress import NewLines, ProgressView
 from millpond_core.system.run_folder import read_lines
 from processes import children_of, service_of
-from support import (
+from support import EAGER, (
     DART,
     DARTS,
+    ENDLESS,
     eventually,
     lines_of,
     logged,
@@ -118,7 +119,7 @@ def test_a_callback_gets_each_line_once_and_can_stop_a_run_that_then_resumes(tmp
 
     def train(callback, steps):
         return millpond.train(
-            DARTS, steps=steps, out=tmp_path, plugins=[DART], callback=callback, progress=False
+            DARTS, steps=steps, out=tmp_path, overrides=EAGER, plugins=[DART], callback=callback, progress=False
         )
 
     summary = train(lambda line: seen.append(line) or len(seen) < 3, steps=10**9)
@@ -134,6 +135,7 @@ def test_a_callbacks_exception_comes_out_once_the_run_has_saved(tmp_path):
         millpond.train(
             DARTS,
             steps=10**9,
+            overrides=EAGER,
             out=tmp_path,
             plugins=[DART],
             callback=lambda _: 1 / 0,
@@ -168,7 +170,7 @@ def test_the_display_shows_where_a_run_stands(on_a_terminal, tmp_path, capsys, m
 
 def test_a_long_run_names_its_bottleneck_and_ends_its_evaluator_when_stopped(launch, tmp_path):
     train = launch(
-        "train", "cartpole", "--steps=1e9", "--set=evaluation.every_steps=1", "--out", tmp_path
+        "train", "cartpole", *ENDLESS, "--set=evaluation.every_steps=1", "--out", tmp_path
     )
     assert logged(train, r"evaluation [\d.]+  bottleneck ([a-z]+)")
     (evaluator,) = children_of(service_of(train, "learner"))

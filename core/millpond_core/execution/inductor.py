@@ -5,12 +5,14 @@ Torch's compiler takes seconds to import, so this module imports it only as it c
 
 import warnings
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from millpond_core.execution import rewrites
 from millpond_core.execution.cuda_graph import FlatFunction, between_graphs
@@ -96,21 +98,30 @@ def undone(tensors: Iterable[Tensor], device: torch.device) -> Iterator[None]:
                 tensor.detach().copy_(values)
 
 
+class _PlainLstms(TorchFunctionMode):
+    """Has an LSTM traced as plain operations, since Inductor cannot run oneDNN's."""
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        with torch.backends.mkldnn.flags(False) if function is torch.lstm else nullcontext():
+            return function(*args, **kwargs or {})
+
+
 def _traced(function: FlatFunction, examples: list[Tensor]) -> torch.fx.GraphModule:
     from torch.fx.experimental.proxy_tensor import make_fx
 
     def in_order(*inputs: Tensor) -> list[Tensor]:
         token = _order.set(torch.zeros(1, device=examples[0].device))
         try:
-            return function(*inputs)
+            with _PlainLstms():
+                return function(*inputs)
         finally:
             _order.reset(token)
 
     table = rewrites.for_a_cpu() if examples[0].is_cpu else {}
     trace = make_fx(in_order, table, tracing_mode="fake", _allow_non_fake_inputs=True)
-    # Inductor cannot run oneDNN's recurrent layers, so the trace is to have plain operations.
-    with torch.backends.mkldnn.flags(enabled=False):
-        graph: torch.fx.GraphModule = trace(*examples)
+    graph: torch.fx.GraphModule = trace(*examples)
     return graph
 
 

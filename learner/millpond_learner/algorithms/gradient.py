@@ -92,12 +92,15 @@ class GradientAlgorithm(Algorithm):
     def update(self, batches: Batches, progress: float) -> dict[str, float]:
         self._schedule(progress)
         outcomes = Outcomes(batches)
-        for batch, minibatches in self._batches_of_an_update(batches):
-            outcomes.add(self._runner.repeat(self._step_on, batch, minibatches))
+        self._take_steps(batches, outcomes)
         return self._summary(*outcomes.finish(self.optimizer.learning_rate))
 
-    def _batches_of_an_update(self, batches: Batches) -> Iterator[tuple[Batch, Minibatches]]:
-        yield next(batches), [None]
+    def _take_steps(self, batches: Batches, outcomes: Outcomes) -> None:
+        """Takes the gradient steps of one update, and adds them to `outcomes`."""
+        outcomes.add(self._steps_on(next(batches), [None]))
+
+    def _steps_on(self, batch: Batch, minibatches: Minibatches) -> Iterator[Outcome]:
+        return self._runner.repeat(self._step_on, batch, minibatches)
 
     def _step_on(self, batch: Batch, rows: Tensor | None) -> Outcome:
         if rows is not None:

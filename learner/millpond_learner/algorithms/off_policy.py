@@ -1,6 +1,5 @@
 """What the built-in algorithms that learn from a window table share."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -8,7 +7,8 @@ from torch import Tensor, nn
 
 from millpond_core.data.batch import Batch
 from millpond_learner.algorithms.base import Batches
-from millpond_learner.algorithms.gradient import GradientAlgorithm, Minibatches
+from millpond_learner.algorithms.gradient import GradientAlgorithm
+from millpond_learner.algorithms.outcomes import Outcomes
 from millpond_learner.settings import OffPolicySettings
 
 
@@ -20,16 +20,16 @@ class OffPolicyAlgorithm(GradientAlgorithm):
     def sample_options(self) -> dict[str, Any]:
         return {"size": self.settings.batch_size * self.settings.batches_per_fetch}
 
-    def _batches_of_an_update(self, batches: Batches) -> Iterator[tuple[Batch, Minibatches]]:
+    def _take_steps(self, batches: Batches, outcomes: Outcomes) -> None:
         count = self.settings.batches_per_fetch
         drawn = next(batches)
         self._begin_update(drawn)
         # Windows come sorted by source, so each step takes every count-th of those fetched.
         rows = torch.arange(len(drawn.info.key), device=drawn.info.key.device)
         minibatches = [None] if count == 1 else rows.view(-1, count).T.contiguous().unbind()
-        yield drawn, minibatches
+        outcomes.add(self._steps_on(drawn, minibatches))
         for _ in range(self.settings.gradient_steps // count - 1):
-            yield next(batches), minibatches
+            outcomes.add(self._steps_on(next(batches), minibatches))
 
     def _begin_update(self, batch: Batch) -> None:
         """Is called with an update's first batch, once the policy's normalisers have seen it."""

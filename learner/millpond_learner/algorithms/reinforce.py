@@ -27,12 +27,12 @@ class Reinforce(OnPolicyAlgorithm):
         batch = joined(parts)
         self._schedule(progress)
         with self._training_on(batch):
-            return self._take_steps(batch)
+            return self._train_on(batch)
 
     def _workload(self, job: Job) -> str:
         return "REINFORCE's batches vary in size"
 
-    def _take_steps(self, batch: Batch) -> dict[str, float]:
+    def _train_on(self, batch: Batch) -> dict[str, float]:
         settings = self.settings
         loss_weight = losses.loss_weights(batch.info.mask)
         steps = batch.info.mask.sum()
