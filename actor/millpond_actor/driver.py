@@ -10,11 +10,12 @@ from millpond_actor.heartbeat import Heartbeat
 from millpond_actor.vectors.base import Flags, Step, Vector, copied, games_over
 from millpond_actor.vectors.failure import Failure
 from millpond_core.data.arrays import to_numpy
-from millpond_core.data.tree import Tree, map_tree
+from millpond_core.data.tree import Tree, flatten, map_tree
 from millpond_core.errors import MillpondError
 from millpond_core.execution.inductor import undone
 from millpond_core.execution.runner import CALLS_TO_RECORD, Runner
 from millpond_core.policies.base import Policy, has_state
+from millpond_core.policies.entries import row_of
 from millpond_core.policies.modes import own_copy
 from millpond_core.tensors.convert import to_tensor, where_lanes
 
@@ -115,6 +116,12 @@ class Driver:
             self._copy_on_device, {"obs": as_tensors(obs), "state": as_tensors(state)}
         )
         return self.policy.value(copies["obs"], copies["state"])
+
+    def values_of_steps(self, obs: Tree, states: Tree) -> torch.Tensor:
+        """Does what `value` does for [T, B, ...] tensors, one step of all the lanes at a time."""
+        length = len(next(iter(flatten(obs).values())))
+        steps = ((row_of(obs, t), row_of(states, t)) for t in range(length))
+        return torch.stack([self._runner.run(self.value, *each).clone() for each in steps])
 
     def log_info(self, step: Step) -> None:
         """Counts a step of training in the vector's `info_log`."""

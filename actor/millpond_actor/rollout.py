@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Set
-from functools import partial
 
 import numpy as np
 import torch
@@ -97,9 +96,7 @@ class Rollout:
         needs_values = "value" in columns
         if needs_values and isinstance(columns["terminated"], torch.Tensor):
             # Finding the steps that need it would wait for the GPU, so all get their value now.
-            flat = partial(map_tree, lambda leaf: leaf.flatten(0, 1))
-            values = driver.value(flat(columns["next_obs"]), flat(states_after))
-            chunk["final_values"] = values.reshape(length, -1)
+            chunk["final_values"] = driver.values_of_steps(columns["next_obs"], states_after)
         if (moments := driver.policy.return_moments) is not None:
             reward = as_tensors(columns["reward"]).to(driver.device, torch.float32, True)
             chunk["scaled_reward"] = moments.scale(reward)

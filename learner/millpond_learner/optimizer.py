@@ -25,21 +25,26 @@ class Optimizer:
     not finite is skipped, and changes nothing.
 
     Attributes:
-        parameter_names: The names of the parameters that it trains.
+        parameters: Those that it trains.
+        parameter_names: Their names.
+        has_stepped: Whether `step` has ever been called.
         learning_rate: The learning rate of the next step, as a tensor.
     """
 
     def __init__(self, module: torch.nn.Module, settings: OptimizerSettings) -> None:
         trained = {name: each for name, each in module.named_parameters() if each.requires_grad}
         self.parameter_names = list(trained)
-        self._parameters: list[Tensor] = list(trained.values())
+        self.parameters: list[Tensor] = list(trained.values())
+        self.has_stepped = False
         self._settings = settings
-        is_double = any(each.dtype == torch.float64 for each in self._parameters)
-        device = self._parameters[0].device
-        sizes = torch.tensor([each.numel() for each in self._parameters])
+        is_double = any(each.dtype == torch.float64 for each in self.parameters)
+        device = self.parameters[0].device
+        sizes = torch.tensor([each.numel() for each in self.parameters])
         # For each entry of the flat buffers, this is the number of the parameter that it is of.
-        self._owner = torch.repeat_interleave(sizes).to(device, torch.int32)
-        self._mean = torch.zeros_like(self._owner, dtype=torch.double if is_double else torch.float)
+        self._parameter_of = torch.repeat_interleave(sizes).to(device, torch.int32)
+        self._mean = torch.zeros_like(
+            self._parameter_of, dtype=torch.double if is_double else torch.float
+        )
         self._mean_square = torch.zeros_like(self._mean)
         self._steps = self._mean.new_zeros(len(sizes))
         self._log_betas = self._mean.new_tensor([[math.log(_BETA1)], [math.log(_BETA2)]])
@@ -77,8 +82,11 @@ class Optimizer:
             weight: How many steps the loss is a mean over, where that differs between ranks.
             only_if: A flag, the same on every rank. If it is false, nothing changes.
         """
-        found = torch.autograd.grad(loss, self._parameters, allow_unused=True)
-        gradient = _flatten_dense_tensors(list(map(_as_dense, found, self._parameters)))
+        self.has_stepped = True
+        thawed = [each for each in self.parameters if each.requires_grad]
+        gradients = iter(torch.autograd.grad(loss, thawed, allow_unused=True))
+        found = [next(gradients) if each.requires_grad else None for each in self.parameters]
+        gradient = _flatten_dense_tensors(list(map(_as_dense, found, self.parameters)))
         used = self._as_flags(tuple(each is not None for each in found))
         if ranks.count() > 1:
             gradient, used, loss = ranks.weighted_means([gradient, used, loss.detach()], weight)
@@ -101,14 +109,16 @@ class Optimizer:
         moves = used * taken
         steps = self._steps.add_(moves).clamp(min=1)
         first_bias, second_bias = (self._log_betas * steps).expm1_().neg_().unbind()
-        step_size = (self.learning_rate * moves).div_(first_bias).index_select(0, self._owner)
-        correction = second_bias.rsqrt().index_select(0, self._owner)
-        moves = moves.index_select(0, self._owner)
+        step_size = (
+            (self.learning_rate * moves).div_(first_bias).index_select(0, self._parameter_of)
+        )
+        correction = second_bias.rsqrt().index_select(0, self._parameter_of)
+        moves = moves.index_select(0, self._parameter_of)
         self._mean.addcmul_(gradient - self._mean, moves, value=1 - _BETA1)
         self._mean_square.addcmul_(gradient * gradient - self._mean_square, moves, value=1 - _BETA2)
         deviation = self._mean_square.sqrt().mul_(correction).add_(_EPSILON)
         change = step_size.mul_(self._mean).div_(deviation)
-        torch._foreach_sub_(self._parameters, self._by_parameter(change))
+        torch._foreach_sub_(self.parameters, self._by_parameter(change))
 
     def take_step_counts(self) -> Tensor:
         """Returns how many steps were skipped, and how many were tried, since the last call."""
@@ -138,7 +148,7 @@ class Optimizer:
         return dict(zip(self.parameter_names, views, strict=True))
 
     def _by_parameter(self, flat: Tensor) -> list[Tensor]:
-        return list(_unflatten_dense_tensors(flat, self._parameters))
+        return list(_unflatten_dense_tensors(flat, self.parameters))
 
     def _as_flags(self, used: tuple[bool, ...]) -> Tensor:
         """Keeps the flags on the device, since a recording cannot hold an upload."""
@@ -148,9 +158,10 @@ class Optimizer:
         return self._flags[used]
 
 
-def optimizers_of(algorithm: object) -> dict[str, Optimizer]:
+def optimizers_of(algorithm: Any) -> dict[str, Optimizer]:
     """Returns each attribute of an algorithm that is an `Optimizer`, by its name."""
-    return {name: each for name, each in vars(algorithm).items() if isinstance(each, Optimizer)}
+    attributes = algorithm._attributes().items()
+    return {name: each for name, each in attributes if isinstance(each, Optimizer)}
 
 
 def _as_dense(gradient: Tensor | None, parameter: Tensor) -> Tensor:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal, TypeAlias
+from typing import Annotated, Any, Literal, TypeAlias, get_args
 
 from pydantic import (
     AfterValidator,
@@ -32,6 +32,23 @@ def value_at(setting: float | Schedule, progress: float) -> float:
         return setting
     done = progress if setting.shape == "linear" else (1 - math.cos(math.pi * progress)) / 2
     return setting.start + done * (setting.end - setting.start)
+
+
+def scheduled_keys(settings: Settings) -> list[str]:
+    """Returns the keys of the type `Scheduled` that have a value.
+
+    A key counts even if a subclass declares it again as a float, to give it another default.
+    """
+    return [
+        name
+        for base in type(settings).__mro__
+        for name, field in getattr(base, "model_fields", {}).items()
+        if _admits_a_schedule(field.annotation) and getattr(settings, name) is not None
+    ]
+
+
+def _admits_a_schedule(annotation: Any) -> bool:
+    return annotation is Schedule or any(map(_admits_a_schedule, get_args(annotation)))
 
 
 def _as_number_or_schedule(given: Any, _: object) -> float | Schedule:

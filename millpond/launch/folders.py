@@ -6,12 +6,13 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from millpond.config.config import Config
 from millpond.config.sources import Source
 from millpond.launch.progress import newest_line
 from millpond.launch.resuming import FREE_KEYS, LOGGED_KEYS, saved_config
-from millpond_core.data.tree import dotted, flatten
+from millpond_core.data.tree import KeyPath, dotted, flatten
 from millpond_core.errors import ConfigError
 from millpond_core.system.files import append_line, locked, write_atomically
 from millpond_core.system.run_folder import (
@@ -80,8 +81,8 @@ def _new_folder(source: Source) -> Path:
 
 def _allowed_changes(folder: Path, config: Config) -> list[str]:
     """Describes the changes that are to be logged, and refuses those that make another run."""
-    before = flatten(saved_config(folder).to_sections())
-    now = flatten(config.to_sections())
+    before = _by_key(saved_config(folder))
+    now = _by_key(config)
     changes = {
         key: f"{dotted(key)} was {before.get(key, 'not set')} and is now {now.get(key, 'not set')}"
         for key in before | now
@@ -96,7 +97,7 @@ def _allowed_changes(folder: Path, config: Config) -> list[str]:
     refused = [
         text
         for key, text in changes.items()
-        if not (key[:3] in tunable or LOGGED_KEYS.fullmatch(dotted(key)))
+        if not (key in tunable or LOGGED_KEYS.fullmatch(dotted(key)))
     ]
     if refused:
         raise ConfigError(
@@ -105,6 +106,14 @@ def _allowed_changes(folder: Path, config: Config) -> list[str]:
             f"A new run can start from its policy, with --from {folder}"
         )
     return [*changes.values()]
+
+
+def _by_key(config: Config) -> dict[KeyPath, Any]:
+    """Returns each value of a config. A learner's key is one value, even if it is a schedule."""
+    sections = config.to_sections()
+    learners = sections.pop("learners").items()
+    whole = {("learners", name, key): each for name, keys in learners for key, each in keys.items()}
+    return flatten(sections) | whole
 
 
 def _log_changes(folder: Path, changes: list[str]) -> None:

@@ -53,7 +53,7 @@ def read_config(source: Source, overrides: Mapping[str, Any], out: str | Path | 
 def read_for_server(
     source: Source, overrides: Mapping[str, Any], out: Path, own_folder: Path
 ) -> Sections:
-    """Is `read_config` for a server, which may lack the plugins that a whole config needs.
+    """Does what `read_config` does for a server, which may lack the plugins that a config needs.
 
     A server that does not share its learner's folder has no config.toml. Its newest snapshot, in
     `own_folder`, then stands in for a preset's tables.

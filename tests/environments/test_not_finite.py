@@ -81,8 +81,8 @@ def test_a_world_model_trains_on_the_entries_that_are_finite():
     batch, settings = table.sample(16), WorldModelSettings(hidden=[4])
     model = make_policy(dynamics_settings(settings, batch), Spaces(OBS, TWO))
     before = model.tower[-1].bias.clone()
-    errors, metrics = WorldModel(model, settings).learn(batch)
-    assert errors.isfinite().all()
+    metrics = WorldModel(model, settings).step(batch)
+    assert metrics["priority"].isfinite().all()
     assert metrics["state_loss"].isfinite()
     assert (model.tower[-1].bias != before).all()
 

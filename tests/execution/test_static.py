@@ -2,6 +2,7 @@
 
 import logging
 import random
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -110,16 +111,37 @@ def test_a_broken_promise_is_refused_with_its_line(kind, device, compile):
     assert BREAKERS[kind] in str(refusal.value)
 
 
+class Helper:
+    calls = 0
+
+
+def count_in(module):
+    module.calls += 1
+
+
 class Faults(nn.Module):
     static = True
 
     def __init__(self):
         super().__init__()
         self.register_buffer("total", torch.zeros(3))
+        self.stats = SimpleNamespace(calls=0)
+        self.helpers = {"a": Helper()}
+        self.calls = 0
         self.generator = np.random.default_rng(0)
 
     def appends(self, x):
         seen.append(1)
+
+    def counts_through_a_variable(self, x):
+        stats = self.stats
+        stats.calls += 1
+
+    def counts_in_a_helper(self, x):
+        self.helpers["a"].calls += 1
+
+    def makes_a_generator(self, x):
+        return x + np.random.default_rng().normal()
 
     def replaces_a_buffer(self, x):
         self.total = self.total + x
@@ -162,6 +184,27 @@ def test_each_kind_of_fault_is_seen(name):
     with pytest.raises(ConfigError, match=f"line {method.__code__.co_firstlineno + 1} ") as refusal:
         checked_call(lambda: method(torch.ones(3)), [module], CPU)
     assert ("validate_args=False" in str(refusal.value).split(". ")[-1]) == (name == "validates")
+
+
+def test_a_function_that_is_given_the_module_is_watched_too():
+    module = Faults()
+    with pytest.raises(ConfigError, match=r"\(module.calls \+= 1\)"):
+        checked_call(lambda: count_in(module), [module], CPU)
+
+
+@pytest.mark.parametrize(
+    ("change", "fault"),
+    [
+        (lambda layers: setattr(layers[1], "p", 0.0), 'a Dropout uses "p"'),
+        (lambda layers: layers[0].requires_grad_(False), "requires_grad has changed"),
+    ],
+)
+def test_a_later_change_to_one_of_torchs_layers_is_refused(change, fault):
+    layers = nn.Sequential(nn.Linear(3, 3), nn.Dropout(0.5))
+    _, state = checked_call(lambda: layers(torch.ones(3)), [layers], CPU)
+    change(layers)
+    with pytest.raises(ConfigError, match=fault):
+        state.check()
 
 
 @pytest.mark.parametrize(

@@ -50,7 +50,7 @@ def test_dqn_starts_its_target_network_from_the_saved_policy_too(tmp_path):
     first.train(1)
     save_policy(first.policy, tmp_path / "policy.safetensors")
     second = LocalRun("CartPole-v1", "dqn", run__start_from=str(tmp_path))
-    torch.testing.assert_close(second.algorithm.state_dict()["_target"], first.policy.state_dict())
+    torch.testing.assert_close(second.algorithm.state_dict()["target"], first.policy.state_dict())
 
 
 @pytest.mark.parametrize(
@@ -135,13 +135,14 @@ def test_the_adaptive_learning_rate_follows_the_kl_and_is_resumed():
     adaptive = optimizer()
     rates = []
     for kl in (0.006, 0.019, 0.004, 0.004, 0.004, 0.021):
-        adaptive.adapt(kl, 0.01)
-        rates.append(adaptive.schedule(progress=0.9))
+        adaptive.adapt(torch.tensor(kl), 0.01)
+        adaptive.schedule(progress=0.9)
+        rates.append(adaptive.learning_rate.item())
     assert rates == pytest.approx([4e-3, 4e-3, 6e-3, 9e-3, 1e-2, 1e-2 / 1.5])
     for given, expected in ((4e-3, 1e-2 / 1.5), (1e-4, 1e-4)):
         resumed = optimizer(given)
         resumed.load_state_dict(adaptive.state_dict())
-        assert resumed.learning_rate == expected
+        assert resumed.learning_rate.item() == expected
 
 
 @pytest.mark.parametrize("policy", [{}, {"policy__core": "gru"}])

@@ -14,9 +14,10 @@ from in_process import registered
 from millpond.launch.progress import NewLines, ProgressView
 from millpond_core.system.run_folder import read_lines
 from processes import children_of, service_of
-from support import EAGER, (
+from support import (
     DART,
     DARTS,
+    EAGER,
     ENDLESS,
     eventually,
     lines_of,
@@ -119,7 +120,13 @@ def test_a_callback_gets_each_line_once_and_can_stop_a_run_that_then_resumes(tmp
 
     def train(callback, steps):
         return millpond.train(
-            DARTS, steps=steps, out=tmp_path, overrides=EAGER, plugins=[DART], callback=callback, progress=False
+            DARTS,
+            steps=steps,
+            out=tmp_path,
+            overrides=EAGER,
+            plugins=[DART],
+            callback=callback,
+            progress=False,
         )
 
     summary = train(lambda line: seen.append(line) or len(seen) < 3, steps=10**9)

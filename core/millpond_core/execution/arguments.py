@@ -1,6 +1,6 @@
 """Splits a function's arguments or results into their tensors and everything else."""
 
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import is_dataclass
 from types import SimpleNamespace
 from typing import Any, TypeAlias
@@ -31,8 +31,8 @@ def take_apart(value: Any, tensors: list[Tensor]) -> Outline:
     if isinstance(value, Mapping):
         return dict, *[(key, take_apart(each, tensors)) for key, each in value.items()]
     if isinstance(value, SimpleNamespace) or is_dataclass(value):
-        return SimpleNamespace, type(value), take_apart(vars(value), tensors)
-    return Hashable, value
+        return "attributes", type(value), take_apart(vars(value), tensors)
+    return "constant", value
 
 
 def put_together(outline: Outline, tensors: Iterator[Tensor]) -> Any:
@@ -40,11 +40,11 @@ def put_together(outline: Outline, tensors: Iterator[Tensor]) -> Any:
     kind, *parts = outline
     if kind is Tensor:
         return next(tensors)
-    if kind is Hashable:
+    if kind == "constant":
         return parts[0]
     if kind is dict:
         return {key: put_together(each, tensors) for key, each in parts}
-    if kind is SimpleNamespace:
+    if kind == "attributes":
         return parts[0](**put_together(parts[1], tensors))
     items = [put_together(each, tensors) for each in parts]
     return kind(items) if kind in (tuple, list) else kind(*items)  # A batch or a named tuple.

@@ -23,9 +23,9 @@ _already_compiled: set[tuple[type, str]] = set()
 class Workload(NamedTuple):
     """A rough forecast of what compiling on a CPU would cost and save in one run."""
 
-    calls: float
-    seconds_saved_per_call: float
-    seconds_to_compile: float
+    calls: float = 0
+    seconds_saved_per_call: float = 0
+    seconds_to_compile: float = 0
 
 
 def choose_runner(
@@ -33,8 +33,9 @@ def choose_runner(
     setting: Compile,
     device: torch.device,
     owners: Sequence[object],
-    workload: Workload | str,
+    workload: Workload,
     methods: Mapping[type, Sequence[str]],
+    why_never_recorded: str | None = None,
 ) -> Runner:
     """Returns the runner that a config asks for, and logs its execution with the reason.
 
@@ -43,11 +44,12 @@ def choose_runner(
         setting: Its value.
         device: Where the code runs.
         owners: The algorithm, if there is one, and the modules that the code uses.
-        workload: The forecast for the run, or else why the algorithm cannot be recorded at all.
+        workload: The forecast for the run.
         methods: What goes through `torch.compile` if `setting` is true for code that is not static.
+        why_never_recorded: Why the code could not be recorded even if it were static, or None.
     """
     runner = Runner(device)
-    obstacle = workload if isinstance(workload, str) else why_not_static(owners)
+    obstacle = why_never_recorded or why_not_static(owners)
     if setting is False:
         reason = f"{key} is false"
     elif obstacle and setting is True:
@@ -57,8 +59,8 @@ def choose_runner(
             reason = failure
         else:
             runner.execution = "compiled"
-    elif isinstance(workload, str):
-        reason = workload
+    elif why_never_recorded:
+        reason = why_never_recorded
     elif obstacle:
         reason = f"{obstacle}; {_GAINS_OF_STATIC_CODE[device.type]}"
     elif setting is True:

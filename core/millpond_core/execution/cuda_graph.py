@@ -1,5 +1,6 @@
 """Records a function's CUDA kernels once, and launches them again with no Python."""
 
+import gc
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
@@ -38,6 +39,8 @@ class CudaGraph:
         """Records the function. Nothing runs, so no tensor changes."""
         with self._on_own_stream():
             token = _capturing.set(self)
+            collects = gc.isenabled()
+            gc.disable()  # Freeing an old graph would spoil the capture.
             try:
                 self._begin()
                 self._outputs = self._function(*self._inputs)
@@ -47,6 +50,8 @@ class CudaGraph:
                 raise
             finally:
                 _capturing.reset(token)
+                if collects:
+                    gc.enable()
 
     def replay(self, inputs: list[Tensor], unchanged: int = 0) -> list[Tensor]:
         """Returns the function's results, which the next replay overwrites.

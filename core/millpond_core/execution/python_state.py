@@ -1,7 +1,8 @@
 """Finds the Python values that some functions use, and notices when one of those changes.
 
-It sees globals, variables of enclosing functions, and attributes of those and of `self`. It does
-not see what hides behind a call into another file or into C.
+It sees globals, variables of enclosing functions, the attributes that are named of those and of
+modules, and all that is inside the containers and helper objects among them. It does not see what
+hides behind a call into another file or into C.
 """
 
 import dis
@@ -12,7 +13,7 @@ import pickle
 import random
 from collections import deque
 from collections.abc import Callable, Collection, Iterator, Mapping
-from types import CodeType, FrameType
+from types import CodeType, FrameType, SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,6 +21,7 @@ from torch import nn
 
 _CONTAINERS = (list, dict, set, deque, np.ndarray)
 _GENERATORS = (random.Random, np.random.RandomState, np.random.Generator)
+_RANDOM_SOURCES = (random, np.random, np.random.default_rng)
 _PLAIN = (bool, int, float, str, bytes, type(None), np.generic)
 _BETWEEN_LOOKUPS = ("COPY", "EXTENDED_ARG", "PUSH_NULL")
 _CURE = "Keep such state in a tensor that is changed in place, and draw random numbers with torch"
@@ -38,30 +40,42 @@ class PythonState:
     """Give `note_call` to `sys.setprofile` for one call of the code, and `check` after that.
 
     Args:
-        files: Only functions of these files are looked at.
+        parts: The algorithm and the modules whose code is watched.
+        files: The files that define their classes. Only functions of these are looked at.
         refuse: Is called with the fault and its cure when something has changed.
     """
 
-    def __init__(self, files: Collection[str], refuse: Callable[[str, str], None]) -> None:
+    def __init__(
+        self, parts: Collection[object], files: Collection[str], refuse: Callable[[str, str], None]
+    ) -> None:
+        self._part_ids = set(map(id, parts))
+        self._source_modules = {base.__module__ for part in parts for base in type(part).__mro__}
+        self._source_modules.discard("builtins")
         self._files = files
         self._refuse = refuse
-        self._seen: set[tuple[CodeType, int]] = set()
+        self._seen: set[tuple[object, ...]] = set()
         self._uses: dict[tuple[int, str], _Use] = {}
         # By its id, this has each container or generator, with its contents and its first use.
         self._holders: dict[int, tuple[Any, list[Any], _Use]] = {}
+        self._weights: list[tuple[nn.Parameter, bool]] = []
+        for module in (each for each in parts if isinstance(each, nn.Module)):
+            self._note_layer(module)
 
     def note_call(self, frame: FrameType, event: str, _: Any) -> None:
         """Remembers what a function that is about to run will use."""
         code = frame.f_code
         if event != "call" or code.co_filename not in self._files or code.co_name == "__init__":
             return
-        variables = dict(frame.f_locals)
-        if (code, id(variables.get("self"))) in self._seen:
-            return
-        self._seen.add((code, id(variables.get("self"))))
+        # These are the function's variables that outlive the call.
         lasting = {
-            name: variables[name] for name in ("self", *code.co_freevars) if name in variables
+            name: value
+            for name, value in frame.f_locals.items()
+            if id(value) in self._part_ids or name in code.co_freevars
         }
+        call = code, *(id(each) for each in lasting.values() if id(each) in self._part_ids)
+        if call in self._seen:
+            return
+        self._seen.add(call)
         namespace: Mapping[str, Any] | None = None
         value = None
         for instruction, name, line in _instructions(code):
@@ -76,8 +90,9 @@ class PythonState:
             else:
                 namespace = None
             value = namespace.get(name) if namespace is not None else None
-            # Millpond sets a module's mode itself, in the same way for each call.
-            if namespace is not None and name in namespace and name != "training":
+            if any(value is each for each in _RANDOM_SOURCES):
+                self._refuse(f"{_describe(code, line)} draws random numbers without torch", _CURE)
+            if namespace is not None and name in namespace:
                 self._note(_Use(namespace, name, value, _describe(code, line)))
 
     def check(self) -> None:
@@ -92,19 +107,35 @@ class PythonState:
             )
             if not is_the_same:
                 self._refuse_change(use.name, use.line)
+        if any(weight.requires_grad != did for weight, did in self._weights):
+            self._refuse("a weight's requires_grad has changed", "Multiply its loss by a tensor")
 
     def _refuse_change(self, name: str, line: str) -> None:
         self._refuse(f'{line} uses "{name}", which changes from call to call', _CURE)
 
+    def _note_layer(self, module: nn.Module) -> None:
+        """Notes the weights of any module, and the settings of one of torch's, such as `p`."""
+        self._weights += [(each, each.requires_grad) for each in module.parameters(recurse=False)]
+        if type(module).__module__.startswith("torch.") and not isinstance(module, nn.RNNBase):
+            for name, value in vars(module).items():
+                if type(value) is float:
+                    self._note(_Use(vars(module), name, value, f"a {type(module).__name__}"))
+
     def _note(self, use: _Use) -> None:
         value = use.value
         is_code = inspect.isroutine(value) or inspect.isclass(value) or inspect.ismodule(value)
-        if not (is_code or use.name == "self"):
+        # Millpond sets a module's mode itself, in the same way for each call.
+        if not (is_code or use.name == "training"):
             self._uses.setdefault((id(use.namespace), use.name), use)
         # A function such as `random.random` is a method of the generator that it draws from.
         self._note_contents(value.__self__ if _is_a_draw(value) else value, use)
 
     def _note_contents(self, holder: Any, use: _Use) -> None:
+        is_a_helper = type(holder).__module__ in self._source_modules or isinstance(
+            holder, SimpleNamespace
+        )
+        if is_a_helper and not (id(holder) in self._part_ids or isinstance(holder, nn.Module)):
+            holder = getattr(holder, "__dict__", holder)
         if isinstance(holder, _CONTAINERS + _GENERATORS) and id(holder) not in self._holders:
             contents = list(_contents(holder))
             self._holders[id(holder)] = holder, contents, use

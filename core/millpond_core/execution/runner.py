@@ -187,8 +187,9 @@ class _Recording:
 
 
 def compiler_failure(error: Exception) -> str:
-    """Puts an error of torch's compiler into one line, with its likeliest cure."""
-    return f"compiling failed ({_cause(error)}); if there is no C++ compiler, install g++"
+    """Puts an error of torch's compiler into one line, with the cure if that is known."""
+    cure = ": install g++ and Python's headers" if "C++ compile" in str(error) else ""
+    return f"compiling failed ({_cause(error)}){cure}"
 
 
 def _cause(error: Exception) -> str:

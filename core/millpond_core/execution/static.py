@@ -33,10 +33,12 @@ def why_not_static(owners: Iterable[object]) -> str | None:
     """Names the first thing that keeps code from being recorded, or returns None if nothing does.
 
     Args:
-        owners: The algorithm, if there is one, and the modules that the code uses.
+        owners: The objects whose methods the code calls: modules, and any algorithm and optimisers.
     """
     for part in _parts(owners):
         kind = type(part)
+        if isinstance(part, torch.optim.Optimizer):
+            return f"torch's {kind.__name__} keeps Python state, unlike make_optimizer's Adam"
         # A subclass does not inherit the promise, since it may add anything.
         if not (vars(kind).get("static") is True or kind.__module__.startswith("torch.")):
             return f"{kind.__name__} does not say static = True"
@@ -56,7 +58,7 @@ def checked_call(
     Raises:
         ConfigError: The code is not static. The message names the line.
     """
-    state = PythonState(_files_of(owners), refuse=_refuse)
+    state = PythonState(list(_parts(owners)), _files_of(owners), refuse=_refuse)
     host_generator = torch.get_rng_state()
     profiler = sys.getprofile()
     sys.setprofile(state.note_call)

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import Any, ClassVar, Protocol, Self
 
+import torch
 from torch import Tensor, nn
 
 from millpond_core.data.batch import Batch
@@ -50,6 +51,7 @@ class Algorithm:
     Settings: ClassVar[type[LearnerSettings]] = LearnerSettings
     # With `compile = true`, these go through `torch.compile` if the step is not static.
     _compiled_methods: ClassVar[tuple[str, ...]] = ()
+    _why_never_recorded: ClassVar[str | None] = "the algorithm is not a GradientAlgorithm"
 
     def __init__(self, policy: Policy, settings: Any) -> None:
         self.policy = policy
@@ -107,24 +109,30 @@ class Algorithm:
 
     def _choose_runner(self, job: Job) -> None:
         """Applies the keys `compile` and `precision`, once a subclass has made all its networks."""
-        modules = [each for each in vars(self).values() if isinstance(each, nn.Module)]
+        parts = self._attributes().values()
+        modules = [each for each in parts if isinstance(each, nn.Module)]
+        of_torch = [each for each in parts if isinstance(each, torch.optim.Optimizer)]
         self._runner = choose_runner(
             key=f"learners.{job.name}.compile",
             setting=job.learner.compile,
             device=device_of(self.policy),
-            owners=[self, *modules],
+            owners=[self, *modules, *of_torch],
             workload=self._workload(job),
             methods={type(self.policy): _TRAINED_METHODS, type(self): self._compiled_methods},
+            why_never_recorded=self._why_never_recorded,
         )
         set_precision(job.learner.precision, modules)
 
-    def _workload(self, job: Job) -> Workload | str:
-        """Forecasts the run's gradient steps, or says why they cannot be recorded."""
-        return f"{type(self).__name__} is not a GradientAlgorithm"
+    def _workload(self, job: Job) -> Workload:
+        return Workload()
+
+    def _attributes(self) -> dict[str, Any]:
+        """Returns the attributes among which networks and optimisers are looked for."""
+        return vars(self)
 
     def _stateful(self) -> dict[str, Any]:
         return {
             name: part
-            for name, part in vars(self).items()
+            for name, part in self._attributes().items()
             if part is not self.policy and hasattr(part, "load_state_dict")
         }

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from millpond_core.data.batch import Batch
 from millpond_learner.algorithms.base import Batches
 from millpond_learner.algorithms.gradient import GradientAlgorithm
-from millpond_learner.algorithms.outcomes import Outcomes
+from millpond_learner.algorithms.outcomes import OutcomeCollector
 from millpond_learner.settings import OffPolicySettings
 
 
@@ -20,7 +20,7 @@ class OffPolicyAlgorithm(GradientAlgorithm):
     def sample_options(self) -> dict[str, Any]:
         return {"size": self.settings.batch_size * self.settings.batches_per_fetch}
 
-    def _take_steps(self, batches: Batches, outcomes: Outcomes) -> None:
+    def _take_steps(self, batches: Batches, outcomes: OutcomeCollector) -> None:
         count = self.settings.batches_per_fetch
         drawn = next(batches)
         self._begin_update(drawn)

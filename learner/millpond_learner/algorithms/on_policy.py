@@ -12,7 +12,7 @@ from millpond_core.policies.base import Evaluation, Policy
 from millpond_core.policies.modes import as_when_acting, own_copy, own_statistics, without_dropout
 from millpond_learner.algorithms.base import Batches
 from millpond_learner.algorithms.gradient import GradientAlgorithm, Minibatches
-from millpond_learner.algorithms.outcomes import Outcomes
+from millpond_learner.algorithms.outcomes import OutcomeCollector
 from millpond_learner.maths import losses
 from millpond_learner.maths.batches import single_steps
 from millpond_learner.settings import OnPolicySettings, PathParameters
@@ -31,7 +31,7 @@ class OnPolicyAlgorithm(GradientAlgorithm):
             )
         self._keeps_statistics = bool(own_statistics(policy))
 
-    def _take_steps(self, batches: Batches, outcomes: Outcomes) -> None:
+    def _take_steps(self, batches: Batches, outcomes: OutcomeCollector) -> None:
         batch = next(batches)
         with self._training_on(batch):
             outcomes.add(self._steps_on(*self._prepare(batch)))

@@ -71,7 +71,7 @@ def _as_scalar(name: str, metric: Tensor | float, device: torch.device) -> Tenso
     return metric.reshape(()) if metric.ndim else metric
 
 
-class Outcomes:
+class OutcomeCollector:
     """Collects the outcomes of one update. Priorities are sent as soon as the device has them."""
 
     def __init__(self, batches: Batches) -> None:

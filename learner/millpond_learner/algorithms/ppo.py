@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from millpond_core.data.batch import Batch
-from millpond_core.errors import ConfigError, MillpondError
+from millpond_core.errors import MillpondError
 from millpond_core.policies.base import Policy
 from millpond_core.policies.modes import own_copy
 from millpond_learner import ranks
-from millpond_learner.algorithms.gradient import Minibatches
+from millpond_learner.algorithms.gradient import Minibatches, loss_and_metrics, needed_metric
 from millpond_learner.algorithms.on_policy import OnPolicyAlgorithm, divergences
 from millpond_learner.algorithms.outcomes import Metrics
 from millpond_learner.maths import losses
@@ -29,16 +29,10 @@ _WAS_TAKEN = "step_was_taken"
 class PPO(OnPolicyAlgorithm):
     """Proximal policy optimisation. To change its loss, subclass it and override `loss`.
 
-    ```
-    @millpond.register_algorithm("ppo-small-weights")
-    class SmallWeights(millpond.PPO):
-        static = True
-
-        def loss(self, batch):
-            loss, metrics = super().loss(batch)
-            size = sum(each.square().sum() for each in self.policy.parameters())
-            return loss + 1e-4 * size, metrics | {"size": size}
-    ```
+    Args:
+        policy: The policy to train, already on the learner's device.
+        settings: The learner's section of the config, as an instance of `Settings`.
+        paths: The `gamma` and `lam` of its table, and the `length` of a sequence.
     """
 
     Settings = PPOSettings
@@ -99,7 +93,7 @@ class PPO(OnPolicyAlgorithm):
     def step(self, batch: Batch) -> Metrics:
         """Takes a step on one minibatch, unless the update has passed `target_kl`."""
         settings = self.settings
-        loss, metrics = self.loss(batch)
+        loss, metrics = loss_and_metrics(self.loss(batch))
         steps = batch.info.mask.sum()
         goes_on = None
         if settings.target_kl is not None:
@@ -149,9 +143,5 @@ class PPO(OnPolicyAlgorithm):
 
 
 def _over_all_ranks(metrics: Metrics, name: str, steps: Tensor) -> Tensor:
-    if name not in metrics:
-        raise ConfigError(
-            f'target_kl or desired_kl needs the metric "{name}": have loss() return the metrics of '
-            "super().loss(batch) with its own"
-        )
-    return ranks.weighted_means([metrics[name].detach()], steps)[0]
+    metric = needed_metric(metrics, name, "target_kl or desired_kl")
+    return ranks.weighted_means([metric], steps)[0]

@@ -9,12 +9,13 @@ from millpond_learner.algorithms.base import Batches
 from millpond_learner.algorithms.on_policy import OnPolicyAlgorithm
 from millpond_learner.maths import losses
 from millpond_learner.maths.batches import joined
-from millpond_learner.settings import Job, ReinforceSettings
+from millpond_learner.settings import ReinforceSettings
 
 
 class Reinforce(OnPolicyAlgorithm):
     Settings = ReinforceSettings
     settings: ReinforceSettings
+    _why_never_recorded = "REINFORCE's batches vary in size"
 
     def sample_options(self) -> dict[str, Any]:
         # A fixed size would split episodes, and leave their ends to go stale.
@@ -28,9 +29,6 @@ class Reinforce(OnPolicyAlgorithm):
         self._schedule(progress)
         with self._training_on(batch):
             return self._train_on(batch)
-
-    def _workload(self, job: Job) -> str:
-        return "REINFORCE's batches vary in size"
 
     def _train_on(self, batch: Batch) -> dict[str, float]:
         settings = self.settings

@@ -18,6 +18,7 @@ from millpond_core.policies.networks import tower
 from millpond_core.policies.own_encoder import OwnEncoder
 from millpond_core.policies.settings import NetworkSettings
 from millpond_core.policies.squashed_gaussian import SquashedGaussian
+from millpond_learner.algorithms.gradient import loss_and_metrics, needed_metric
 from millpond_learner.algorithms.off_policy import OffPolicyAlgorithm, TargetMover
 from millpond_learner.algorithms.outcomes import PRIORITY, Metrics
 from millpond_learner.in_step import common_statistics
@@ -137,11 +138,11 @@ class SAC(OffPolicyAlgorithm):
 
     def step(self, batch: Batch) -> Metrics:
         """Trains the critics, the policy and the temperature in turn, and moves the target."""
-        critic_loss, critic_metrics = self.critic_loss(batch)
+        critic_loss, critic_metrics = loss_and_metrics(self.critic_loss(batch))
         self.critic_optimizer.step(critic_loss)
-        loss, metrics = self.loss(batch)
+        loss, metrics = loss_and_metrics(self.loss(batch))
         self.optimizer.step(loss)
-        surplus = metrics["entropy"] - self._target_entropy
+        surplus = needed_metric(metrics, "entropy", "the temperature") - self._target_entropy
         self.temperature_optimizer.step(self.log_temperature[0] * surplus)
         self._target_mover.move(self.settings.tau)
         return critic_metrics | metrics
