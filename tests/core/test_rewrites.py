@@ -24,7 +24,7 @@ def test_tanh_and_its_gradient(dtype, error):
         ("mm", [(64, 512), (512, 4)], True),
         ("mm", [(64, 64), (64, 64)], False),
         ("addmm", [(64,), (512, 64), (64, 64)], True),
-        ("addmm", [(512, 64), (512, 64), (64, 64)], False),
+        ("addmm", [(8, 64), (8, 64), (64, 64)], True),
     ],
 )
 def test_products(operation, shapes, is_rewritten):

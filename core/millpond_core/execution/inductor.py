@@ -19,6 +19,7 @@ from millpond_core.execution.cuda_graph import FlatFunction, between_graphs
 
 _OPTIONS = {
     "fallback_random": True,  # It then draws the numbers that eager code would.
+    "pattern_matcher": False,  # It would undo some of the rewrites.
     "compile_threads": 1,  # A pool of processes would outlive a service that is killed.
 }
 

@@ -17,35 +17,31 @@ _MOST_FEW_COLUMNS = 8
 
 # Inductor calls oneDNN's product only with weights that are constants, so it gets another name.
 _library = torch.library.Library("millpond", "FRAGMENT")
-_library.define("onednn_product(Tensor left, Tensor right, Tensor? bias) -> Tensor")
+_library.define("onednn_product(Tensor left, Tensor right) -> Tensor")
 _library.impl(
     "onednn_product",
-    lambda left, right, bias: torch.ops.mkldnn._linear_pointwise(
-        left, right.T, bias, "none", [], ""
-    ),
+    lambda left, right: torch.ops.mkldnn._linear_pointwise(left, right.T, None, "none", [], ""),
     "CPU",
 )
-_library.impl(
-    "onednn_product", lambda left, right, _=None: left.new_empty(len(left), right.shape[1]), "Meta"
-)
-
-
-def _product_with_bias(bias: Tensor | None, left: Tensor, right: Tensor, **factors: Any) -> Any:
-    """Gives a large float32 product to oneDNN. Torch's own takes twice as long on AMD's CPUs."""
-    is_large = (
-        left.numel() * right.shape[1] >= _LEAST_MULTIPLICATIONS
-        and min(*left.shape, right.shape[1]) >= _LEAST_SIDE
-    )
-    is_a_layer = not factors and (bias is None or bias.shape == right.shape[1:])
-    if not (is_large and is_a_layer and left.dtype == torch.float32):
-        return NotImplemented
-    return torch.ops.millpond.onednn_product(left, right, bias)
+_library.impl("onednn_product", lambda left, right: left.new_empty(len(left), len(right.T)), "Meta")
 
 
 def _product(left: Tensor, right: Tensor) -> Any:
-    if right.shape[1] <= _MOST_FEW_COLUMNS < left.shape[0]:
+    """Gives a large float32 product to oneDNN. Torch's own takes twice as long on AMD's CPUs."""
+    rows, columns = len(left), right.shape[1]
+    if columns <= _MOST_FEW_COLUMNS < rows:
         return (right.T @ left.T).T  # A result with short rows cannot fill the vector registers.
-    return _product_with_bias(None, left, right)
+    is_large = left.numel() * columns >= _LEAST_MULTIPLICATIONS
+    if is_large and min(*left.shape, columns) >= _LEAST_SIDE and left.dtype == torch.float32:
+        return torch.ops.millpond.onednn_product(left, right)
+    return NotImplemented
+
+
+def _product_with_bias(bias: Tensor, left: Tensor, right: Tensor, **factors: Any) -> Any:
+    """Adds the bias afterwards, where that is fused with the activation and costs nothing."""
+    if factors or left.dtype != torch.float32:
+        return NotImplemented
+    return left @ right + bias
 
 
 def for_a_cpu() -> dict[Any, Callable[..., Any]]:
