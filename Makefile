@@ -116,8 +116,8 @@ bench-scale: .venv/.dev
 	$(BIN)/python benchmarks/scale/costs.py
 
 bench-rsl-rl: .venv/.dev .venv-mjlab/.done
-	$(BIN)/python benchmarks/tensor_vectors/speed.py
-	$(BIN)/python benchmarks/tensor_vectors/speed.py --hidden 512 256 128 --updates 8 --rounds 3
+	$(BIN)/python benchmarks/tensor_vectors/speed.py --rounds 1
+	$(BIN)/python benchmarks/tensor_vectors/speed.py --hidden 512 256 128 --updates 8 --rounds 1
 	.venv-mjlab/bin/python benchmarks/tensor_vectors/mjlab_learning.py
 
 # mjlab needs older versions of some packages than constraints.txt has.
