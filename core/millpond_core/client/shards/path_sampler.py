@@ -25,6 +25,8 @@ from millpond_core.system.interrupts import Uninterrupted
 
 _PATIENCE_SECONDS = 0.1  # After this long without a shard's part, the shards are looked at again.
 _SHARES_LAST_SECONDS = 1.0
+# A shard with no writer gets no share, so the steps of one that joins it would soon go stale.
+_SHARES_LAST_SECONDS_WITH_AN_IDLE_SHARD = 0.02
 
 Plan = dict[int, int]
 """How much to ask of each shard, in steps, or in sequences if the batches are of those."""
@@ -152,7 +154,10 @@ class ShardedPathSampler(Sampler):
         return sum(self._available(n) // self._unit * self._unit for n in self._tables) >= needed
 
     def _usual_plan(self) -> Plan:
-        if time.monotonic() > self._looked_at + _SHARES_LAST_SECONDS:
+        lifetime = _SHARES_LAST_SECONDS
+        if self._limits_lag and not all(each["writer_lanes"] for each in self._tables.values()):
+            lifetime = _SHARES_LAST_SECONDS_WITH_AN_IDLE_SHARD
+        if time.monotonic() > self._looked_at + lifetime:
             self._look()
         if not self._opening.size:  # Each shard is asked for all that it has.
             busy = [n for n, t in self._tables.items() if t["writer_lanes"] or self._available(n)]
