@@ -92,28 +92,28 @@ class Driver:
         """Has the runner record what a move calls, and then undoes all that those calls did."""
         with undone(self.policy.buffers(), self.device):
             for _ in range(CALLS_TO_RECORD):
-                self._runner.run(self._act, as_tensors(self.obs), own_copy(self.state), False)
+                self._runner.run(self._act, to_tensors(self.obs), own_copy(self.state), False)
                 if self._is_recurrent:
-                    self._runner.run(self._restarted, as_tensors(self._first), self.state)
+                    self._runner.run(self._restarted, to_tensors(self._first), self.state)
 
     def move(self, deterministic: bool = False) -> Move:
         """Has the policy choose an action for each lane, and takes those."""
         obs, first = self.obs, self._first
         run = self._runner.run
-        action, fields, state = run(self._act, as_tensors(obs), self.state, deterministic)
+        action, fields, state = run(self._act, to_tensors(obs), self.state, deterministic)
         action, step = self._step(action)
         self._first = step.terminated | step.truncated
         if step.skip is not None:
             self._first |= step.skip
         if self._is_recurrent:
-            self.state = run(self._restarted, as_tensors(self._first), state)
+            self.state = run(self._restarted, to_tensors(self._first), state)
         return Move(obs, first, action, fields, state, step)
 
     @torch.no_grad()
     def value(self, obs: Tree, state: Tree) -> torch.Tensor:
         """Returns the policy's values of [N, ...] observations that it does not act on."""
         copies = map_tree(
-            self._copy_on_device, {"obs": as_tensors(obs), "state": as_tensors(state)}
+            self._copy_on_device, {"obs": to_tensors(obs), "state": to_tensors(state)}
         )
         return self.policy.value(copies["obs"], copies["state"])
 
@@ -158,6 +158,6 @@ class Driver:
         return tensor.to(self.device, non_blocking=True, copy=True)
 
 
-def as_tensors(tree: Tree) -> Tree:
+def to_tensors(tree: Tree) -> Tree:
     """Returns nested arrays as tensors that share their memory. Tensors stay as they are."""
     return map_tree(lambda leaf: to_tensor(leaf) if isinstance(leaf, np.ndarray) else leaf, tree)

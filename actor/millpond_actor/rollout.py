@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from millpond_actor.chunk_checks import ChunkChecks
-from millpond_actor.driver import Driver, Move, as_tensors
+from millpond_actor.driver import Driver, Move, to_tensors
 from millpond_actor.observation_checks import ObservationChecks
 from millpond_actor.recorder import Recorder
 from millpond_actor.vectors.base import Flags, Step
@@ -98,7 +98,7 @@ class Rollout:
             # Finding the steps that need it would wait for the GPU, so all get their value now.
             chunk["final_values"] = driver.values_of_steps(columns["next_obs"], states_after)
         if (moments := driver.policy.return_moments) is not None:
-            reward = as_tensors(columns["reward"]).to(driver.device, torch.float32, True)
+            reward = to_tensors(columns["reward"]).to(driver.device, torch.float32, True)
             chunk["scaled_reward"] = moments.scale(reward)
 
         chunk = _fetched(chunk)
