@@ -11,6 +11,7 @@ x-service: &service
   restart: on-failure:${MILLPOND_RESTARTS:-5}
   stop_grace_period: 30s
   working_dir: /files
+  secrets: [token, tls-ca]
   cap_drop: [ALL]
   security_opt: [no-new-privileges:true]
   logging: &logging
@@ -21,7 +22,9 @@ x-service: &service
     timeout: 10s
     start_period: 2m
 
-x-files: &files ${MILLPOND_FILES:-.}:/files:ro
+# MILLPOND_FILES is mounted as /files. The clone is not the default, since it may hold .env and keys:
+# only its examples are, as /files/examples.
+x-files: &files ${MILLPOND_FILES:-./examples}:/files/examples${MILLPOND_FILES:+/..}:ro
 
 # A variable with no value is passed on from your shell or from .env, if it is set there.
 x-common: &common
@@ -29,7 +32,8 @@ x-common: &common
   MILLPOND_PLUGIN:
   MILLPOND_LIBRARY:
   MILLPOND_TOKEN:
-  MILLPOND_TOKEN_FILE:
+  MILLPOND_TOKEN_FILE: ${MILLPOND_TOKEN_FILE:+/run/secrets/token}
+  MILLPOND_SHARED_TOKEN_FILE: /sockets/token # the server makes it, if it is given no token
   MILLPOND_SHARED_MEMORY:
   MILLPOND_SOCKET_FOLDER: /sockets # where containers find each other, to share memory
 
@@ -46,7 +50,7 @@ x-run: &run
 x-client: &client
   MILLPOND_SERVER: replay-server:7420
   MILLPOND_RECONNECT_TIMEOUT:
-  MILLPOND_TLS_CA:
+  MILLPOND_TLS_CA: ${MILLPOND_TLS_CA:+/run/secrets/tls-ca}
   MILLPOND_TLS_NAME:
 
 services:
@@ -63,10 +67,10 @@ services:
       <<: [*common, *run, *client] # as a client too, for `docker compose exec ... millpond status`
       MILLPOND_LISTEN: 0.0.0.0:7420
       MILLPOND_HEALTH: 0.0.0.0:7421
-      MILLPOND_INSECURE: "true" # only this machine can reach it; a token still counts, if set
       MILLPOND_SHARD:
-      MILLPOND_TLS_CERT:
-      MILLPOND_TLS_KEY:
+      MILLPOND_TLS_CERT: ${MILLPOND_TLS_CERT:+/run/secrets/tls-cert}
+      MILLPOND_TLS_KEY: ${MILLPOND_TLS_KEY:+/run/secrets/tls-key}
+    secrets: [token, tls-ca, tls-cert, tls-key]
     ports: ["127.0.0.1:${MILLPOND_PORT:-7420}:7420"]
     volumes: [*files, runs:/runs, sockets:/sockets]
 
@@ -120,6 +124,12 @@ services:
       test: [CMD, wget, -q, --spider, "http://127.0.0.1:3000/api/health"]
       interval: 10s
       start_period: 1m
+
+secrets:
+  token: { file: "${MILLPOND_TOKEN_FILE:-/dev/null}" }
+  tls-ca: { file: "${MILLPOND_TLS_CA:-/dev/null}" }
+  tls-cert: { file: "${MILLPOND_TLS_CERT:-/dev/null}" }
+  tls-key: { file: "${MILLPOND_TLS_KEY:-/dev/null}" }
 
 volumes:
   runs:

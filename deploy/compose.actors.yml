@@ -10,6 +10,7 @@ services:
     depends_on: !reset
   replay-server:
     scale: 0 # it still builds the image
+    secrets: !reset
   learner:
     profiles: [on-the-head]
   prometheus:

@@ -5,5 +5,4 @@ services:
   replay-server:
     environment:
       MILLPOND_TOKEN: ${MILLPOND_TOKEN:?other machines can reach this server, so it needs a token}
-      MILLPOND_INSECURE: !reset
     ports: !override ["${MILLPOND_BIND:-0.0.0.0}:${MILLPOND_PORT:-7420}:7420"]

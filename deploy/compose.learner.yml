@@ -10,6 +10,7 @@ services:
     depends_on: !reset
   replay-server:
     scale: 0 # it still builds the image
+    secrets: !reset
   actor:
     profiles: [on-the-head]
   prometheus:

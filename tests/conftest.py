@@ -32,7 +32,9 @@ def serve():
 
         def start(*tables, server=None, **settings):
             tables = tables or [PathTable("paths", **{"device": "cpu"} | settings)]
-            server = Server(tables, "127.0.0.1:0", metrics="127.0.0.1:0", **server or {})
+            # Tests reach it through tunnels and bare stubs too, which would not find a made token.
+            options = {"metrics": "127.0.0.1:0", "insecure": True} | (server or {})
+            server = Server(tables, "127.0.0.1:0", **options)
             client = RunClient(stack.enter_context(server).address)
             # As if by an exception, so that a writer left waiting does not hold the test up.
             stack.callback(client.__exit__, Exception, None, None)

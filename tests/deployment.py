@@ -7,6 +7,7 @@ import subprocess
 import typer.main
 
 from millpond.cli import app
+from millpond_core.system import made_token
 from millpond_core.wire import invitation
 from support import ROOT
 
@@ -29,7 +30,7 @@ def metrics_named_in(text):
 
 
 def flag_variables():
-    """The variables that the commands read: those of their flags, and two for shared memory."""
+    """The variables that the commands read: those of their flags, and three that have none."""
     commands = typer.main.get_command(app).commands.values()
     of_flags = {parameter.envvar for command in commands for parameter in command.params}
-    return of_flags | set(invitation.VARIABLES)
+    return of_flags | {*invitation.VARIABLES, made_token.SHARED_FILE_VARIABLE}

@@ -28,7 +28,7 @@ from millpond_actor.vectors.lane_vector import LaneVector
 from millpond_actor.vectors.lanes import Lane
 from millpond_actor.vectors.multi_agent import MultiAgentVector
 from millpond_core.errors import ConfigError, suggest
-from millpond_core.system.plugins import PLUGIN_HINT
+from millpond_core.system.plugins import PLUGIN_HINT, check_may_replace
 
 
 class _Source(NamedTuple):
@@ -170,8 +170,10 @@ def steps_as_a_whole(env: EnvSettings) -> bool:
 def _register(name: str, source: _Source) -> None:
     if ":" in name:
         raise ConfigError(f'the name of an environment may not hold a colon, as "{name}" does')
-    if _REGISTERED.setdefault(name, source) != source:
-        raise ConfigError(f'environment "{name}" is registered already')
+    if name in _REGISTERED:
+        earlier, maker = (s.single or s.vector or s.library for s in (_REGISTERED[name], source))
+        check_may_replace("environment", name, earlier, maker)
+    _REGISTERED[name] = source
 
 
 def _hash_of(env: EnvSettings) -> int:

@@ -128,7 +128,7 @@ class Assignment:
             "steps_per_actor": self.steps_per_actor,
             "replays": self.replays,
         }
-        return json.dumps(data, sort_keys=True).encode()
+        return json.dumps(data).encode()
 
     @classmethod
     def from_json(cls, text: bytes) -> Self:

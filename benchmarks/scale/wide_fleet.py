@@ -67,7 +67,7 @@ def learn(address: str, writers: int, server_pid: int) -> float:
 
 
 async def seconds_a_chunk(writers: int) -> float:
-    settings = "--listen=127.0.0.1:0", "--set=tables.paths.max_lag=4"
+    settings = "--listen=127.0.0.1:0", "--insecure", "--set=tables.paths.max_lag=4"
     with service("replay-server", "cartpole", *settings) as server:
         address = address_of(server)
         learning = asyncio.to_thread(learn, address, writers, server.pid)

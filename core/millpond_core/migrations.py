@@ -36,7 +36,8 @@ def has_checksum(version: int) -> bool:
 # Configs
 #
 # Version 2 added `policy.compat_version`, whose value 1 stood for the rules of version 1.
-# Version 3 has a key for each of those rules instead, and a run's `fingerprint`.
+# Version 3 has a key for each of those rules instead, and a run's `fingerprint`. Its actors get
+# the mappings of [env] in the order that they are written in, and not sorted.
 
 _KINDS_BY_ALGORITHM = {"dqn": "q-network", "sac": "squashed-gaussian"}
 
@@ -59,6 +60,8 @@ def migrate_config(sections: Record, is_of_a_run: bool) -> Record:
     policy, env = sections.get("policy"), sections.get("env", {})
     if not (isinstance(policy, Mapping) and isinstance(env, Mapping)):
         return sections
+    if is_of_a_run and version < 3:
+        env = _with_sorted_keys(env)
     rules = policy.get("compat_version", 1 if version == 1 and is_of_a_run else 2)
     if rules not in (1, 2):
         return sections
@@ -72,6 +75,12 @@ def migrate_config(sections: Record, is_of_a_run: bool) -> Record:
         policy = _with_rules_as_keys(policy, rules, _policy_kind(sections))
         return sections | {"env": {**env, **env_keys}, "policy": policy}
     return sections | {"policy": _without(policy, "compat_version")}
+
+
+def _with_sorted_keys(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _with_sorted_keys(value[key]) for key in sorted(value)}
+    return [*map(_with_sorted_keys, value)] if isinstance(value, list) else value
 
 
 def _without(section: Mapping[str, Any], key: str) -> Record:

@@ -1,4 +1,4 @@
-# Everything here comes from the replay server's metrics, so it holds wherever the others run.
+# All but a learner's failed writes comes from the replay server, so it holds wherever the others run.
 # A rate needs two scrapes in its range, so each rule has a range that holds two at one a minute.
 groups:
   - name: millpond-rates
@@ -57,6 +57,15 @@ groups:
         labels: { severity: critical }
         annotations:
           summary: The run is not finished, and no actor is connected.
+      - alert: MillpondCannotSave
+        expr: >-
+          increase(millpond_failed_snapshots_total[10m]) > 0
+          or increase(millpond_learner_failed_writes_total[10m]) > 0
+        labels: { severity: critical }
+        annotations:
+          summary: >-
+            {{ $labels.instance }} could not save a snapshot or a file of the run. Its disk may be
+            full: its log has the cause.
       - alert: MillpondShardDown
         expr: count by (namespace, job) (millpond_shards) < max by (namespace, job) (millpond_shards)
         for: 3m

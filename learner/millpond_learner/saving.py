@@ -27,6 +27,7 @@ def save_run(job: Job, algorithm: Algorithm, report: Report) -> None:
         with saving(LOSS):
             _write(job, algorithm, report)
     except OSError as error:
+        report.count_failed_write()
         log.warning("%s", _fault(job, error))
     if report.latest:
         report.draw(last=False)

@@ -110,7 +110,7 @@ ReconnectTimeout = Annotated[
         min=0,
     ),
 ]
-Insecure = Annotated[bool, flag("insecure", "Let other machines connect with no token.")]
+Insecure = Annotated[bool, flag("insecure", "Let anyone connect with no token.")]
 Json = Annotated[bool, flag("json", "Print JSON.")]
 
 

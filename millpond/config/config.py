@@ -7,10 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn, Self, TypeVar
 
-import tomli_w
-
 from millpond.config.off_policy import check_off_policy
 from millpond.config.sources import Sections
+from millpond.config.writing import as_toml
 from millpond_actor.settings import ActorSettings, Assignment, EnvSettings, EvaluationSettings
 from millpond_core.errors import ConfigError, suggest
 from millpond_core.migrations import CONFIG_VERSION
@@ -173,10 +172,7 @@ class Config:
         return sections
 
     def to_toml(self) -> str:
-        try:
-            return tomli_w.dumps(self.to_sections())
-        except TypeError as error:
-            raise ConfigError(f"a config may hold only what TOML can: {error}") from None
+        return as_toml(self.to_sections())
 
     def _expected_draws(self, table: TableSettings) -> float:
         """Returns about how many steps or windows a learner draws from a table in the whole run."""

@@ -1,7 +1,8 @@
 """What `millpond compare` shows: runs side by side, with those that differ only in seed as one."""
 
 import json
-from collections.abc import Sequence
+import math
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,30 +12,33 @@ from rich import box
 from rich.table import Table
 
 from millpond.config import sources
+from millpond.launch.progress import newest_line
 from millpond_core.data.tree import dotted, flatten
 from millpond_core.errors import ConfigError, escaped, suggest
 from millpond_core.system import run_folder
 from millpond_learner.reporting.curve import Curve, draw_curves
 
 _POINTS = 400
+_MOST_POINTS_READ = 10 * _POINTS
 _MOST_KEYS_IN_A_LABEL = 3
 
 
 @dataclass(frozen=True)
 class Run:
-    """A run's folder. Its `config` is by dotted key, and its `lines` are flattened likewise."""
+    """What is compared of a run's folder.
+
+    Attributes:
+        config: Its settings, by dotted key.
+        last_line: The last line of its metrics, by dotted key.
+        points: The steps and the value of the metric, thinned out. The last is always there.
+        best_evaluation: The highest mean return of its evaluations.
+    """
 
     folder: Path
     config: dict[str, Any]
-    lines: list[dict[str, Any]]
-    evaluations: list[dict[str, Any]]
-
-    def points(self, metric: str) -> list[tuple[int, float]]:
-        """Returns the steps and the value of each line that has the metric."""
-        lines = self.lines
-        if metric.startswith("evaluation."):
-            lines, metric = self.evaluations, metric.removeprefix("evaluation.")
-        return [(line["env_steps"], line[metric]) for line in lines if _is_number(line.get(metric))]
+    last_line: dict[str, Any]
+    points: list[tuple[int, float]]
+    best_evaluation: float | None
 
 
 def read_groups(folders: Sequence[Path], metric: str) -> dict[str, list[Run]]:
@@ -43,9 +47,9 @@ def read_groups(folders: Sequence[Path], metric: str) -> dict[str, list[Run]]:
     Raises:
         ConfigError: A folder holds no run, or no run has the metric.
     """
-    runs = [_read_run(folder) for folder in {each.resolve(): each for each in folders}.values()]
-    if not any(run.points(metric) for run in runs):
-        known = {key for run in runs for key, value in run.lines[-1].items() if _is_number(value)}
+    runs = [_read_run(each, metric) for each in {f.resolve(): f for f in folders}.values()]
+    if not any(run.points for run in runs):
+        known = {key for run in runs for key, value in run.last_line.items() if _is_number(value)}
         raise ConfigError(f'none of these runs has the metric "{metric}"{suggest(metric, known)}')
     # A key that some configs lack is newer than they are, or belongs to another algorithm.
     shared = [key for key in runs[0].config if all(key in run.config for run in runs)]
@@ -64,13 +68,11 @@ def summarize(groups: dict[str, list[Run]], metric: str) -> list[dict[str, Any]]
     rows = []
     for label, runs in groups.items():
         numbers = {
-            key: [run.lines[-1].get(key) for run in runs]
+            key: [run.last_line.get(key) for run in runs]
             for key in ("env_steps", "wall_seconds", "steps_per_second")
         }
-        numbers["last"] = [points[-1][1] for run in runs if (points := run.points(metric))]
-        numbers["best_evaluation"] = [
-            max((line["mean_return"] for line in run.evaluations), default=None) for run in runs
-        ]
+        numbers["last"] = [run.points[-1][1] for run in runs if run.points]
+        numbers["best_evaluation"] = [run.best_evaluation for run in runs]
         row = {"label": label, "runs": [str(run.folder) for run in runs], "metric": metric}
         rows.append(row | {key: _mean_and_deviation(values) for key, values in numbers.items()})
     return rows
@@ -100,7 +102,7 @@ def draw(groups: dict[str, list[Run]], metric: str) -> bytes:
     """
     curves = []
     for label, runs in groups.items():
-        each_run = [np.array(points).T for run in runs if (points := run.points(metric))]
+        each_run = [np.array(run.points).T for run in runs if run.points]
         if not each_run:
             continue
         last = min(steps[-1] for steps, _ in each_run)
@@ -112,9 +114,9 @@ def draw(groups: dict[str, list[Run]], metric: str) -> bytes:
     return draw_curves(curves, f"{metric}, with one standard deviation over seeds")
 
 
-def _read_run(folder: Path) -> Run:
-    lines = run_folder.read_lines(folder / run_folder.METRICS)
-    if not (lines and (folder / run_folder.CONFIG).is_file()):
+def _read_run(folder: Path, metric: str) -> Run:
+    metrics, evaluations = folder / run_folder.METRICS, folder / run_folder.EVALUATIONS
+    if not ((last_line := newest_line(metrics)) and (folder / run_folder.CONFIG).is_file()):
         raise ConfigError(
             f"{folder} is not the folder of a trained run: "
             f"it needs a {run_folder.CONFIG}, and a line in {run_folder.METRICS}"
@@ -122,8 +124,31 @@ def _read_run(folder: Path) -> Run:
     config = _by_dotted_key(sources.read_saved(folder))
     for key in ("run.seed", "fingerprint"):
         config.pop(key, None)
-    evaluations = run_folder.read_lines(folder / run_folder.EVALUATIONS)
-    return Run(folder, config, [*map(_by_dotted_key, lines)], [*map(_by_dotted_key, evaluations)])
+    key = metric.removeprefix("evaluation.")
+    points = _thinned(_points(metrics if key == metric else evaluations, key))
+    best = max((value for _, value in _points(evaluations, "mean_return")), default=None)
+    return Run(folder, config, _by_dotted_key(last_line), points, best)
+
+
+def _points(path: Path, key: str) -> Iterator[tuple[int, float]]:
+    """Yields the steps and the value of each line that has a number under the dotted key."""
+    for line in run_folder.read_lines(path):
+        value: Any = line[key] if key in line else _by_dotted_key(line).get(key)
+        if _is_number(value):
+            yield line["env_steps"], value
+
+
+def _thinned(points: Iterable[tuple[int, float]]) -> list[tuple[int, float]]:
+    """Returns a few thousand of the points at most, evenly spread, and the last one."""
+    kept: list[tuple[int, float]] = []
+    stride, unkept = 1, None
+    for number, point in enumerate(points):
+        if len(kept) > _MOST_POINTS_READ:
+            kept, stride = kept[::2], 2 * stride
+        unkept = point if number % stride else None
+        if not unkept:
+            kept.append(point)
+    return [*kept, unkept] if unkept else kept
 
 
 def _label(group: list[Run], keys: Sequence[str]) -> str:
@@ -137,7 +162,7 @@ def _by_dotted_key(tree: dict[str, Any]) -> dict[str, Any]:
 
 
 def _is_number(value: object) -> bool:
-    return isinstance(value, int | float)
+    return isinstance(value, int | float) and math.isfinite(value)
 
 
 def _mean_and_deviation(values: Sequence[Any]) -> dict[str, float | None] | None:

@@ -12,7 +12,7 @@ from millpond.config.config import Config
 from millpond.config.sources import Source
 from millpond.launch.progress import newest_line
 from millpond.launch.resuming import FREE_KEYS, LOGGED_KEYS, saved_config
-from millpond_core.data.tree import KeyPath, dotted, flatten
+from millpond_core.data.tree import KeyPath, dotted
 from millpond_core.errors import ConfigError
 from millpond_core.system.files import append_line, locked, write_atomically
 from millpond_core.system.run_folder import (
@@ -86,7 +86,7 @@ def _allowed_changes(folder: Path, config: Config) -> list[str]:
     changes = {
         key: f"{dotted(key)} was {before.get(key, 'not set')} and is now {now.get(key, 'not set')}"
         for key in before | now
-        if before.get(key) != now.get(key) and not FREE_KEYS.fullmatch(dotted(key))
+        if not (_is_same(before.get(key), now.get(key)) or FREE_KEYS.fullmatch(dotted(key)))
     }
     tunable = {
         ("learners", name, key) for name, each in config.learners.items() for key in each.may_change
@@ -109,11 +109,34 @@ def _allowed_changes(folder: Path, config: Config) -> list[str]:
 
 
 def _by_key(config: Config) -> dict[KeyPath, Any]:
-    """Returns each value of a config. A learner's key is one value, even if it is a schedule."""
+    """Returns each value of a config, and each keyword apart, since their order means nothing."""
+    values: dict[KeyPath, Any] = {}
+
+    def add(path: KeyPath, value: Any, depth: int) -> None:
+        if depth and isinstance(value, dict):
+            for key, each in value.items():
+                add((*path, key), each, depth - 1)
+        else:
+            values[path] = value
+
     sections = config.to_sections()
-    learners = sections.pop("learners").items()
-    whole = {("learners", name, key): each for name, keys in learners for key, each in keys.items()}
-    return flatten(sections) | whole
+    for number, wrapper in enumerate(sections["env"].pop("wrappers")):
+        add(("env", "wrappers", str(number)), wrapper, depth=1)
+    for name, section in sections.items():
+        # A learner's key is one value, even if it is a schedule. A scorer's keys are apart.
+        add((name,), section, depth=3 if name == "tables" else 2)
+    return values
+
+
+def _is_same(one: Any, other: Any) -> bool:
+    """Compares plain values. A mapping's order counts, since it may be that of observations."""
+    return bool(one == other) and _keys_in_order(one) == _keys_in_order(other)
+
+
+def _keys_in_order(value: Any) -> list[Any]:
+    if isinstance(value, dict):
+        return [[key, _keys_in_order(each)] for key, each in value.items()]
+    return [*map(_keys_in_order, value)] if isinstance(value, list) else []
 
 
 def _log_changes(folder: Path, changes: list[str]) -> None:

@@ -80,7 +80,7 @@ def main() -> None:
     os.dup2(log, sys.stderr.fileno())
     process.set_name(request.name)
     process.die_with_parent(signal.SIGTERM)
-    relay.copy_warnings(request.name, request.log.parent)
+    relay.copy_warnings(request.name, int(sys.argv[2]))
     np.random.seed()
     torch.set_num_threads(request.threads)
     process.run_to_exit(request.work)

@@ -3,6 +3,7 @@
 import json
 import sys
 import time
+from collections.abc import Iterator
 from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
@@ -25,9 +26,11 @@ def newest_line(metrics: Path) -> dict[str, Any] | None:
 
     It reads from the end each time, because a learner that resumes makes the file shorter.
     """
-    with suppress(OSError, ValueError, IndexError), metrics.open("rb") as file:
+    with suppress(OSError), metrics.open("rb") as file:
         file.seek(max(metrics.stat().st_size - _TAIL_BYTES, 0))
-        return dict(json.loads(file.read().split(b"\n")[-2]))
+        for text in reversed(file.read().split(b"\n")[:-1]):
+            with suppress(ValueError):  # A power cut can leave half a line, or a line of zeros.
+                return dict(json.loads(text))
     return None
 
 
@@ -36,26 +39,35 @@ class NewLines:
 
     def __init__(self, metrics: Path) -> None:
         self._path = metrics
-        self._seen: set[int] = set()  # The hash of each line.
         self._last = b""
         self._end = 0
-        self.take()
+        self._newest_version = 0
+        for _ in self.take():
+            pass
 
-    def take(self) -> list[dict[str, Any]]:
-        """Returns the whole lines that have come since the last call."""
-        lines = []
+    def take(self) -> Iterator[dict[str, Any]]:
+        """Yields the whole lines that have come since the last call."""
+        seen_version = self._newest_version
+        for text, may_be_old in self._new_texts():
+            try:
+                line = json.loads(text)
+            except ValueError:
+                continue
+            # Versions never go back, and a learner's older weights come out under a new one.
+            if not may_be_old or line["policy_version"] > seen_version:
+                self._newest_version = line["policy_version"]
+                yield line
+
+    def _new_texts(self) -> Iterator[tuple[bytes, bool]]:
+        """Yields each line that is unread, and whether the file is being read from its start."""
         with suppress(OSError), self._path.open("rb") as file:
             file.seek(self._end - len(self._last))
-            if file.read(len(self._last)) != self._last:
+            if was_cut := file.read(len(self._last)) != self._last:
                 # A learner has gone back to its checkpoint, and cut the lines that came after it.
                 self._last, self._end = b"", file.seek(0)
             while (text := file.readline()).endswith(b"\n"):
                 self._last, self._end = text, file.tell()
-                if hash(text) not in self._seen:
-                    self._seen.add(hash(text))
-                    with suppress(ValueError):
-                        lines.append(json.loads(text))
-        return lines
+                yield text, was_cut
 
 
 def seconds_left(line: dict[str, Any], total_steps: int) -> float | None:

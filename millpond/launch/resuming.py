@@ -99,7 +99,7 @@ def with_saved_architecture(config: Config, folder: Path) -> Config:
     try:
         saved = read_policy(folder).section
     except MillpondError:
-        if read_lines(folder / METRICS):  # A run saves no policy before its first update.
+        if any(read_lines(folder / METRICS)):  # A run saves no policy before its first update.
             log.warning("%s has no sound policy, so how to read any images is guessed anew", folder)
         return config
     section = config.policy.to_section() | {key: saved[key] for key in IMAGE_KEYS if key in saved}

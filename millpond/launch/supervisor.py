@@ -112,16 +112,17 @@ class Supervisor:
             if not name.startswith("MILLPOND_") or name in invitation.VARIABLES
         }
         variables |= dict.fromkeys(process.THREAD_VARIABLES, "1") | {"PYTHONUNBUFFERED": "1"}
+        inherited = [theirs.fileno(), self._relay.inlet.fileno()]
         with theirs:
             self._fork_server = subprocess.Popen(
                 [
                     *(sys.executable, "-P", "-c"),
                     f"from {fork_server.__name__} import main; main()",
-                    str(theirs.fileno()),
+                    *map(str, inherited),
                 ],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno()],
+                pass_fds=inherited,
                 env=variables,
                 start_new_session=True,  # Or Ctrl-C would reach the children in no set order.
             )

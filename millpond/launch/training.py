@@ -88,7 +88,7 @@ def train(
         library: A simulator that was built against millpond.h.
         listen: The HOST:PORT of the replay server, for actors on other machines to join.
         token: The secret that they must give.
-        insecure: Lets other machines join with no token.
+        insecure: Lets anyone who can reach that address join, with no token.
         tls_cert: Turns TLS on, with this certificate (PEM).
         tls_key: That certificate's key (PEM).
         tls_ca: What the run's own clients trust, by default `tls_cert` itself.
@@ -124,7 +124,6 @@ def train(
     with reminding_of_plugins(Path(out), code) if out else nullcontext():
         settings = read_config(config, {**(overrides or {}), **shortcuts}, out)
         check_exists(settings.env)
-    settings.to_toml()  # This refuses what cannot be saved, before a folder is made.
     code = replace(code, carried=[*pickle_for_services(settings, has_plugins=bool(plugins))])
 
     server_access = ServerAccess(token, insecure, tls_cert, tls_key)
@@ -213,12 +212,19 @@ def _telling_what_was_saved(folder: Path, progress: bool) -> Iterator[None]:
 
 
 def _saved_files(folder: Path) -> dict[str, int]:
-    """Returns when each file that a stop saves was last written, by its name in the folder."""
+    """Returns when each file was last written by a stop, by its name in the folder.
+
+    A learner also saves as it goes. Only a stop writes its summary, once the rest is saved.
+    """
     names = (run_folder.POLICY, run_folder.CHECKPOINT, run_folder.SUMMARY)
-    paths = [folder / name for name in names]
-    paths += sorted(folder.glob(f"*/{run_folder.CHECKPOINT}"))
-    paths += sorted(folder.glob(f"{run_folder.SNAPSHOTS}/*.final.snapshot"))
-    return {str(p.relative_to(folder)): p.stat().st_mtime_ns for p in paths if p.exists()}
+    files = [folder / name for name in names] + sorted(folder.glob(f"*/{run_folder.CHECKPOINT}"))
+    written_with = {path: path.with_name(run_folder.SUMMARY) for path in files}
+    written_with |= {p: p for p in sorted(folder.glob(f"{run_folder.SNAPSHOTS}/*.final.snapshot"))}
+    return {
+        str(path.relative_to(folder)): witness.stat().st_mtime_ns
+        for path, witness in written_with.items()
+        if path.exists() and witness.exists()
+    }
 
 
 def _seconds_so_far(folder: Path, newest: dict[str, Any] | None) -> float:

@@ -44,8 +44,9 @@ class Server:
     Args:
         tables: The tables to serve. Their own methods cannot be used until the server closes.
         address: The HOST:PORT to listen on. Port 0 picks a free one.
-        token: A secret that clients must give. An address that is not loopback needs one.
-        insecure: Allows such an address with no token.
+        token: A secret that clients must give. An address that is not loopback needs one. On
+            loopback the server otherwise makes one, which its own user's clients find.
+        insecure: Lets anyone in who can reach the address, unless there is a `token`.
         tls_cert: A PEM file with the server's certificate. Giving it turns TLS on.
         tls_key: A PEM file with that certificate's key.
         metrics: A HOST:PORT on which to serve Prometheus metrics.

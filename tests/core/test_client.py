@@ -59,7 +59,7 @@ def test_a_bad_step_is_refused_and_the_steps_before_it_are_kept(serve):
         with pytest.raises(MillpondError, match='"id"'):
             writer.append(step(1) | {"id": np.zeros(2)})
         writer.append(step(1))
-    assert next(client.sample("paths", 4))["id"].tolist() == [0, 2, 1, 3]
+    assert next(client.sample("paths", 4))["id"].tolist() == [0, 1, 2, 3]  # The paths are cut.
 
 
 def test_an_append_that_times_out_can_be_made_again_and_is_stored_once(serve):

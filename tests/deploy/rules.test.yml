@@ -109,3 +109,16 @@ tests:
         exp_samples:
           - { labels: '{alertname="MillpondNoActors"}', value: 1 }
           - { labels: '{alertname="MillpondShardDown"}', value: 1 }
+
+  - name: a server or a learner that cannot save raises an alert, which ends once it can
+    interval: 1m
+    input_series:
+      - { series: 'millpond_run_finished{instance="s"}', values: 1x40 }
+      - { series: 'millpond_failed_snapshots_total{instance="s"}', values: 0x4 1x35 }
+      - { series: 'millpond_learner_failed_writes_total{instance="l"}', values: 0x9 7x30 }
+    promql_expr_test:
+      - { expr: ALERTS, eval_time: 4m, exp_samples: [] }
+      - expr: count by (alertname) (ALERTS{alertstate="firing"})
+        eval_time: 11m
+        exp_samples: [{ labels: '{alertname="MillpondCannotSave"}', value: 2 }]
+      - { expr: ALERTS, eval_time: 25m, exp_samples: [] }

@@ -118,6 +118,12 @@ def test_a_run_of_a_users_plugin_is_scaled_watched_crashed_and_finished(project,
     )
     assert compose("exec", "-T", "learner", "id", "-u") == "1000\n"
     (learner,) = compose.containers("learner")
+    published = f"127.0.0.1:{compose.variables['MILLPOND_PORT']}"
+    with pytest.raises(millpond.ConfigError, match="refused the token"):
+        millpond.Client(published)
+    token = compose("exec", "-T", "replay-server", "cat", "/sockets/token")
+    with millpond.Client(published, token=token) as client:
+        assert "paths" in client.status()["tables"]
 
     def targets():
         found = compose.query('up{job="actor"}')
@@ -181,14 +187,15 @@ def test_a_head_a_learner_and_actors_as_three_projects_learn_cartpole(project, f
     bridge = json.loads(output_of("docker", "network", "inspect", "bridge"))
     addresses = bridge[0]["IPAM"]["Config"][0]  # an engine's first start lists no gateway
     host = addresses.get("Gateway") or str(ip_network(addresses["Subnet"])[1])
-    _, key = make_certificate(files / "tls", f"DNS:replay-server,IP:{host}")
+    certificate, key = make_certificate(tmp_path / "tls", f"DNS:replay-server,IP:{host}")
     key.chmod(0o644)
-    shared = {"token": "sesame", "tls_ca": "tls/cert.pem", "until_return": 475}
+    shared = {"token": "sesame", "tls_ca": certificate, "until_return": 475}
     # At full speed the whole run can fall between two scrapes.
     shutil.copy(ROOT / "benchmarks/slow_simulator.py", files)
     shared |= {"plugin": "slow_simulator.py", "env": "SlowCartPole"}
-    head = project("head", **shared, bind=host, tls_cert="tls/cert.pem", tls_key="tls/key.pem")
+    head = project("head", **shared, bind=host, tls_cert=certificate, tls_key=key)
     shared["server"] = f"{host}:{head.variables['MILLPOND_PORT']}"
+    shared["tls_key"] = tmp_path / "absent.pem"  # The head's .env is copied, but not its key.
     learner, actors = project("learner", **shared), project("actors", **shared)
 
     head("up", "--build", "--wait", "replay-server", "prometheus")
@@ -230,6 +237,23 @@ def test_nothing_is_published_beyond_loopback_and_every_variable_is_a_flags():
     assert [port["host_ip"] for port in ports] == ["127.0.0.1"] * 3
     for name in ("replay-server", "learner", "actor"):
         assert set(services[name]["environment"]) <= flag_variables()
+
+
+def test_only_the_examples_are_mounted_and_only_the_server_gets_the_key(project):
+    compose = project(files="", tls_key=ROOT / "README.md")
+    compose("build")
+
+    def printed(service, *command):
+        return compose(
+            "run", "--rm", "--no-deps", "-T", f"--entrypoint={command[0]}", service, *command[1:]
+        )
+
+    assert printed("actor", "ls", "-A", ".", "examples/own_env.py").split() == [
+        *("examples/own_env.py", ".:", "examples")
+    ]
+    for service in ("replay-server", "learner", "actor"):
+        has_key = "tls-key" in printed(service, "ls", "/run/secrets")
+        assert has_key == (service == "replay-server")
 
 
 def test_a_head_needs_a_token_and_is_never_insecure():

@@ -13,4 +13,4 @@ def shares_memory(request, monkeypatch):
 
 @pytest.fixture
 def server(launch, tmp_path):
-    return ServerProcess(launch, tmp_path)
+    return ServerProcess(launch, tmp_path, "--insecure")  # Some tests reach it through a tunnel.

@@ -12,6 +12,8 @@ import pytest
 from millpond import Client, ConfigError
 from millpond_core.proto import replay_pb2 as pb
 from millpond_core.proto.replay_pb2_grpc import ReplayStub
+from millpond_core.system import made_token
+from millpond_core.system.address import Address
 from numbered import Numbered
 from processes import peak_megabytes
 from support import chunk, logged, table_status
@@ -49,10 +51,13 @@ def client(launch, tmp_path):
 @contextmanager
 def never_reading(address, **opening):
     """A sampler that opens its call, and then reads nothing."""
+    token = f"Bearer {made_token.read(Address.parse(address))}"
     requests = queue.SimpleQueue()
     requests.put(pb.SampleRequest(open=opening))
     with grpc.insecure_channel(address, [("grpc.enable_http_proxy", 0)]) as channel:
-        call = ReplayStub(channel).Sample(iter(requests.get, None))
+        call = ReplayStub(channel).Sample(
+            iter(requests.get, None), metadata=[("authorization", token)]
+        )
         try:
             yield
         finally:

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-import tomli_w
+import tomlkit
 import torch
 from gymnasium.spaces import Box
 from prometheus_client import CollectorRegistry
@@ -186,7 +186,7 @@ def _other_presets(monkeypatch):
         sections = sources.read(name, {"policy.activation": "elu", "learners.main.batch_size": 96})
         for table in sections["tables"].values():
             table |= {"gamma": 0.5} if table["kind"] == "path" else {"window": 7}
-        changed[name] = tomli_w.dumps(sections)
+        changed[name] = tomlkit.dumps(sections)
     monkeypatch.setattr(sources, "presets", lambda: changed)
 
 

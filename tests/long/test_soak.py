@@ -70,7 +70,7 @@ def test_over_100_times_the_capacity_of_inserts(launch, tmp_path):
 
 
 def test_over_5000_reconnects(launch, tmp_path):
-    server = ServerProcess(launch, tmp_path, "--set=tables.windows.capacity=1000")
+    server = ServerProcess(launch, tmp_path, "--set=tables.windows.capacity=1000", "--insecure")
     source = Numbered(4)
     with Proxy(server.address) as proxy, Client(proxy.address) as client:
         writer, paths = client.writer(["paths", "windows"]), client.sample("paths", 8)

@@ -92,3 +92,46 @@ def test_a_writer_that_opens_with_a_version_that_cannot_be_is_refused(serve):
     opening = pb.WriteRequest.Open(tables=["paths"], version=2**61)
     with pytest.raises(MillpondError, match=f"{2**61} is not a policy's version"):
         serve()._open_writer(opening, lanes=1, chunk_length=1, timeout=30)
+
+
+def write_one(target, way, number, reward=1.0):
+    columns = chunk(1, start=number, values=False, reward=np.float32([[reward]]))
+    index = {"write": (), "append": 0, "add": (0, 0)}[way]
+    getattr(target, way)({name: each[index] for name, each in columns.items()})
+
+
+@pytest.mark.parametrize("way", ["write", "append", "add"])
+@pytest.mark.parametrize("served", [False, True])
+@pytest.mark.parametrize("fault", [ChunkError, KeyboardInterrupt])
+def test_a_step_that_is_refused_or_interrupted_leaves_a_gap(fault, served, way, serve):
+    class Interrupted(dict):
+        def items(self):
+            raise KeyboardInterrupt
+
+    table = WindowTable("w", 100, window=3)
+    client = serve(table) if served else None
+    target = client.writer("w") if served else table
+    for number in (0, 1):
+        write_one(target, way, number)
+    with pytest.raises(fault):
+        write_one(target, way, 2, np.nan) if fault is ChunkError else getattr(target, way)(
+            Interrupted()
+        )
+    for number in (3, 4, 5):
+        write_one(target, way, number)
+    if served:
+        target.flush()
+    episodes = client.episodes("w") if served else table.episodes()
+    assert [each["id"].tolist() for each in episodes] == [[0, 1], [3, 4, 5]]
+
+
+@pytest.mark.parametrize(("next_one", "expected"), [(4, [[*range(6)]]), (6, [[*range(4)], [6, 7]])])
+def test_a_time_out_leaves_a_gap_unless_its_steps_are_written_again(next_one, expected):
+    table = WindowTable("w", 100, samples_per_insert=1, tolerance=2, min_size=1)
+    table.write(chunk(4, values=False))
+    with pytest.raises(TimeoutError):
+        table.write(chunk(2, start=4, values=False))
+    for _ in range(2):
+        table.sample(2)
+    table.write(chunk(2, start=next_one, values=False))
+    assert [each["id"].tolist() for each in table.episodes()] == expected

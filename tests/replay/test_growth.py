@@ -40,3 +40,23 @@ def test_bytes_that_are_overwritten_stop_counting():
     for columns in (BLANK, NOISY, NOISY, BLANK, BLANK, BLANK):
         table.write(columns)
     assert store_of(table).stored_bytes < 512 * SIZE / 50
+
+
+@pytest.mark.parametrize(
+    ("line", "file"),
+    [
+        ("0::/job/step/task", "job/memory.max"),
+        ("4:memory:/job/step", "memory/job/step/memory.limit_in_bytes"),
+    ],
+)
+def test_the_limit_is_that_of_the_processs_own_cgroup_or_one_above(
+    line, file, tmp_path, monkeypatch
+):
+    (tmp_path / "cgroup").write_text(f"7:cpu,cpuacct:/other\n{line}\n")
+    for name, limit in {file: 1_000_000, "memory.max": "max", "other/memory.max": 1}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(f"{limit}\n")
+    monkeypatch.setattr(memory, "_OWN_CGROUPS", tmp_path / "cgroup")
+    monkeypatch.setattr(memory, "_CGROUP_ROOT", tmp_path)
+    monkeypatch.setattr(memory, "_host_claims", {})
+    assert memory.room(memory.HOST) == 1_000_000

@@ -115,3 +115,14 @@ def test_nonsense_with_the_right_checksums_is_refused_or_can_be_served(newest, t
             )
             assert len(table.sample(16)["id"]) == 16
     assert 50 < refused < 200
+
+
+def test_with_every_one_damaged_the_server_never_starts_empty(newest, tmp_path):
+    for path in newest.parent.iterdir():
+        path.write_bytes(path.read_bytes()[:-1])
+    for _ in range(2):
+        with pytest.raises(ConfigError, match="every snapshot in .* is damaged.*move that folder"):
+            Server(tables(), "127.0.0.1:0", out=tmp_path)
+    newest.parent.rename(tmp_path / "aside")
+    with Server(restored := tables(), "127.0.0.1:0", out=tmp_path):
+        assert [len(table) for table in restored] == [0, 0]

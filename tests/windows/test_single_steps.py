@@ -92,9 +92,9 @@ def test_a_wrong_step_after_right_ones_is_refused_at_once(serve, served, fields,
     target.add(step(4))
     if served:
         target.flush()
-    (episode,) = client.episodes("t") if served else table.episodes()
-    assert episode["id"].tolist() == [0, 1, 2, 3, 4]
-    assert episode["obs"]["position"][:, 0].tolist() == [0, 1, 2, 3, 4]
+    episodes = [*(client.episodes("t") if served else table.episodes())]
+    assert [each["id"].tolist() for each in episodes] == [[0, 1, 2, 3], [4]]
+    assert [each["obs"]["position"][:, 0].tolist() for each in episodes] == [[0, 1, 2, 3], [4]]
 
 
 def test_a_writers_chunk_leaves_with_its_last_step(serve):

@@ -6,7 +6,7 @@ import time
 from pathlib import Path
 
 import pytest
-import tomli_w
+import tomlkit
 import torch
 
 import millpond
@@ -29,7 +29,7 @@ from support import (
 
 
 def test_a_success_rate_from_another_process_reaches_every_report(serve, launch, tmp_path):
-    (tmp_path / "darts.toml").write_text(tomli_w.dumps(DARTS))
+    (tmp_path / "darts.toml").write_text(tomlkit.dumps(DARTS))
     server = serve(max_lag=1).server
     joining = ("--server", server.address, "--plugin", DART)
     launch("actor", *joining, "--runner=processes", "--workers=2")

@@ -31,6 +31,7 @@ from millpond_core.proto import replay_pb2 as pb
 from millpond_core.system.access import ClientAccess
 from millpond_core.system.address import DEFAULT_ADDRESS, split_addresses
 from millpond_core.system.allocator import keep_large_blocks
+from millpond_core.system.forks import Owner
 from millpond_core.system.limits import check_size
 from millpond_core.system.run_info import RunInfo
 from millpond_core.system.settings import DEFAULT_CHUNK_LENGTH, DEFAULT_PREFETCH, MAIN
@@ -47,12 +48,12 @@ class Client:
 
     Threads may share a client, each with its own writers and samplers. For another process, pickle
     it: the copy, which has the token, makes a connection of its own. Start that process by "spawn",
-    because a child forked beside a live connection hangs.
+    because a forked child cannot use gRPC. There, its parent's client and streams raise.
 
     Args:
         address: The server's HOST:PORT. Or those of all the shards, in their order, as a list or
             with commas between them.
-        token: The server's token, if it has one.
+        token: The server's token. One that a server on loopback has made is found without this.
         tls_ca: A PEM file of the certificates to trust. Giving it turns TLS on.
         tls_name: The name in the server's certificate, if that is not the host in `address`.
         connect_timeout: How many seconds to wait for the server at first.
@@ -102,6 +103,7 @@ class Client:
         self._streams: list[Writer | Sampler] = []
         self._publishers: dict[str, Publisher | SharedPublisher] = {}
         self._lock = threading.Lock()
+        self._owner = Owner()
         self._closed = False
 
     def __new__(cls, address: str | Sequence[str] = DEFAULT_ADDRESS, **options: Any) -> Self:
@@ -369,6 +371,8 @@ class Client:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
+        if self._owner.is_elsewhere:
+            return
         self._closed = True
         stack = ExitStack()
         stack.callback(self._servers.close)
@@ -379,6 +383,7 @@ class Client:
         stack.__exit__(kind, error, traceback)
 
     def _live_servers(self) -> "Connection | ShardSet":
+        self._owner.check()
         if self._closed:
             raise MillpondError("this client is closed")
         return self._servers
@@ -440,6 +445,7 @@ class Client:
         most_unanswered: int = 0,
     ) -> int:
         check_name("policy", name or MAIN)
+        self._owner.check()
         payload = dump_weights(weights)
         check_size(len(payload))
         with self._lock:

@@ -17,8 +17,10 @@ from millpond_core.client.tls_check import tls_fault
 from millpond_core.errors import ConfigError, MillpondError, ServerUnavailableError
 from millpond_core.proto import replay_pb2 as pb
 from millpond_core.proto.replay_pb2_grpc import ReplayStub
+from millpond_core.system import made_token
 from millpond_core.system.access import ClientAccess
 from millpond_core.system.address import Address
+from millpond_core.system.forks import Owner
 from millpond_core.system.run_info import RunInfo
 from millpond_core.system.settings import SLOW_LINK_SECONDS
 from millpond_core.system.shard import Shard
@@ -77,9 +79,7 @@ class Connection:
     ) -> None:
         """With no `connect_timeout`, it does not wait for the server."""
         self.address = Address.parse(address)
-        self.metadata: tuple[tuple[str, str], ...] = ()
-        if access.token:
-            self.metadata = (("authorization", f"Bearer {access.token}"),)
+        self.owner = Owner()
         self.shares_memory = access.shared_memory
         self._access = access
         self._reconnect_timeout = reconnect_timeout
@@ -106,6 +106,12 @@ class Connection:
         return self._stub
 
     @property
+    def metadata(self) -> tuple[tuple[str, str], ...]:
+        """What a call must carry. Ask for each, since a server that restarts makes a new token."""
+        token = self._access.token or made_token.read(self.address)
+        return (("authorization", f"Bearer {token}"),) if token else ()
+
+    @property
     def no_answer_reason(self) -> str:
         """The reason to give when `probe` has had no answer."""
         return f"the replay server at {self.address} does not answer"
@@ -125,6 +131,8 @@ class Connection:
         return self._round_trip
 
     def close(self) -> None:
+        if self.owner.is_elsewhere:
+            return
         with self._channel_lock:
             self._closed.set()
             for channel in filter(None, (self._channel, self._previous_channel)):
@@ -262,9 +270,20 @@ class Connection:
 
     def translate(self, error: grpc.RpcError) -> MillpondError:
         """Returns the error to raise for a failed call."""
+        if error.code() == grpc.StatusCode.UNAUTHENTICATED and not self._is_token_refused():
+            return ServerUnavailableError(f"the replay server at {self.address} has restarted")
         return decode_error(error, str(self.address))
 
+    def _is_token_refused(self) -> bool:
+        """Tries again, since a refused call may have left just before its server made the token."""
+        try:
+            self._call("GetStatus", pb.GetStatusRequest(brief=True))
+        except grpc.RpcError as error:
+            return error.code() == grpc.StatusCode.UNAUTHENTICATED
+        return False
+
     def _check_open(self) -> None:
+        self.owner.check()
         if self._closed.is_set():
             raise MillpondError("this client is closed")
 

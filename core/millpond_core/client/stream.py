@@ -70,6 +70,7 @@ class Stream:
         first_message_gets_an_answer: Callable[[], bool] = lambda: True,
         relocate: Relocate = lambda connection, seconds: None,
     ) -> None:
+        connection.owner.check()
         self.lock = threading.RLock()
         self.ended = False
         self.interrupted = ""
@@ -188,7 +189,8 @@ class Stream:
             self.wait(done, seconds - (time.monotonic() - started))
 
     def check(self) -> None:
-        """Raises the stream's error if it has failed."""
+        """Raises the stream's error if it has failed, and `MillpondError` in a forked child."""
+        self._connection.owner.check()
         if self._error:
             raise self._error
 

@@ -143,6 +143,8 @@ class TableSampler(Sampler):
         return self._connection.retrying(send)
 
     def close(self) -> None:
+        if self._connection.owner.is_elsewhere:
+            return
         self._closed = True
         if self._opening.runs_ahead:
             self._stream.send(pb.SampleRequest(leave={}))
@@ -166,6 +168,7 @@ class TableSampler(Sampler):
     def _check_open(self) -> None:
         if self._closed:
             raise MillpondError("this sampler is closed")
+        self._connection.owner.check()
 
     def _wait_for_earlier_updates(self) -> None:
         stream, timeout = self._stream, self._timeout

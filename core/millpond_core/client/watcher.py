@@ -10,6 +10,7 @@ import grpc
 from millpond_core.client.connection import Connection, Outage
 from millpond_core.client.writer import PolicyVersion
 from millpond_core.proto import replay_pb2 as pb
+from millpond_core.system.forks import Owner
 from millpond_core.wire.transport import Assembler
 
 Versions = Generator[PolicyVersion, None, None]
@@ -44,8 +45,10 @@ def versions_of_one_call(
     try:
         for head, payload in filter(None, map(Assembler().feed, call)):
             yield PolicyVersion(head.version, load_weights(payload.tobytes()))
+            connection.owner.check()
     finally:
-        call.cancel()
+        if not connection.owner.is_elsewhere:
+            call.cancel()
 
 
 class TimedWatcher:
@@ -58,6 +61,7 @@ class TimedWatcher:
         self._name = name
         self._timeout = timeout
         self._inbox = _Inbox()
+        self._owner = Owner()
         # The thread has only the inbox, so that a watcher that its user has dropped is closed.
         threading.Thread(
             target=self._inbox.fill_from, args=[versions], name="millpond-watch", daemon=True
@@ -72,6 +76,7 @@ class TimedWatcher:
         return self
 
     def __next__(self) -> PolicyVersion:
+        self._owner.check()
         inbox = self._inbox
         with inbox.changed:
             if not inbox.changed.wait_for(lambda: inbox.newest or inbox.ended, self._timeout):

@@ -15,12 +15,13 @@ from millpond_core.client.stream import Relocate, Stream
 from millpond_core.data.arrays import Array
 from millpond_core.data.chunk import Chunk
 from millpond_core.data.compression import Choice
+from millpond_core.data.continuity import Continuity
 from millpond_core.data.pending_steps import OneLane, PendingSteps, as_chunk
 from millpond_core.data.spec import Spec, refuse
 from millpond_core.data.tree import Tree
 from millpond_core.errors import ChunkError, MillpondError, RunFinishedError
 from millpond_core.proto import replay_pb2 as pb
-from millpond_core.system.interrupts import uninterrupted
+from millpond_core.system.interrupts import Uninterrupted, uninterrupted
 from millpond_core.system.limits import Limits
 from millpond_core.wire import codec
 from millpond_core.wire.transport import Staged
@@ -70,6 +71,9 @@ class Writer:
         writer.write(collect(steps=writer.credit))
     ```
 
+    A call that is refused or interrupted leaves a gap, across which no path or window runs. So does
+    one that times out, unless the next call has the same steps.
+
     Some faults only the server can see, such as a chunk that a table will never have room for. A
     later call raises that `ChunkError`, which says in its message and its `chunk` which one it is
     about. That call's own steps are kept, and are not joined to those from before the gap. Every
@@ -107,6 +111,7 @@ class Writer:
         self._closed = False
         self._chunks_sent = 0
         self._steps_sent = 0  # This counts the steps of one lane.
+        self._continuity = Continuity()
         self._is_after_a_gap = False
         self._logged: dict[str, Any] | None = None  # `RunClient` sets it, for the next chunk.
         # `RunClient` sets this for an actor, which calls `next_policy` after every chunk.
@@ -146,7 +151,6 @@ class Writer:
         """Whether `close` has been called."""
         return self._closed
 
-    @uninterrupted
     def write(
         self,
         columns: Tree,
@@ -167,18 +171,18 @@ class Writer:
                 [T, B]. By default it is the table's highest so far.
 
         Raises:
-            ChunkError: The chunk does not fit the tables. The writer is left as it was, so its next
-                chunk must have the same steps, put right. Or, if the error's `chunk` is a number,
-                the server refused that chunk, which leaves a gap.
+            ChunkError: The chunk does not fit the tables. Or, if the error's `chunk` is a number,
+                the server refused that chunk. Either leaves a gap.
             TimeoutError: The tables had no room within `timeout`. The call can be made again.
         """
-        chunk = Chunk.of(columns, state, self._version_or_default(version), priority)
-        self._send_appended()
-        self._check(chunk)
-        self._send(chunk)
-        self._raise_refusal(own_chunk=self._chunks_sent)
+        with self._continuity, Uninterrupted():
+            chunk = Chunk.of(columns, state, self._version_or_default(version), priority)
+            self._cut_if_steps_are_missing(chunk)
+            self._send_appended()
+            self._check(chunk)
+            self._send(chunk)
+            self._raise_refusal(own_chunk=self._chunks_sent)
 
-    @uninterrupted
     def append(
         self,
         step: Tree,
@@ -200,33 +204,12 @@ class Writer:
             priority: As for `write`, but [B].
 
         Raises:
-            ChunkError: The step does not fit the tables. The steps before it are kept. Or the
-                server refused an earlier chunk.
+            ChunkError: The step does not fit the tables. The steps before it are kept, and it
+                leaves a gap. Or the server refused an earlier chunk.
             TimeoutError: The tables had no room within `timeout`. The call can be made again.
         """
-        self._check_open()
-        row = as_chunk(step, state, self._version_or_default(version), priority)
-        self._check(row)
-        if self._appended:
-            self._appended.spec.check(row.spec, self._tables[0])
-        longest = _longest_chunk(row, self._limits)
-        if row.version != self._appended.version or len(self._appended) >= longest:
-            self._send_appended()
-        if longest < 1:
-            self._check_size_alone(row)
-        completes_chunk = len(self._appended) + 1 >= (self.credit or self._chunk_length)
-        if completes_chunk:
-            # The wait comes before the step is kept, so that a call that times out can be repeated.
-            self._wait_for_room()
-        self._appended.add(row)
-        self._lanes = row.lanes
-        if completes_chunk:
-            self._send_appended()
-        else:
-            held_steps.note(self._tables, self._send_held)
-            self._max_chunk_length = longest
-            self._appended.expect_alike(step, row)
-        self._raise_refusal()
+        with self._continuity, Uninterrupted():
+            self._append(as_chunk(step, state, self._version_or_default(version), priority), step)
 
     def add(
         self,
@@ -244,8 +227,10 @@ class Writer:
             state: The recurrent state from before this step.
             priority: The first priority of the window that starts at this step.
         """
-        if not (state is None and priority is None and self._add_alike(step, version)):
-            self.append(OneLane(step), version=version, state=state, priority=priority)
+        with self._continuity:
+            if state is None and priority is None and self._add_alike(step, version):
+                return
+        self.append(OneLane(step), version=version, state=state, priority=priority)
 
     @uninterrupted
     def next_policy(self) -> PolicyVersion | None:
@@ -308,7 +293,7 @@ class Writer:
         self._close(flush=kind is None)
 
     def _close(self, flush: bool) -> None:
-        if self._closed:
+        if self._closed or self._connection.owner.is_elsewhere:
             return
         self._closed = True
         held_steps.forget(self._send_held)
@@ -343,12 +328,45 @@ class Writer:
         for table, spec in self._specs.items():
             spec.check(chunk.spec, table)
 
+    def _cut_if_steps_are_missing(self, steps: Chunk) -> None:
+        if self._continuity.has_gap_before(steps):
+            self._send_appended()
+            self._is_after_a_gap = True
+            self._continuity.mend()
+
+    def _append(self, row: Chunk, step: Tree) -> None:
+        """Keeps a step, which `as_chunk` has made into `row`."""
+        self._check_open()
+        self._cut_if_steps_are_missing(row)
+        self._check(row)
+        if self._appended:
+            self._appended.spec.check(row.spec, self._tables[0])
+        longest = _longest_chunk(row, self._limits)
+        if row.version != self._appended.version or len(self._appended) >= longest:
+            self._send_appended()
+        if longest < 1:
+            self._check_size_alone(row)
+        completes_chunk = len(self._appended) + 1 >= (self.credit or self._chunk_length)
+        if completes_chunk:
+            # The wait comes before the step is kept, so that a call that times out can be repeated.
+            self._wait_for_room()
+        self._appended.add(row)
+        self._lanes = row.lanes
+        if completes_chunk:
+            self._send_appended()
+        else:
+            held_steps.note(self._tables, self._send_held)
+            self._max_chunk_length = longest
+            self._appended.expect_alike(step, row)
+        self._raise_refusal()
+
     def _add_alike(self, step: Tree, version: int | None) -> bool:
         """Keeps a step that is like the last, if `append` would do nothing else with it."""
         length = min(self.credit or self._chunk_length, self._max_chunk_length)
         is_midway = 0 < len(self._appended) < length - 1
-        if not is_midway or self._closed or self._refusals or self._stream.ended:
+        if not (is_midway and self._continuity.is_certain) or self._refusals or self._stream.ended:
             return False
+        self._check_open()
         held_steps.note(self._tables, self._send_held)  # The writer may have changed threads.
         return self._appended.add_alike(step, self._version_or_default(version))
 
@@ -360,14 +378,13 @@ class Writer:
     @uninterrupted
     def _send_held(self) -> None:
         """Sends the appended steps for a sampler that may need them, if that takes no waiting."""
-        if self._appended and not (self._closed or self._stream.ended) and self._has_room():
+        is_over = self._closed or self._stream.ended or self._connection.owner.is_elsewhere
+        if self._appended and not is_over and self._has_room():
             self._send_appended()
 
     def _check_size_alone(self, step: Chunk) -> None:
         """Refuses a step that is too large even as a chunk of its own."""
         _, payload = codec.encode_chunk(step, self._compress)
-        # No second try can make this step smaller, so the next one comes after a gap.
-        self._is_after_a_gap |= payload.size > self._limits.max_message_bytes
         self._limits.check("max_message_bytes", payload.size, "step", refuse)
 
     def _send(self, chunk: Chunk) -> None:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from millpond_core.errors import ConfigError
+from millpond_core.system import made_token
 from millpond_core.system.address import Address
 
 
@@ -25,7 +26,7 @@ class ServerAccess:
 
     def check_listening(self, address: Address) -> None:
         """Refuses to let other machines in with no token, unless `insecure` is set."""
-        if not (address.is_loopback or self.token or self.insecure):
+        if not (made_token.is_possible(address) or self.token or self.insecure):
             raise ConfigError(
                 f"other machines could reach {address}: set a token (MILLPOND_TOKEN, or "
                 "--token-file), or allow anyone with --insecure"

@@ -1,7 +1,6 @@
 """Writing files atomically, and locking a folder against a second process."""
 
 import errno
-import fcntl
 import logging
 import os
 from collections.abc import Iterator
@@ -82,6 +81,8 @@ def remake_folder(folder: Path) -> None:
 @contextmanager
 def locked(folder: Path, role: str) -> Iterator[None]:
     """Keeps any other process of that role out of the folder, which it makes if need be."""
+    import fcntl  # Windows lacks it, and the light client imports this module.
+
     try:
         folder.mkdir(parents=True, exist_ok=True)
         lock = (folder / f".{role.replace(' ', '-')}.lock").open("w")

@@ -7,6 +7,7 @@ import _signal  # type: ignore[import-not-found]
 import ctypes
 import functools
 import signal
+import sys
 import threading
 from collections.abc import Callable
 from types import FrameType
@@ -22,7 +23,7 @@ _Handler = Callable[[int, FrameType | None], object]
 # `signal` is `_signal` with conversions to enums. With those, one swap of handlers and back takes
 # 8 µs instead of 1, and this happens at every step.
 _get_handler = _signal.getsignal
-_sigaction = ctypes.PyDLL(None).sigaction
+_sigaction = (lambda *_: 0) if sys.platform == "win32" else ctypes.PyDLL(None).sigaction
 _SigactionStruct = ctypes.c_uint64 * 32  # This is larger than C's `struct sigaction`.
 
 _LONGEST_WAIT_SECONDS = 0.05

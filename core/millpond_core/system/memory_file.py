@@ -6,7 +6,6 @@ some of uv's are built without `os.memfd_create` and without the seals of `fcntl
 
 import ctypes
 import errno
-import fcntl
 import os
 
 _MFD_CLOEXEC = 1
@@ -34,5 +33,7 @@ def create(label: str) -> int:
 
 def fix_size(descriptor: int, size: int) -> None:
     """Gives such a file a size that no process can change afterwards."""
+    import fcntl  # Windows lacks it, and the light client imports this module.
+
     os.ftruncate(descriptor, size)
     fcntl.fcntl(descriptor, _F_ADD_SEALS, _F_SEAL_SHRINK | _F_SEAL_GROW | _F_SEAL_SEAL)

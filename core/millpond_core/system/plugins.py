@@ -18,6 +18,22 @@ PLUGIN_HINT = "If it is your own, give this command the --plugin that registers 
 S = TypeVar("S", bound=Settings)
 
 
+def check_may_replace(noun: str, name: str, earlier: Any, target: Any) -> None:
+    """Refuses a second class or function of one name, unless it is a new version of the first.
+
+    A notebook's cell that is run again makes one, as does a module that is reloaded.
+    """
+    if earlier is None or earlier == target:
+        return
+    (module, old), (same_module, new) = (
+        [getattr(each, part, None) for part in ("__module__", "__qualname__")]
+        for each in (earlier, target)
+    )
+    is_interactive = not hasattr(sys.modules.get(str(module)), "__file__")
+    if not (old and module == same_module and (old == new or is_interactive)):
+        raise ConfigError(f'{noun} "{name}" is registered already: choose another name')
+
+
 class Named(dict[str, Callable[..., Any]]):
     """Users' classes or functions by name, for a kind that has no settings model of its own."""
 
@@ -26,8 +42,8 @@ class Named(dict[str, Callable[..., Any]]):
         self._noun = noun
 
     def register(self, name: str, target: Callable[..., Any]) -> None:
-        if self.setdefault(name, target) != target:
-            raise ConfigError(f'{self._noun} "{name}" is registered already')
+        check_may_replace(self._noun, name, self.get(name), target)
+        self[name] = target
 
 
 @dataclass(frozen=True)
@@ -60,8 +76,8 @@ class Registry(Generic[S]):
 
         `target` may be "module:attribute", so that a config is checked without importing torch.
         """
-        if name in self._entries and self._entries[name].target != target:
-            raise ConfigError(f'{self._noun} "{name}" is registered already')
+        if name in self._entries:
+            check_may_replace(self._noun, name, self._entries[name].target, target)
         self._entries[name] = _Entry(target, settings)
 
     def registered(self, name: str) -> type | None:
@@ -130,7 +146,8 @@ def _load_file(path: Path) -> None:
         raise ConfigError(f'--plugin "{path}" is not a file')
     # Through __dict__, because reading an attribute would make a lazy module import itself.
     imported = [getattr(each, "__dict__", {}).get("__file__") for each in [*sys.modules.values()]]
-    if str(path) in imported:
+    alike = [Path(file) for file in imported if isinstance(file, str) and file.endswith(".py")]
+    if any(each.resolve() == path for each in alike if each.is_symlink() or each.name == path.name):
         return
     name = path.stem
     if name in sys.modules:

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -57,14 +57,12 @@ def policy_file(source: str | Path) -> Path:
     return path / POLICY if path.is_dir() else path
 
 
-def read_lines(path: Path) -> list[dict[str, Any]]:
-    """Returns the lines of a .jsonl file that are whole, or none if there is no such file."""
-    lines = []
+def read_lines(path: Path) -> Iterator[dict[str, Any]]:
+    """Yields the lines of a .jsonl file that are whole, or none if there is no such file."""
     with suppress(FileNotFoundError, NotADirectoryError), path.open("rb") as file:
         for text in file:
             with suppress(ValueError):  # A power cut can leave half a line, or a line of zeros.
-                lines.append(json.loads(text))
-    return lines
+                yield json.loads(text)
 
 
 def show_return(value: float) -> str:

@@ -1,6 +1,7 @@
 """The base of every settings model, and validation errors in the user's terms."""
 
 import json
+import math
 from collections.abc import Mapping
 from types import NoneType
 from typing import Any, Literal, Self, get_args, get_origin
@@ -8,6 +9,7 @@ from typing import Any, Literal, Self, get_args, get_origin
 from pydantic import BaseModel, ConfigDict, ValidationError, ValidationInfo, field_validator
 
 from millpond_core.errors import ConfigError, suggest
+from millpond_core.system.values import decode, encode
 
 MAIN = "main"
 """The name of the learner whose policy actors follow, and so of that policy."""
@@ -27,7 +29,9 @@ DEVICE_PATTERN = r"^(auto|cpu|cuda(:\d+)?)$"
 class Settings(BaseModel):
     """One section of a config."""
 
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, allow_inf_nan=False, ser_json_inf_nan="constants"
+    )
 
     @classmethod
     def parse(cls, values: Any, section: str) -> Self:
@@ -46,8 +50,16 @@ class Settings(BaseModel):
             if key not in cls.model_fields:
                 known = suggest(key, cls.model_fields)
                 raise ConfigError(f'unknown config key "{section}.{key}"{known}')
+        given = decode(values, section)
+        for key, field in cls.model_fields.items():
+            # A number must be finite, unless a user's class has an infinity as its default.
+            if isinstance(given.get(key), float) and math.isinf(given[key]):
+                if given[key] == field.default:
+                    del given[key]
+            elif key in given and _is_free_form(field.annotation):
+                encode(given[key], f"{section}.{key}")  # This refuses what cannot be kept.
         try:
-            return cls.model_validate(values)
+            return cls.model_validate(given)
         except ValidationError as error:
             fault = error.errors()[0]
             key = ".".join([section, *map(str, fault["loc"])])
@@ -60,9 +72,21 @@ class Settings(BaseModel):
             raise ConfigError(f"{key}{given}: {reason}") from None
 
     def to_section(self) -> dict[str, Any]:
-        """Returns plain values that `parse` reads back as these settings."""
-        values = self.model_dump(mode="json")
-        return {key: "none" if value is None else value for key, value in values.items()}
+        """Returns plain values that `parse` reads back as these settings.
+
+        They can be written as JSON or as TOML, which must keep the order of each mapping's keys.
+        """
+        fields = type(self).model_fields
+        free = {key for key, field in fields.items() if _is_free_form(field.annotation)}
+        typed = self.model_dump(mode="json", exclude=free)
+        section = {}
+        for key, field in fields.items():
+            value = getattr(self, key) if key in free else typed[key]
+            if get_origin(field.annotation) is tuple:
+                value = list(value)
+            is_off = value is None and NoneType in get_args(field.annotation)
+            section[key] = "none" if is_off else encode(value, key)
+        return section
 
     @field_validator("*", mode="before")
     @classmethod
@@ -78,3 +102,9 @@ class Settings(BaseModel):
         if isinstance(value, str) and (value.lower() in choices or info.field_name == "device"):
             return value.lower()
         return value
+
+
+def _is_free_form(annotation: Any) -> bool:
+    """Tells whether a type leaves part of a value open, so that validation cannot restore it."""
+    is_open = annotation in (Any, object, dict, list, tuple, set)
+    return is_open or any(map(_is_free_form, get_args(annotation)))

@@ -15,7 +15,8 @@ from typing import NoReturn
 
 log = logging.getLogger("millpond")
 
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+STOP_SIGNALS = tuple(s for s in signal.Signals if s.name in ("SIGINT", "SIGTERM", "SIGHUP"))
+"""Windows has no SIGHUP."""
 
 
 class Terminated(KeyboardInterrupt):

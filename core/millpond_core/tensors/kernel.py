@@ -1,15 +1,16 @@
-"""Compiles loops with numba. Each is cached, if some folder can be written.
+"""Compiles loops with numba. Each is cached, where a folder allows that.
 
 Numba runs Python code to return a new array, and turns a stop signal there into a `SystemError`.
 So a table's kernels run with the signals held back.
 """
 
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Any, TypeVar, cast
 
 import numba
 from numba.core import event
+from numba.core.caching import FunctionCache
 
 from millpond_core.system.stopping import is_main_thread, saving
 
@@ -39,6 +40,22 @@ class _HoldsStopSignals(event.Listener):  # type: ignore[misc]
 event.register("numba:compiler_lock", _HoldsStopSignals())
 
 
+class _OptionalCache(FunctionCache):  # type: ignore[misc]
+    """Counts as empty if it is damaged or its disk is full, where numba's own cache raises."""
+
+    def load_overload(self, sig: object, target_context: object) -> object:
+        try:
+            return super().load_overload(sig, target_context)
+        except Exception:  # Unpickling a damaged file may raise anything.
+            with suppress(OSError):
+                self.flush()
+            return None
+
+    def save_overload(self, sig: object, data: object) -> None:
+        with suppress(Exception):
+            super().save_overload(sig, data)
+
+
 def kernel(function: F) -> F:
     """Compiles a function that keeps the GIL, since handing it over would take longer."""
     return _compiled(function)
@@ -64,7 +81,7 @@ def _nothing() -> None:
 
 
 def _compiled(function: F, **options: Any) -> F:
-    try:
-        return cast(F, numba.njit(cache=True, **options)(function))
-    except RuntimeError:
-        return cast(F, numba.njit(**options)(function))
+    compiled = numba.njit(**options)(function)
+    with suppress(RuntimeError):  # No folder can be written.
+        compiled._cache = _OptionalCache(function)
+    return cast(F, compiled)

@@ -56,7 +56,7 @@ class Evaluations:
         self._folder = folder
         self._trial: _Trial | None = None
         self._started_at_steps = report.latest.get("env_steps", 0)
-        earlier = read_lines(folder / EVALUATIONS) if (folder / BEST_POLICY).exists() else []
+        earlier = [*read_lines(folder / EVALUATIONS)] if (folder / BEST_POLICY).exists() else []
         comparable = takewhile(
             lambda line: line.get("conditions") == evaluator.conditions, reversed(earlier)
         )

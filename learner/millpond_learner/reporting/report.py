@@ -96,6 +96,7 @@ class Report:
                 "blocked_seconds", "Time that this learner has spent waiting for batches."
             ),
         }
+        self._failed_writes = counter("failed_writes", "Files that could not be written.")
         self._version = gauge("policy_version", "Version of the policy that was last published.")
         self._metrics = gauge("figure", "The algorithm's metrics for its last update.", "name")
         self._evaluation = gauge("evaluation", "The results of the latest evaluation.", "name")
@@ -177,12 +178,16 @@ class Report:
         with self.trying_to_write(TENSORBOARD):
             self._tensorboard.add(self.latest, last)
 
+    def count_failed_write(self) -> None:
+        self._failed_writes.inc()
+
     @contextmanager
     def trying_to_write(self, name: str) -> Iterator[None]:
-        """Turns a failure to write the named file into one warning, so that the run goes on."""
+        """Counts a failure to write the named file, and warns once, so that the run goes on."""
         try:
             yield
         except OSError as error:
+            self.count_failed_write()
             if name not in self._unwritable:
                 cause = why_unwritable(self._folder, error)
                 log.warning("cannot write %s: %s", self._folder / name, cause)

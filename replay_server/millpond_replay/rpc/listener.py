@@ -4,7 +4,7 @@ import asyncio
 import functools
 import threading
 from collections.abc import Coroutine, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any, TypeVar
 
 import grpc
@@ -14,6 +14,7 @@ from grpc_reflection.v1alpha import reflection
 
 from millpond_core.errors import ConfigError
 from millpond_core.proto import replay_pb2 as pb
+from millpond_core.system import made_token
 from millpond_core.system.access import ServerAccess
 from millpond_core.system.address import Address
 from millpond_core.system.scheduling import schedule_as_batch_work
@@ -47,19 +48,20 @@ def event_loop() -> asyncio.AbstractEventLoop:
 @contextmanager
 def listening(address: Address, access: ServerAccess, service: Service | None) -> Iterator[str]:
     """Serves gRPC's health checks, and `service` if there is one. Yields the address bound."""
-    server, health_checks, port = _run(_start(address, access, service))
-    try:
-        yield str(Address(address.host, port))
-    finally:
-        _run(_stop(server, health_checks))
+    with ExitStack() as after_the_stop:
+        server, health_checks, bound = _run(_start(address, access, service, after_the_stop))
+        try:
+            yield str(bound)
+        finally:
+            _run(_stop(server, health_checks))
 
 
 async def _start(
-    address: Address, access: ServerAccess, service: Service | None
-) -> tuple[grpc.aio.Server, Any, int]:
+    address: Address, access: ServerAccess, service: Service | None, after_the_stop: ExitStack
+) -> tuple[grpc.aio.Server, Any, Address]:
     address.check_free()
-    interceptors = [RequireToken(access.token)] if access.token else []
-    server = grpc.aio.server(options=list(_OPTIONS.items()), interceptors=interceptors)
+    guard = RequireToken() if service and (access.token or not access.insecure) else None
+    server = grpc.aio.server(options=list(_OPTIONS.items()), interceptors=[guard] if guard else [])
     health_checks = health.aio.HealthServicer()
     health_pb2_grpc.add_HealthServicer_to_server(health_checks, server)
     if service:
@@ -73,9 +75,12 @@ async def _start(
             port = server.add_insecure_port(str(address))
     except RuntimeError:
         raise ConfigError(f"cannot listen on {address}") from None
+    bound = Address(address.host, port)
+    if guard:
+        guard.token = access.token or after_the_stop.enter_context(made_token.making(bound))
     await health_checks.set(SERVICE.full_name, health_pb2.HealthCheckResponse.SERVING)
     await server.start()
-    return server, health_checks, port
+    return server, health_checks, bound
 
 
 async def _stop(server: grpc.aio.Server, health_checks: Any) -> None:

@@ -45,7 +45,10 @@ class SnapshotFolder:
                     final = ".final" in path.suffixes and path == paths[-1]
                     return Found(path, final, saved_at=path.stat().st_mtime)
         if paths:
-            log.warning("no snapshot in %s can be used, so the tables start empty", self._path)
+            raise ConfigError(
+                f"every snapshot in {self._path} is damaged: put a copy of one there, or move that "
+                "folder away to start with empty tables"
+            )
         return None
 
     def newest(self) -> Path | None:

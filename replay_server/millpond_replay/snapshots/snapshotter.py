@@ -1,5 +1,6 @@
 """Takes snapshots. The table thread copies one frame at a time, and another thread writes it."""
 
+import copy
 import logging
 import threading
 import time
@@ -91,15 +92,15 @@ class Snapshotter:
     def _repeat(self) -> None:
         saved_activity = None
         while not self._stopping.wait(self._broker.settings.snapshot_seconds):
-            activity = self._activity()
+            activity = self._table_thread.call(self._activity).result()
             if activity != saved_activity:
                 with suppress(MillpondError):
                     self.take()
                     saved_activity = activity
 
     def _activity(self) -> object:
-        """Returns a value that stays equal for as long as the server is idle."""
-        tables = [feed.status() for feed in self._broker.feeds.values()]
-        counts = ("inserted_steps", "sampled_steps", "priority_updates")
-        versions = [each.version for each in self._broker.run.policies.newest().values()]
-        return versions, [table.get(count) for table in tables for count in counts]
+        """Returns a value that stays equal for as long as nothing that is saved changes."""
+        run = self._broker.run
+        versions = [each.version for each in run.policies.newest().values()]
+        tables = [feed.store.status() for feed in self._broker.feeds.values()]
+        return copy.deepcopy((run.info, run.reserved_seeds, versions, tables))

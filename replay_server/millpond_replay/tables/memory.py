@@ -3,6 +3,7 @@
 import gc
 import logging
 import os
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -17,7 +18,8 @@ log = logging.getLogger("millpond")
 
 HOST = torch.device("cpu")
 
-_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+_OWN_CGROUPS = Path("/proc/self/cgroup")
+_CGROUP_ROOT = Path("/sys/fs/cgroup")
 
 # The host's memory is taken only as a table fills, so what each table will need is noted here.
 _host_claims: WeakKeyDictionary[object, int] = WeakKeyDictionary()
@@ -91,7 +93,20 @@ def room(device: torch.device) -> int:
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + cached
     limit = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    for path in _CONTAINER_LIMITS:
-        with suppress(OSError, ValueError):
-            limit = min(limit, int(Path(path).read_text()))
+    for path in _limit_files():
+        with suppress(OSError, ValueError):  # A cgroup with no limit has no file, or "max" in it.
+            limit = min(limit, int(path.read_text()))
     return limit - sum(_host_claims.values())
+
+
+def _limit_files() -> Iterator[Path]:
+    """Yields the memory limit's file for this process's cgroup, and for each one above it."""
+    with suppress(OSError):
+        for line in _OWN_CGROUPS.read_text().splitlines():
+            _, controllers, name = line.split(":", 2)
+            own = Path(name.lstrip("/"))
+            for cgroup in (own, *own.parents):
+                if not controllers:  # This is the one hierarchy of cgroup v2.
+                    yield _CGROUP_ROOT / cgroup / "memory.max"
+                elif "memory" in controllers.split(","):
+                    yield _CGROUP_ROOT / "memory" / cgroup / "memory.limit_in_bytes"

@@ -1,6 +1,7 @@
 """A table as its user holds it: to give to a `Server`, or to use in the user's own process."""
 
 import threading
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from numbers import Integral
@@ -9,6 +10,7 @@ from typing import Any, TypeVar
 import torch
 
 from millpond_core.data.chunk import Chunk
+from millpond_core.data.continuity import Continuity
 from millpond_core.data.pending_steps import OneLane, PendingSteps, as_chunk
 from millpond_core.data.spec import refuse
 from millpond_core.data.tree import Tree
@@ -26,6 +28,9 @@ _PLAIN_OPTIONS = {"writer", "version", "timeout"}
 class Table:
     """Puts a lock around a `Store`, so that threads can share it without a server.
 
+    A write that is refused or interrupted leaves a gap, across which no path or window runs. So
+    does one that times out, unless that writer's next call has the same steps.
+
     While a server has the table, its methods raise `MillpondError`.
     """
 
@@ -37,6 +42,7 @@ class Table:
         self._changed = InterruptibleCondition(self._mutex)
         self._stalled = False  # Whether a sampler found that no batch can leave as things are.
         self._lent = False
+        self._continuity: defaultdict[Hashable, Continuity] = defaultdict(Continuity)  # By writer.
         # By writer: the steps that `append` is gathering, and the thread that last added one.
         self._appended: dict[Hashable, PendingSteps] = {}
         self._appended_by: dict[Hashable, int] = {}
@@ -102,10 +108,12 @@ class Table:
             ChunkError: The chunk does not fit the table. Nothing of it was stored.
             TimeoutError: The table had no room in time. Nothing was stored.
         """
-        chunk = Chunk.of(columns, state, version, priority)
-        with self._lock():
-            self._store_appended(writer, timeout)
-            self._insert(writer, chunk, timeout)
+        with self._continuity[writer]:
+            chunk = Chunk.of(columns, state, version, priority)
+            with self._lock():
+                self._cut_if_steps_are_missing(writer, chunk, timeout)
+                self._store_appended(writer, timeout)
+                self._insert(writer, chunk, timeout)
 
     def append(
         self,
@@ -141,36 +149,11 @@ class Table:
             raise ConfigError(
                 f"chunk_length must be a whole number from 1 up, not {chunk_length!r}"
             )
-        row = as_chunk(step, state, version, priority)
-        settings = self._store.settings
-        with self._lock():
-            self._check(writer, row)
-            if not settings.depends_on_chunk_bounds:
-                if writer in self._appended:
-                    self._store_what_fits([writer])
-                    self._check(writer, row)  # Those steps may have given the table its spec.
-                if not self._appended.get(writer) and self._store.has_room(row, self._stalled):
-                    self._store_now(writer, row)
-                    self._deferred = PendingSteps()
-                    self._deferred_by = writer
-                    if self._store.max_deferred_steps:
-                        self._deferred.expect_alike(step, row)
-                    return
-            if earlier := self._appended.get(writer):
-                earlier.spec.check(row.spec, self.name)
-                if earlier.lanes != row.lanes:
-                    refuse(f"this writer has {earlier.lanes} lanes, but this step has {row.lanes}")
-                if earlier.version != row.version:
-                    self._store_appended(writer, timeout)
-            steps = self._appended.setdefault(writer, PendingSteps())
-            self._appended_by[writer] = threading.get_ident()
-            steps.add(row)
-            if len(steps) >= min(chunk_length, settings.capacity // row.lanes):
-                try:
-                    self._store_appended(writer, timeout)
-                except (ChunkError, TimeoutError):
-                    steps.drop_last()
-                    raise
+        with self._continuity[writer]:
+            row = as_chunk(step, state, version, priority)
+            with self._lock():
+                self._cut_if_steps_are_missing(writer, row, timeout)
+                self._append(writer, row, step, chunk_length, timeout)
 
     def add(
         self,
@@ -189,8 +172,11 @@ class Table:
             **options: The other keywords of `append`.
         """
         is_plain = state is None and priority is None and options.keys() <= _PLAIN_OPTIONS
-        if not (is_plain and self._add_alike(step, options.get("writer"), options.get("version"))):
-            self.append(OneLane(step), state=state, priority=priority, **options)
+        writer = options.get("writer")
+        with self._continuity[writer]:
+            if is_plain and self._add_alike(step, writer, options.get("version")):
+                return
+        self.append(OneLane(step), state=state, priority=priority, **options)
 
     def end_writer(self, writer: Hashable = None) -> None:
         """Ends a set of lanes: its open paths close, and its unfinished windows become ready.
@@ -202,10 +188,8 @@ class Table:
             TimeoutError: The table has no room for the steps that `append` has gathered.
         """
         with self._lock():
-            self._store_appended(writer, timeout=0.0)
-            self._deferred = PendingSteps()
-            self._store.end_writer(writer)
-            self._changed.notify_all()
+            self._end_lanes(writer, timeout=0.0)
+            self._continuity.pop(writer, None)
 
     def _device_or_own(self, device: str | torch.device | None) -> torch.device:
         return self.device if device is None else resolve_device(device)
@@ -215,6 +199,7 @@ class Table:
         with self._mutex:
             return (
                 writer == self._deferred_by
+                and self._continuity[writer].is_certain
                 and not self._waiting_samplers
                 and len(self._deferred) < self._store.max_deferred_steps
                 and self._deferred.add_alike(step, version)
@@ -233,6 +218,52 @@ class Table:
             yield
 
     # The caller of each of the following holds the lock.
+
+    def _cut_if_steps_are_missing(
+        self, writer: Hashable, steps: Chunk, timeout: float | None
+    ) -> None:
+        if self._continuity[writer].has_gap_before(steps):
+            self._end_lanes(writer, timeout)
+            self._continuity[writer].mend()
+
+    def _end_lanes(self, writer: Hashable, timeout: float | None) -> None:
+        self._store_appended(writer, timeout)
+        self._deferred = PendingSteps()
+        self._store.end_writer(writer)
+        self._changed.notify_all()
+
+    def _append(
+        self, writer: Hashable, row: Chunk, step: Tree, chunk_length: int, timeout: float | None
+    ) -> None:
+        """Stores or gathers a step, which `as_chunk` has made into `row`."""
+        settings = self._store.settings
+        self._check(writer, row)
+        if not settings.depends_on_chunk_bounds:
+            if writer in self._appended:
+                self._store_what_fits([writer])
+                self._check(writer, row)  # Those steps may have given the table its spec.
+            if not self._appended.get(writer) and self._store.has_room(row, self._stalled):
+                self._store_now(writer, row)
+                self._deferred = PendingSteps()
+                self._deferred_by = writer
+                if self._store.max_deferred_steps:
+                    self._deferred.expect_alike(step, row)
+                return
+        if earlier := self._appended.get(writer):
+            earlier.spec.check(row.spec, self.name)
+            if earlier.lanes != row.lanes:
+                refuse(f"this writer has {earlier.lanes} lanes, but this step has {row.lanes}")
+            if earlier.version != row.version:
+                self._store_appended(writer, timeout)
+        steps = self._appended.setdefault(writer, PendingSteps())
+        self._appended_by[writer] = threading.get_ident()
+        steps.add(row)
+        if len(steps) >= min(chunk_length, settings.capacity // row.lanes):
+            try:
+                self._store_appended(writer, timeout)
+            except (ChunkError, TimeoutError):
+                steps.drop_last()
+                raise
 
     def _check(self, writer: Hashable, chunk: Chunk) -> None:
         check_priorities_are_wanted(chunk, [self._store])

@@ -1,6 +1,6 @@
 """Copies of marked windows, which outlive the ring. The oldest goes first."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
@@ -26,6 +26,7 @@ class Archive:
         fields: The dtype and shape of one whole window of each field.
         added: How many windows have ever been added.
         oldest: The number of the oldest window that is still here.
+        before_dropping: Is told what `oldest` is about to be.
     """
 
     def __init__(
@@ -41,6 +42,7 @@ class Archive:
         self.oldest = 0
         self.fields = {path: Field(f.dtype, (length, *f.shape)) for path, f in fields.items()}
         self.state_fields = state
+        self.before_dropping: Callable[[int], None] | None = None
         self._length = length
         self._rows = backing.rows(fields, capacity * length + 1)
         self._states = States(state, backing, capacity) if state else None
@@ -54,6 +56,7 @@ class Archive:
     def add(self, windows: Part) -> None:
         """Copies windows in, of which there may be `capacity` at most."""
         keys = windows.info["key"]
+        self._drop_up_to(self.added + len(keys) - self.capacity)
         places = np.arange(self.added, self.added + len(keys)) % self.capacity
         self._rows.put(self._slots(places), windows.columns)
         if self._states:
@@ -62,10 +65,9 @@ class Archive:
             stored[places] = windows.info[name]
         self._keys[places] = keys
         self.added += len(keys)
-        self.oldest = max(self.oldest, self.added - self.capacity)
 
     def clear(self) -> None:
-        self.oldest = self.added
+        self._drop_up_to(self.added)
 
     def draw(self, count: int, paths: Sequence[KeyPath], generator: np.random.Generator) -> Part:
         """Draws windows uniformly."""
@@ -80,6 +82,11 @@ class Archive:
             state=self._states.get(places) if self._states else {},
             info=uniform_info(step_info, self._keys[places]),
         )
+
+    def _drop_up_to(self, number: int) -> None:
+        if self.before_dropping:
+            self.before_dropping(number)
+        self.oldest = max(self.oldest, number)
 
     def _slots(self, places: Array) -> Array:
         return np.asarray(places[:, None] * self._length + np.arange(1, self._length + 1))

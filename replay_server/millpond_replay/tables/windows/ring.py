@@ -3,7 +3,7 @@
 A step's number counts all the steps that the table stored before it.
 """
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 
 import numpy as np
 
@@ -36,6 +36,7 @@ class Ring:
         oldest: The number of the oldest step that is still here.
         writers: The lanes of each writer that has not been ended.
         states: The recurrent state, if the table keeps any.
+        before_editing: Is told the slots and the fields that are about to be overwritten.
     """
 
     def __init__(self, spec: Spec, settings: WindowSettings, backing: Backing) -> None:
@@ -46,6 +47,7 @@ class Ring:
         self.links = Links(capacity, keeps_preceding=settings.history > 0)
         keeps_state = settings.stride == "chunk" and spec.state
         self.states = States(spec.state, backing, capacity + 1) if keeps_state else None
+        self.before_editing: Callable[[Array, Iterable[KeyPath]], None] | None = None
         self._settings = settings
         self._capacity = capacity
         self._rows = backing.rows(dense_fields(spec), capacity + 1)
@@ -114,6 +116,8 @@ class Ring:
         slots, from_the_end = np.unique(slots[::-1], return_index=True)
         places = (len(starts) * self._settings.window - 1 - from_the_end)[slots != PADDING]
         slots = slots[slots != PADDING]
+        if self.before_editing:
+            self.before_editing(slots, columns)
         steps = {path: each[divmod(places, each.shape[1])] for path, each in columns.items()}
         for path, field in self._next_fields.items():
             if path in steps:

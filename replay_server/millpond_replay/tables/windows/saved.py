@@ -1,6 +1,6 @@
 """A window table in a snapshot: its steps by number, whatever their slots and device."""
 
-from collections.abc import Generator, Iterator
+from collections.abc import Generator
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -9,47 +9,18 @@ import pydantic
 from millpond_core.data.arrays import Array
 from millpond_core.data.spec import Field
 from millpond_core.data.tree import KeyPath
-from millpond_core.errors import MillpondError
-from millpond_core.tensors.convert import on_host
-from millpond_replay.tables.frames import Count, Frame, grouped, require, rows_per_frame, saved_id
+from millpond_replay.tables.frames import Count, Frame, require, saved_id
 from millpond_replay.tables.windows.archive import Archive
 from millpond_replay.tables.windows.contents import Contents
-from millpond_replay.tables.windows.index import NOT_READY
+from millpond_replay.tables.windows.copying import ArchiveCopy, RingCopy
 from millpond_replay.tables.windows.lanes import Lanes
 from millpond_replay.tables.windows.part import STEP_INFO, Part
 
 if TYPE_CHECKING:
     from millpond_replay.tables.windows.store import WindowStore
 
-PATIENCE_SECONDS = 5.0
-"""A snapshot that has held writers back for this long without copying a step is given up."""
-
 _INTEGER = Field("int64")
 _FLOAT = Field("float32")
-
-
-class CopyCursor:
-    """A snapshot has yet to copy the steps from `number` up to, and not including, `end`."""
-
-    def __init__(self, number: int, end: int) -> None:
-        self.number = number
-        self.end = end
-        self.reason_to_give_up = ""
-        self._blocking_since: float | None = None
-
-    def move_to(self, number: int) -> None:
-        self.number = number
-        self._blocking_since = None
-
-    def holds_back(self, oldest_after: int, now: float) -> bool:
-        """Says whether a chunk must wait, if it would leave this step as the ring's oldest."""
-        if oldest_after <= self.number or self.number == self.end:
-            return False
-        if self._blocking_since is None:
-            self._blocking_since = now
-        if now > self._blocking_since + PATIENCE_SECONDS:
-            self.reason_to_give_up = "the disk held writers back for too long"
-        return not self.reason_to_give_up
 
 
 class _Head(pydantic.BaseModel):
@@ -72,11 +43,7 @@ class _Head(pydantic.BaseModel):
 
 
 def save(store: "WindowStore") -> Generator[Frame, None, None]:
-    """Yields the steps that the table has at the first frame, while it goes on being used.
-
-    Writers wait rather than overwrite a step that has not been copied. Priorities are as they are
-    when copied, and an archived window that has gone by then is left out.
-    """
+    """Yields the table as it is at the first frame, while it goes on being used."""
     head = _Head(
         inserted=store.inserted,
         ready_so_far=store.limiter.added,
@@ -99,57 +66,26 @@ def save(store: "WindowStore") -> Generator[Frame, None, None]:
     head.unscored = contents.unscored
     head.marked = dict(contents.marked)
     arrays: dict[KeyPath, Array] = {}
-    unfinished = [np.empty(0, np.int64)]
     for number, (writer, lanes) in enumerate(contents.ring.writers.items()):
         head.writers.append(saved_id(writer, number))
         arrays[str(number), "recent"] = lanes.recent.copy()
         arrays[str(number), "episode"] = lanes.episode.copy()
         arrays[str(number), "linked"] = lanes.linked.copy()
-        unfinished.append(lanes.waiting())
-    archived = {mark: archive.added for mark, archive in contents.archives.items()}
-    cursor = CopyCursor(contents.ring.oldest, end=head.inserted)
-    store.copy_cursor = cursor
+    copies: list[RingCopy | ArchiveCopy] = [ring_copy := RingCopy(contents)]
+    store.ring_copy = ring_copy
+    contents.ring.before_editing = ring_copy.set_aside
+    for mark, archive in contents.archives.items():
+        copies.append(archive_copy := ArchiveCopy(mark, archive))
+        archive.before_dropping = archive_copy.set_aside
     try:
         yield Frame("windows", head.model_dump(), arrays)
-        yield from _step_frames(contents, cursor, np.concatenate(unfinished))
+        for copy in copies:
+            yield from copy.frames()
     finally:
-        store.copy_cursor = None
-    for mark, archive in contents.archives.items():
-        yield from _archive_frames(mark, archive, end=archived[mark])
-
-
-def _step_frames(contents: Contents, cursor: CopyCursor, unfinished: Array) -> Iterator[Frame]:
-    """`unfinished` has the first steps of the windows that were not ready at the head."""
-    ring, index = contents.ring, contents.index
-    size = rows_per_frame(contents.spec.fields)
-    while cursor.number < cursor.end:
-        if cursor.reason_to_give_up:
-            raise MillpondError(cursor.reason_to_give_up)
-        numbers = np.arange(cursor.number, min(cursor.number + size, cursor.end))
-        slots = ring.slots(numbers)
-        arrays = on_host(ring.export(numbers, cursor.end))
-        priorities = index.priorities[slots]
-        priorities[np.isin(numbers, unfinished)] = NOT_READY
-        arrays["priority",] = priorities
-        if index.ranked:
-            arrays["rank",] = index.ranks[slots]
-        if index.given is not None:
-            arrays["given_priority",] = index.given[slots]
-        cursor.move_to(cursor.number + len(numbers))
-        yield Frame("steps", {}, arrays)
-
-
-def _archive_frames(mark: str, archive: Archive, end: int) -> Iterator[Frame]:
-    size = rows_per_frame(archive.fields)
-    first = archive.oldest
-    while first < end:
-        numbers = np.arange(first, min(first + size, end))
-        windows = archive.get(numbers, [*archive.fields])
-        columns = grouped("fields", windows.columns) | grouped("state", windows.state)
-        columns |= {(name,): windows.info[name] for name in (*STEP_INFO, "key")}
-        yield Frame("archive", {"mark": mark}, on_host(columns))
-        # The archive may have overwritten more windows while that frame was being written.
-        first = max(first + size, archive.oldest)
+        store.ring_copy = None
+        contents.ring.before_editing = None
+        for archive in contents.archives.values():
+            archive.before_dropping = None
 
 
 class WindowLoader:

@@ -27,6 +27,7 @@ from millpond_replay.tables.scorers.settings import EVENT, RING
 from millpond_replay.tables.store import EPOCHS, Demand, Request, Reservation, Shortage, Store
 from millpond_replay.tables.windows import index, lanes, links, ring, saved, sum_tree, tails
 from millpond_replay.tables.windows.contents import Contents
+from millpond_replay.tables.windows.copying import RingCopy
 from millpond_replay.tables.windows.crowding import Crowding
 from millpond_replay.tables.windows.dataset import Dataset
 from millpond_replay.tables.windows.keys import Keys
@@ -53,7 +54,7 @@ class WindowStore(Store):
         contents: The steps, priorities and archives. It exists once the table has had a chunk.
         sources: The names of what a window can be drawn from: the ring, events, and each archive.
         served: The windows served so far, by source.
-        copy_cursor: How far a snapshot that is under way has copied the ring.
+        ring_copy: The copy that a snapshot is making of the ring, while one is under way.
     """
 
     settings: WindowSettings
@@ -84,7 +85,7 @@ class WindowStore(Store):
         self.stale_field_updates = 0
         self._loaded_steps = 0
         self._shard = Shard()
-        self.copy_cursor: saved.CopyCursor | None = None
+        self.ring_copy: RingCopy | None = None
         self.contents: Contents | None = None
         # `check` makes these for a first chunk, which another table may yet refuse.
         self._trial_contents: Contents | None = None
@@ -207,8 +208,8 @@ class WindowStore(Store):
         log.info('loaded %s steps into table "%s"', f"{self.inserted:,}", self.name)
 
     def clear(self) -> None:
-        if self.copy_cursor:
-            self.copy_cursor.reason_to_give_up = f'table "{self.name}" was cleared meanwhile'
+        if self.ring_copy:
+            self.ring_copy.reason_to_give_up = f'table "{self.name}" was cleared meanwhile'
         if self.contents:
             self.contents.clear()
         self.limiter.restart()
@@ -374,7 +375,7 @@ class WindowStore(Store):
 
     def would_spoil_snapshot(self, chunk: Chunk, now: float) -> bool:
         oldest_after = self.inserted + chunk.steps - self.settings.capacity
-        return self.copy_cursor is not None and self.copy_cursor.holds_back(oldest_after, now)
+        return self.ring_copy is not None and self.ring_copy.holds_back(oldest_after, now)
 
     def begin_epoch(self, epoch: int) -> None:
         # Each table shifts the epochs in its own way, so that another's keys are stale here.
