@@ -37,7 +37,7 @@ def test_the_manifests_validate_and_set_only_variables_that_exist(parts, tmp_pat
     resources = built(tmp_path, *parts)
     validator = Path(sys.executable).with_name("kubernetes-validate")
     passed = output_of(validator, "--strict", tmp_path / "all.yaml").count(" passed ")
-    assert passed == 7 + ("ranks" in parts)
+    assert passed == 7 + 2 * ("ranks" in parts)
     assert set(re.findall(r"MILLPOND_\w+", (tmp_path / "all.yaml").read_text())) <= flag_variables()
     for pod in pods(resources):
         (container,) = pod["spec"]["containers"]
@@ -60,3 +60,14 @@ def test_only_the_server_and_learner_get_gpus_and_only_the_server_the_tls_key(tm
     assert containers[0]["readinessProbe"]["grpc"]["port"] == 7421
     selector = resources["PodMonitor"]["spec"]["selector"]["matchLabels"]
     assert all(selector.items() <= pod["metadata"]["labels"].items() for pod in pods(resources))
+
+
+def test_other_pods_reach_a_rank_only_for_its_metrics(tmp_path):
+    resources = built(tmp_path, "base", "ranks")
+    policy = resources["NetworkPolicy"]["spec"]
+    chosen = policy["podSelector"]["matchLabels"].items()
+    labels = [pod["metadata"]["labels"].items() for pod in pods(resources)]
+    assert [chosen <= each for each in labels] == [False, True, False]
+    assert policy["policyTypes"] == ["Ingress"]
+    among_ranks = {"from": [{"podSelector": policy["podSelector"]}]}
+    assert policy["ingress"] == [among_ranks, {"ports": [{"port": 9420}]}]
