@@ -20,6 +20,7 @@ from millpond_core.system.run_info import RECENT_EPISODES, read_environment, wri
 from millpond_core.system.stopping import saving
 from millpond_core.tensors.convert import resolve_device
 from millpond_core.tensors.transfer import needing_gpu_memory
+from millpond_learner import ranks
 from millpond_learner.algorithms.base import Algorithm
 from millpond_learner.algorithms.factory import make_algorithm
 from millpond_learner.checkpoint import load_newest_checkpoint
@@ -105,7 +106,7 @@ def _train(
             stopped_by = _update_until_done(job, algorithm, updater, report, guard, evaluations)
             updater.stop_followers()
         except KeyboardInterrupt:
-            stopped_by = "interrupt"
+            stopped_by = "failure" if ranks.has_lost_one() else "interrupt"
             raise
         finally:
             if report.latest:
