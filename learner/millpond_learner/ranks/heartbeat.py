@@ -13,7 +13,7 @@ from datetime import timedelta
 
 import torch
 from torch import distributed
-from torch.distributed import ProcessGroup  # type: ignore[attr-defined]
+from torch.distributed import ProcessGroup
 
 from millpond_core.errors import MillpondError, RankLostError
 from millpond_core.system.stopping import STOP_SIGNALS, Terminated, saving
