@@ -1,27 +1,27 @@
 """A window table as the replay buffer of Stable-Baselines3's DQN, SAC, TD3 and DDPG."""
 
-from collections.abc import Iterable
+import inspect
+import warnings
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from gymnasium import spaces
 from stable_baselines3.common import buffers
+from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.type_aliases import DictReplayBufferSamples, ReplayBufferSamples
 from stable_baselines3.common.vec_env import VecNormalize
 
+from millpond.integrations.sb3_tables import AddressOf, LocalTable, RemoteTable
 from millpond_core.client.client import Client
-from millpond_core.client.sampler import Sampler
-from millpond_core.client.writer import Writer
 from millpond_core.data.arrays import Array, to_numpy
-from millpond_core.data.batch import Batch
 from millpond_core.data.tree import Tree, flatten, map_tree
 from millpond_core.errors import ConfigError, MillpondError
-from millpond_replay.tables.windows.table import WindowTable
 
-_FIELDS = ("obs", "action", "reward", "next_obs", "terminated", "truncated")
 _SAVED_FORMAT = 1
-_PATIENCE_SECONDS = 60.0
+_OF_THE_MODEL = ("n_envs", "n_steps", "gamma", "_server", "_table_name")
+"""A buffer that is loaded into a model takes these attributes from the one that it replaces."""
 
 
 class ReplayBuffer(buffers.ReplayBuffer):
@@ -33,7 +33,8 @@ class ReplayBuffer(buffers.ReplayBuffer):
         replay_buffer_kwargs={"server": "127.0.0.1:7420", "table": "windows"})
     ```
 
-    The model gives the first six arguments, and `replay_buffer_kwargs` the others.
+    The model gives the first six arguments, and `replay_buffer_kwargs` the others. A server is
+    not needed until the buffer is first used, so a model that is loaded only to act needs none.
 
     Args:
         buffer_size: The capacity of a local table. A server's table has its own.
@@ -43,14 +44,15 @@ class ReplayBuffer(buffers.ReplayBuffer):
         n_envs: The lanes.
         optimize_memory_usage: Has no effect, since a table always keeps an observation only once.
         handle_timeout_termination: Whether an episode that a time limit cuts short bootstraps.
-        n_steps: The n of n-step returns, which a server's table must have as its `window`. The
-            model does not pass its own `n_steps` on to this class, so give it here.
-        gamma: The model's discount, which n-step returns need.
+        n_steps: The n of n-step returns; by default the model's. A server's table must have it as
+            its `window`.
+        gamma: The discount of n-step returns; by default the model's.
         server: A server's HOST:PORT, or a `Client`. By default the table is in this process.
+            A saved model or buffer has only the address.
         table: The name of the server's window table.
     """
 
-    _table: "_Local | _Remote"
+    _server: str | None
     _last_step: dict[str, Any]
 
     def __init__(
@@ -62,7 +64,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
         n_envs: int = 1,
         optimize_memory_usage: bool = False,
         handle_timeout_termination: bool = True,
-        n_steps: int = 1,
+        n_steps: int | None = None,
         gamma: float | None = None,
         server: str | Client | None = None,
         table: str = "windows",
@@ -71,23 +73,36 @@ class ReplayBuffer(buffers.ReplayBuffer):
         buffers.BaseBuffer.__init__(
             self, buffer_size, observation_space, action_space, device, n_envs
         )
-        if n_steps > 1 and gamma is None:
-            raise ConfigError("with n_steps, give the model's gamma in replay_buffer_kwargs too")
         self.optimize_memory_usage = False
         self.handle_timeout_termination = handle_timeout_termination
-        self.n_steps = n_steps
-        self.gamma = gamma
-        self._server = server
+        self._server = _without_secrets(server)
         self._table_name = table
-        self._open()
+        if model := _model_in("_setup_model"):
+            if model.n_steps > 1 and n_steps not in (None, model.n_steps):
+                raise ConfigError(
+                    f"n_steps is {model.n_steps} for the model and {n_steps} in its "
+                    "replay_buffer_kwargs: give it only once"
+                )
+            n_steps = n_steps or model.n_steps
+            gamma = model.gamma if gamma is None else gamma
+            # The model saves its keywords, and a client would take its token along.
+            model.replay_buffer_kwargs = {
+                key: _without_secrets(each) for key, each in model.replay_buffer_kwargs.items()
+            }
+        self.n_steps = n_steps or 1
+        self.gamma = gamma
+        if self.n_steps > 1 and gamma is None:
+            raise ConfigError("a buffer that has n_steps and no model needs a gamma too")
+        self._start_with(episodes=())
 
     def add(
         self, obs: Any, next_obs: Any, action: Array, reward: Array, done: Array, infos: list[Any]
     ) -> None:
         """Stores one step of every environment."""
-        ended = np.asarray(done, bool)
-        timed_out = np.array([info.get("TimeLimit.truncated", False) for info in infos], bool)
-        truncated = ended & timed_out & self.handle_timeout_termination
+        ended = np.broadcast_to(np.asarray(done, bool), self.n_envs)
+        truncated = np.zeros_like(ended)
+        if self.handle_timeout_termination:
+            truncated = ended & [bool(info.get("TimeLimit.truncated")) for info in infos]
         space = self.action_space
         action = np.reshape(action, (self.n_envs, *(space.shape or ())))
         # The model's own actions lie between -1 and 1. A table has them as the environment does.
@@ -96,7 +111,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
         step = {
             "obs": self._in_its_space(obs),
             "action": action.astype(space.dtype),
-            "reward": reward,
+            "reward": np.broadcast_to(reward, self.n_envs),
             "next_obs": self._in_its_space(next_obs),
             "terminated": ended & ~truncated,
             "truncated": truncated,
@@ -140,35 +155,56 @@ class ReplayBuffer(buffers.ReplayBuffer):
         return self._table.held() // self.n_envs
 
     def reset(self) -> None:
-        """Empties the table."""
+        """Empties the table.
+
+        Raises:
+            ConfigError: It is a server's table, and others have written to it too.
+        """
         self._table.clear()
 
     def close(self) -> None:
         """Sends the last steps to a server, and closes what the buffer has opened there."""
-        self._table.close()
+        if self._opened:
+            self._opened.close()
 
     def __getstate__(self) -> dict[str, Any]:
         """Has the steps too, even a server's, so that a saved buffer outlives its table."""
-        state = {key: value for key, value in vars(self).items() if key != "_table"}
-        episodes = [dict(each) for each in self._table.episodes()]
+        episodes = self._loaded_episodes or [dict(each) for each in self._table.episodes()]
+        unsaved = ("_opened", "_loaded_episodes")
+        state = {key: value for key, value in vars(self).items() if key not in unsaved}
         return state | {"format": _SAVED_FORMAT, "episodes": episodes}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """Puts the steps back, unless the server's table still has steps."""
         if (version := state.pop("format")) > _SAVED_FORMAT:
             raise MillpondError(f"this buffer has format {version}, which needs a newer Millpond")
         episodes = state.pop("episodes")
         vars(self).update(state)
-        self._open()
-        if not self._table.held():
-            self._table.refill(episodes)
+        self._server = _without_secrets(self._server)
+        model = _model_in("load_replay_buffer")
+        if model and isinstance(replaced := model.replay_buffer, ReplayBuffer):
+            replaced.close()
+            vars(self).update({name: getattr(replaced, name) for name in _OF_THE_MODEL})
+            self.buffer_size = max(self.buffer_size, replaced.buffer_size)
+        self._start_with(episodes)
 
-    def _open(self) -> None:
+    def _start_with(self, episodes: Sequence[Tree]) -> None:
+        self._opened: LocalTable | RemoteTable | None = None
+        self._loaded_episodes = episodes
         self._last_step = {}
-        if self._server is None:
-            self._table = _Local(max(self.buffer_size, self.n_envs), self.n_steps)
-        else:
-            self._table = _Remote(self._server, self._table_name, self.n_steps)
+
+    @property
+    def _table(self) -> LocalTable | RemoteTable:
+        """The table, which is opened at its first use, and then gets any steps that were loaded."""
+        if self._opened is None and self._server is None:
+            capacity = max(self.buffer_size, self.n_envs * self.n_steps)
+            self._opened = LocalTable(capacity, self.n_steps)
+        elif self._opened is None:
+            assert self._server
+            self._opened = RemoteTable(self._server, self._table_name, self.n_steps, self.n_envs)
+        if self._loaded_episodes:
+            self._opened.refill(self._loaded_episodes)
+            self._loaded_episodes = ()
+        return self._opened
 
     def _in_its_space(self, obs: Tree) -> Tree:
         def copied(space: Any, values: Any) -> Array:
@@ -182,107 +218,31 @@ class ReplayBuffer(buffers.ReplayBuffer):
         return map_tree(self.to_torch, self._normalize_obs(shaped, env))
 
 
+# A model warns that any class it is given ignores its n_steps. The warning names the class, so
+# this one needs a name that Stable-Baselines3's own does not have.
+ReplayBuffer.__name__ = "MillpondReplayBuffer"
+warnings.filterwarnings("ignore", rf"`n_steps=\d+` is ignored .*`{ReplayBuffer.__name__}`")
+
+
+def _model_in(method: str) -> OffPolicyAlgorithm | None:
+    """Returns the model whose method of that name is running, if there is one.
+
+    Stable-Baselines3 gives a buffer no other way to reach the model that makes or loads it.
+    """
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        model = frame.f_locals.get("self") if frame.f_code.co_name == method else None
+        if isinstance(model, OffPolicyAlgorithm):
+            return model
+    return None
+
+
+def _without_secrets(value: Any) -> Any:
+    return AddressOf(value) if isinstance(value, Client) else value
+
+
 def _follows(step: dict[str, Any], before: dict[str, Any]) -> bool:
     """Says whether each lane starts where its last step left it, unless its episode has ended."""
     goes_on = ~(before["terminated"] | before["truncated"])
     pairs = zip(flatten(step["obs"]).values(), flatten(before["next_obs"]).values(), strict=True)
     return all(now[goes_on].tobytes() == then[goes_on].tobytes() for now, then in pairs)
-
-
-def _as_chunk(episode: Tree) -> Tree:
-    return map_tree(lambda each: each[:, None], episode)
-
-
-class _Local:
-    """A table in this process."""
-
-    def __init__(self, capacity: int, n_steps: int) -> None:
-        seed = int(np.random.randint(2**31))  # The model has seeded NumPy.
-        self._table = WindowTable("buffer", capacity, window=n_steps, seed=seed, device="cpu")
-        self.append = self._table.append
-        self.end_lanes = self._table.end_writer
-        self.sample = self._table.sample
-        self.episodes = self._table.episodes
-        self.clear = self._table.clear
-
-    def held(self) -> int:
-        return len(self._table)
-
-    def refill(self, episodes: Iterable[Tree]) -> None:
-        for episode in episodes:
-            self._table.write(_as_chunk(episode))
-            self._table.end_writer()
-
-    def close(self) -> None:
-        """Has nothing to close."""
-
-
-class _Remote:
-    """A server's table, with the same methods."""
-
-    def __init__(self, server: str | Client, table: str, n_steps: int) -> None:
-        self._owns_the_client = isinstance(server, str)
-        self._client = Client(server, framework="numpy") if isinstance(server, str) else server
-        self._table = table
-        self._writer: Writer | None = None
-        self._samplers: dict[int, Sampler] = {}  # They are by batch size.
-        settings = self._client.describe(table)["settings"]
-        needed = {"kind": "window", "window": n_steps, "stride": 1, "episode_ends": "pad"}
-        for key, value in (needed | {"history": 0}).items():
-            if settings[key] != value:
-                self.close()
-                raise ConfigError(
-                    f'with n_steps = {n_steps}, this buffer needs table "{table}" to have '
-                    f"{key} = {value!r}, not {settings[key]!r}"
-                )
-
-    def append(self, step: Tree) -> None:
-        self._open_writer().append(step)
-
-    def end_lanes(self) -> None:
-        if self._writer:
-            self._writer.close()
-        self._writer = None
-
-    def sample(self, size: int) -> Batch:
-        if size not in self._samplers:
-            if self._writer:
-                self._writer.flush()  # A new sampler draws at once, and should see every step.
-            self._samplers[size] = self._client.sample(
-                self._table, size, fields=_FIELDS, timeout=_PATIENCE_SECONDS
-            )
-        return next(self._samplers[size])
-
-    def episodes(self) -> Iterable[Batch]:
-        return self._client.episodes(self._table) if self.held() else ()
-
-    def clear(self) -> None:
-        self._end_streams()  # A sampler holds batches that were drawn before.
-        self._client.clear(self._table)
-
-    def held(self) -> int:
-        if self._writer:
-            self._writer.flush()
-        status = self._client.status()["tables"][self._table]
-        return int(status["open_steps"] + status["ready_steps"])
-
-    def refill(self, episodes: Iterable[Tree]) -> None:
-        for episode in episodes:
-            self._open_writer().write(_as_chunk(episode))
-            if not (episode["terminated"][-1] or episode["truncated"][-1]):
-                self.end_lanes()
-        self.end_lanes()
-
-    def close(self) -> None:
-        self._end_streams()
-        if self._owns_the_client:
-            self._client.close()
-
-    def _open_writer(self) -> Writer:
-        self._writer = self._writer or self._client.writer(self._table, timeout=_PATIENCE_SECONDS)
-        return self._writer
-
-    def _end_streams(self) -> None:
-        self.end_lanes()
-        while self._samplers:
-            self._samplers.popitem()[1].close()

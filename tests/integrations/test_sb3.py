@@ -1,5 +1,13 @@
 """Our buffer under Stable-Baselines3, against its own."""
 
+import base64
+import copy
+import json
+import pickle
+import subprocess
+import sys
+import zipfile
+
 import numpy as np
 import pytest
 import torch
@@ -10,9 +18,10 @@ from stable_baselines3.common.callbacks import EvalCallback
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
 
-from millpond import ConfigError, WindowTable
+from millpond import Client, ConfigError, Server, WindowTable
 from millpond.integrations.sb3 import ReplayBuffer
 from millpond_core.data.tree import flatten
+from support import ROOT, make_certificate
 
 BOX = spaces.Box(-1e6, 1e6, (2,))
 DICT = spaces.Dict(x=BOX, kind=spaces.Discrete(1000))
@@ -92,7 +101,118 @@ def test_a_table_has_actions_in_the_environments_units(serve):
 def test_a_servers_table_that_it_would_misread_is_refused(serve):
     address = serve(WindowTable("windows", 100, window=3)).server.address
     with pytest.raises(ConfigError, match="window = 1, not 3"):
-        ReplayBuffer(100, BOX, BOX, server=address)
+        ReplayBuffer(100, BOX, BOX, server=address).size()
+
+
+def small(*, env="CartPole-v1", buffer=None, **options):
+    options |= {"replay_buffer_class": ReplayBuffer, "replay_buffer_kwargs": buffer}
+    return DQN("MlpPolicy", env, policy_kwargs={"net_arch": [8]}, **options)
+
+
+def add(buffer, *times, done=False):
+    """Adds steps of one environment, each of which sees and earns its time."""
+    for t in times:
+        buffer.add(np.full((1, 2), t), np.full((1, 2), t + 1), np.zeros(1), t, done, [{}])
+
+
+def times_in(client):
+    return [each["reward"].tolist() for each in client.episodes("windows")]
+
+
+@pytest.mark.filterwarnings("ignore:`n_steps")  # pytest has dropped the buffer's own filter.
+def test_it_takes_the_models_n_steps_and_gamma_and_serves_before_a_window_is_full(where):
+    options = {"n_steps": 3, "gamma": 0.5, "learning_starts": 8, "train_freq": 2}
+    model = small(env=make_vec_env("CartPole-v1", 8), buffer=where(3), **options)
+    drawn = model.learn(16).replay_buffer.sample(200)
+    assert model._n_updates == 1
+    pairs = torch.cat([drawn.rewards, drawn.discounts], dim=1).unique(dim=0)
+    assert pairs.tolist() == [[1, 0.5], [1.5, 0.25]]
+    drawn = model.learn(800).replay_buffer.sample(300)
+    assert (drawn.rewards.max(), drawn.discounts.min()) == (1.75, 0.125)
+    model.replay_buffer.close()
+    with pytest.raises(ConfigError, match="n_steps is 3 for the model and 2"):
+        small(buffer={"n_steps": 2}, n_steps=3)
+
+
+def test_a_ring_that_is_shorter_than_a_chunk_or_a_window_of_every_lane(serve):
+    address = serve(WindowTable("windows", 50, device="cpu")).server.address
+    for buffer, size in [({"server": address}, 12), ({"n_steps": 3}, 3)]:
+        model = small(env=make_vec_env("CartPole-v1", 4), buffer=buffer, buffer_size=6).learn(400)
+        assert model.replay_buffer.size() == size
+        model.replay_buffer.close()
+
+
+def test_saved_files_hold_no_secret_and_open_with_no_server(tmp_path):
+    cert, key = make_certificate(tmp_path / "tls")
+    token, table = "not-for-sharing", WindowTable("windows", 1000, device="cpu")
+    with (
+        Server([table], "127.0.0.1:0", token=token, tls_cert=cert, tls_key=key) as server,
+        Client(server.address, token=token, tls_ca=cert) as client,
+    ):
+        keywords = {"server": client}
+        model = small(buffer=keywords).learn(120)
+        model.save(tmp_path / "model")
+        when_saved = copy.deepcopy(model.q_net)
+        model.save_replay_buffer(tmp_path / "buffer")
+        model.load_replay_buffer(tmp_path / "buffer")
+        assert (model.learn(20).replay_buffer.size(), keywords) == (140, {"server": client})
+        model.replay_buffer.close()
+        with pytest.raises(ConfigError, match=r"to its load\(\)"):
+            DQN.load(tmp_path / "model").replay_buffer.size()
+        again = DQN.load(tmp_path / "model", replay_buffer_kwargs=keywords)
+        assert again.replay_buffer.size() == 140
+        again.replay_buffer.close()
+    data = zipfile.ZipFile(tmp_path / "model.zip").read("data")
+    pickled = [each for each in json.loads(data).values() if isinstance(each, dict)]
+    held = [base64.b64decode(each.get(":serialized:", "")) for each in pickled]
+    everything = b"".join([data, *held, (tmp_path / "buffer.pkl").read_bytes()])
+    assert [each for each in (token, tmp_path, ROOT) if str(each).encode() in everything] == []
+
+    obs = torch.rand(5, 4)
+    assert DQN.load(tmp_path / "model").q_net(obs).equal(when_saved(obs))
+    local = small()
+    local.load_replay_buffer(tmp_path / "buffer")
+    assert local.replay_buffer.size() == 120
+
+
+def test_it_empties_a_servers_table_only_if_nobody_else_has_written_to_it(serve):
+    client = serve(WindowTable("windows", 100, device="cpu"))
+    ours, other = (ReplayBuffer(100, BOX, spaces.Discrete(2), server=client) for _ in range(2))
+    add(ours, 1, 2)
+    ours.reset()
+    assert ours.size() == 0
+    add(other, 7)
+    other.close()
+    with pytest.raises(ConfigError, match="steps from other writers"):
+        ours.reset()
+    assert times_in(client) == [[7]]
+
+
+def test_a_loaded_buffer_adds_what_a_shared_table_lacks_and_overwrites_nothing(serve):
+    client = serve(WindowTable("windows", 4, device="cpu"))
+    ours = ReplayBuffer(100, BOX, spaces.Discrete(2), server=client.server.address)
+    add(ours, 1, 2, 3, 4, done=True)
+    saved = pickle.dumps(ours)
+    client.clear("windows")
+    add(ours, 4, 9, done=True)
+    ours.close()
+    loaded = pickle.loads(saved)
+    assert (loaded.size(), times_in(client)) == (4, [[4], [9], [2], [3]])
+    loaded.close()
+
+
+def test_a_program_that_never_closes_it_loses_no_step_and_gets_no_false_warning(serve):
+    client = serve(WindowTable("windows", 1000, window=2, device="cpu"))
+    program = f"""
+from stable_baselines3 import DQN
+from millpond.integrations.sb3 import ReplayBuffer
+keywords = dict(server="{client.server.address}")
+options = dict(replay_buffer_class=ReplayBuffer, replay_buffer_kwargs=keywords, n_steps=2)
+DQN("MlpPolicy", "CartPole-v1", **options).learn(20)
+"""
+    ran = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert (ran.returncode, ran.stderr) == (0, "")
+    assert sum(map(len, times_in(client))) == 20
 
 
 @pytest.mark.timeout(600)

@@ -98,6 +98,7 @@ class Client:
         access = ClientAccess(token, tls_ca, tls_name, shared_memory and invitation.is_allowed())
         check_timeouts(connect_timeout, reconnect_timeout)
         addresses = split_addresses(address)
+        self.address = ",".join(addresses)
         self._shards = len(addresses)
         self._servers = self._connect(addresses, access, connect_timeout, reconnect_timeout)
         self._streams: list[Writer | Sampler] = []
