@@ -57,6 +57,8 @@ def migrate_config(sections: Record, is_of_a_run: bool) -> Record:
     if version not in range(1, CONFIG_VERSION + 1):
         raise ConfigError(f"this config has format {version!r}, which needs a newer Millpond")
     sections = _without(sections, "format")
+    if is_of_a_run and version < 3 and isinstance(learners := sections.get("learners"), Mapping):
+        sections["learners"] = {name: _with_mix_as_it_was(each) for name, each in learners.items()}
     policy, env = sections.get("policy"), sections.get("env", {})
     if not (isinstance(policy, Mapping) and isinstance(env, Mapping)):
         return sections
@@ -85,6 +87,12 @@ def _with_sorted_keys(value: Any) -> Any:
 
 def _without(section: Mapping[str, Any], key: str) -> Record:
     return {name: value for name, value in section.items() if name != key}
+
+
+def _with_mix_as_it_was(learner: Any) -> Any:
+    """Releases trained on a dataset's rewards as they were, whatever the run's wrappers."""
+    has_a_mix = isinstance(learner, Mapping) and learner.get("mix")
+    return {"mix_rewards": "training", **learner} if has_a_mix else learner
 
 
 def _policy_kind(sections: Record) -> Any:

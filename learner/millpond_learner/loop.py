@@ -27,6 +27,7 @@ from millpond_learner.checkpoint import load_newest_checkpoint
 from millpond_learner.feeding import open_batches, promise_publishes_if_safe
 from millpond_learner.follower import dismiss_followers, start_followers
 from millpond_learner.guard import Guard
+from millpond_learner.mixing import check_datasets
 from millpond_learner.reporting.evaluations import Evaluations, Evaluator
 from millpond_learner.reporting.report import Report
 from millpond_learner.saving import LOSS, restore_run, save_last, save_run
@@ -147,6 +148,7 @@ def _wait_for_algorithm(
             return next(batches)
 
     spaces = Spaces.from_json(run.spaces)
+    check_datasets(client, job, spaces)
     try:
         algorithm = make_algorithm(job, spaces, device, example)
     except StopIteration:

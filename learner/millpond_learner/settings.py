@@ -1,8 +1,9 @@
 """The learner's sections of a config, and the algorithms that they can name."""
 
+import math
 from dataclasses import dataclass
 from pathlib import Path
-from typing import ClassVar, NamedTuple, Self
+from typing import ClassVar, Literal, NamedTuple, Self
 
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
@@ -82,7 +83,7 @@ class OptimizerSettings(LearnerSettings):
 
     may_change = (
         *("learning_rate", "decay_learning_rate", "desired_kl", "batches_per_fetch"),
-        *("entropy_coef", "value_coef", "contact_coef", "target_entropy"),
+        *("entropy_coef", "value_coef", "contact_coef", "target_entropy", "mix_rewards"),
     )
 
     learning_rate: LearningRate = 1e-3
@@ -175,10 +176,18 @@ class TDSettings(OffPolicySettings):
     gamma: float = Field(0.99, ge=0, le=1)
     tau: float = Field(0.01, gt=0, le=1)
     mix: dict[str, PositiveFloat] = Field(default_factory=dict)
+    mix_rewards: Literal["game", "training"] = "game"
 
     @property
     def sampled_tables(self) -> str | dict[str, float]:
         return {self.table: 1 - sum(self.mix.values()), **self.mix} if self.mix else self.table
+
+    @staticmethod
+    def cure_for_mixed_rewards(name: str) -> str:
+        return (
+            "train on the game's own rewards, or give a dataset that has the rewards that are "
+            f'trained on and set learners.{name}.mix_rewards = "training"'
+        )
 
     @model_validator(mode="after")
     def _leaves_a_share(self) -> Self:
@@ -252,6 +261,7 @@ class Job:
         actor_settings: What the actors need to know, for the server to pass on.
         fingerprint: Names the run across restarts.
         folder: Where its files go.
+        reward_bounds: What the run's wrappers clip rewards to, if it mixes in a dataset.
     """
 
     name: str
@@ -265,6 +275,7 @@ class Job:
     actor_settings: bytes
     fingerprint: str
     folder: Path
+    reward_bounds: tuple[float, float] = (-math.inf, math.inf)
 
     @property
     def is_main(self) -> bool:

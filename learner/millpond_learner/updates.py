@@ -24,6 +24,7 @@ from millpond_learner.feeding import hides_a_slow_link, may_publish_ahead
 from millpond_learner.guard import Guard
 from millpond_learner.in_step import agree_on_update, common_statistics
 from millpond_learner.maths.batches import flattened, single_steps
+from millpond_learner.mixing import MixedDatasets
 from millpond_learner.reporting.report import Update
 from millpond_learner.reward_scale import RewardScale
 from millpond_learner.settings import Job
@@ -63,6 +64,7 @@ class Updater:
         self._shards_up = [True] * client.shards if client.shards > 1 else []
         moments = algorithm.policy.return_moments
         self._reward_scale = RewardScale(moments) if moments and not job.serves_once else None
+        self._datasets = MixedDatasets(client, job, algorithm.policy)
         # The server's status is fetched on a thread, while the algorithm works.
         self._status_thread = ThreadPoolExecutor(1, "millpond-status", schedule_as_batch_work)
         self._next_status: Future[dict[str, Any]] | None = None
@@ -182,6 +184,7 @@ class Updater:
 
     def _prepare(self, batch: Batch) -> Batch:
         self._last_arrival = time.monotonic() - self._algorithm._runner.seconds_compiling
+        batch = self._datasets.as_in_the_run(batch, check=self._is_first_batch)
         # An update on replayed steps draws many batches, and its first says enough about the data.
         if self._job.serves_once or self._is_first_batch:
             self._take_note_of(batch)

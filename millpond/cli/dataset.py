@@ -1,7 +1,9 @@
 """The commands under `millpond dataset`."""
 
+from collections.abc import Iterator
 from contextlib import ExitStack
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -14,8 +16,9 @@ from millpond_core.errors import ConfigError
 from millpond_core.system.address import DEFAULT_ADDRESS
 
 if TYPE_CHECKING:
-    from millpond.datasets import Source
+    from millpond.datasets.export import Source
     from millpond_core.client.run import RunClient
+    from millpond_core.data.batch import Batch
 
 app = typer.Typer(help="Work with Minari datasets.", no_args_is_help=True, rich_markup_mode=None)
 
@@ -51,7 +54,7 @@ def export(
     flags.user_code(context).load()
     if run and flags.is_given(context, "server"):
         raise ConfigError("give a run's folder or --server, not both")
-    from millpond import datasets
+    from millpond.datasets.export import export as write
     from millpond_core.client.run import RunClient
 
     with ExitStack() as stack:
@@ -61,26 +64,31 @@ def export(
             access = vars(flags.client_access(context))
             client = RunClient(server, **access, connect_timeout=3, reconnect_timeout=0)
             source = _on_a_server(stack.enter_context(client), table)
-        written = datasets.export(source, to, env)
+        written = write(source, to, env)
     print(f"Wrote {written.steps:,} steps in {written.episodes:,} episodes to {written.folder}.")
     if written.left_out:
         print(f"A dataset has no place for {', '.join(written.left_out)}.")
 
 
 def _in_a_snapshot(run: Path, table: str | None) -> "Source":
-    from millpond.datasets import Source, choose_table
+    from millpond.datasets.export import Source, choose_table
     from millpond.snapshots import find_snapshot, open_snapshot
     from millpond_replay.snapshots.contents import read_run
 
-    file = find_snapshot(run)
-    tables = open_snapshot(file)
-    described = {name: each.describe() for name, each in tables.items()}
-    name = choose_table(table, {n: each["settings"]["kind"] for n, each in described.items()})
-    return Source(name, described[name], tables[name].episodes, read_run(file).spaces)
+    files = [find_snapshot(each) for each in sorted(run.glob("shard-*")) or [run]]
+    shards = [open_snapshot(each) for each in files]
+    name = choose_table(table, {n: t.describe()["settings"]["kind"] for n, t in shards[0].items()})
+    described = [each[name].describe() for each in shards]
+
+    def episodes(fields: list[str]) -> "Iterator[Batch]":
+        return chain.from_iterable(each[name].episodes(fields=fields) for each in shards)
+
+    fullest = max(described, key=lambda each: each["spec"] is not None)
+    return Source(name, fullest, episodes, max(read_run(each).spaces for each in files))
 
 
 def _on_a_server(client: "RunClient", table: str | None) -> "Source":
-    from millpond.datasets import Source, choose_table
+    from millpond.datasets.export import Source, choose_table
 
     name = choose_table(table, {n: each["kind"] for n, each in client.totals()["tables"].items()})
     return Source(name, client.describe(name), partial(client.episodes, name), client.run().spaces)

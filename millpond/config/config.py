@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn, Self, TypeVar
 
-from millpond.config.off_policy import check_off_policy
+from millpond.config.off_policy import check_off_policy, reward_bounds
 from millpond.config.sources import Sections
 from millpond.config.writing import as_toml
 from millpond_actor.settings import ActorSettings, Assignment, EnvSettings, EvaluationSettings
@@ -157,6 +157,7 @@ class Config:
             actor_settings=self.assignment.to_json(),
             fingerprint=self.fingerprint,
             folder=folder,
+            reward_bounds=reward_bounds(name, learner, self.tables, self.env),
         )
 
     def to_sections(self) -> Sections:
@@ -217,6 +218,7 @@ class Config:
             self._check_on_policy(name, table)
         if isinstance(learner, OffPolicySettings):
             check_off_policy(name, learner, self.tables, self.policy, self.actor.chunk_length)
+            reward_bounds(name, learner, self.tables, self.env)
         if name == MAIN and not table.is_written_by_actors:
             raise ConfigError(
                 f"{learner_key}.table is the one that the actors fill, but {table_key} loads a "

@@ -1,12 +1,16 @@
 """The checks between a built-in off-policy learner and its window tables."""
 
+import math
 from collections.abc import Mapping
 
+from millpond_actor.settings import EnvSettings
 from millpond_core.errors import ConfigError, suggest
 from millpond_core.policies.settings import PolicySettings
-from millpond_learner.settings import DQNSettings, OffPolicySettings, TDSettings
+from millpond_learner.settings import DQNSettings, LearnerSettings, OffPolicySettings, TDSettings
 from millpond_replay.tables.settings import TableSettings
 from millpond_replay.tables.windows.settings import WindowSettings
+
+_SCOREKEEPER = "RecordEpisodeStatistics"
 
 
 def check_off_policy(
@@ -39,6 +43,43 @@ def check_off_policy(
         _check_transitions(learner.algorithm, learner.table, table)
     if learner.mix:
         _check_mix(key, learner, tables, policy)
+
+
+def reward_bounds(
+    name: str, learner: LearnerSettings, tables: Mapping[str, TableSettings], env: EnvSettings
+) -> tuple[float, float]:
+    """Returns what `env.wrappers` clip rewards to, if the learner must do so for a dataset's.
+
+    Raises:
+        ConfigError: A wrapper changes rewards in some other way.
+    """
+    bounds = -math.inf, math.inf
+    if not (isinstance(learner, TDSettings) and learner.mix_rewards == "game"):
+        return bounds
+    if all(tables[table].is_written_by_actors for table in learner.mix):
+        return bounds
+
+    from gymnasium import RewardWrapper, wrappers
+
+    from millpond_actor.adapters.named_wrappers import WRAPPERS
+
+    # What the innermost RecordEpisodeStatistics records is the game's own score.
+    names = [each["name"] for each in env.wrappers]
+    first = names.index(_SCOREKEEPER) if _SCOREKEEPER in names else 0
+    for keys in env.wrappers[first:]:
+        wrapper = WRAPPERS.get(keys["name"]) or getattr(wrappers, keys["name"], None)
+        if wrapper is wrappers.ClipReward:
+            low = -math.inf if keys.get("min_reward") is None else keys["min_reward"]
+            high = math.inf if keys.get("max_reward") is None else keys["max_reward"]
+            bounds = min(max(bounds[0], low), high), min(max(bounds[1], low), high)
+        elif isinstance(wrapper, type) and issubclass(
+            wrapper, RewardWrapper | wrappers.NormalizeReward
+        ):
+            raise ConfigError(
+                f'the wrapper "{keys["name"]}" would change the actors\' rewards, and not those of '
+                f"learners.{name}.mix: {TDSettings.cure_for_mixed_rewards(name)}"
+            )
+    return bounds
 
 
 def _check_transitions(algorithm: str, name: str, table: WindowSettings) -> None:

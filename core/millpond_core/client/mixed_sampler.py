@@ -147,6 +147,8 @@ def _shared(groups: list[dict[KeyPath, Array]], tables: list[str]) -> dict[KeyPa
     for path in groups[0]:
         if all(path in group for group in groups):
             arrays = [group[path] for group in groups]
+            if path == ("raw_reward",):  # One table's scores may be whole numbers.
+                arrays = [each.astype(np.result_type(*arrays)) for each in arrays]
             if len({(each.dtype.kind, each.shape[1:]) for each in arrays}) > 1:
                 kinds = [f"{_dtype_of(each)}{list(each.shape[1:])}" for each in arrays]
                 raise _misfit(f'the same kind of "{dotted(path)}"', tables, kinds)

@@ -1,20 +1,46 @@
 """Reads a Minari dataset as chunks, one for each episode."""
 
+import json
 import logging
+import math
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from millpond_core.data.arrays import DTYPE_NAMES, Array
+from millpond_core.data.arrays import DTYPE_NAMES, DTYPES, Array
 from millpond_core.data.chunk import Chunk
+from millpond_core.data.dataset_spaces import ORIGINAL_KEYS, declared_entries, renamed
 from millpond_core.data.spec import Spec
 from millpond_core.data.tree import KeyPath, dotted, nest
 from millpond_core.errors import ConfigError
 from millpond_core.system.shard import Shard
 
 log = logging.getLogger("millpond")
+
+
+class _Form(NamedTuple):
+    """The dtype of a field, and the shape of one step of it."""
+
+    dtype: np.dtype[Any]
+    shape: tuple[int, ...]
+
+    def fit(self, values: Array, path: KeyPath) -> Array:
+        """Returns an episode's values in this form. People record lists as often as arrays."""
+        if math.prod(values.shape[1:]) == math.prod(self.shape):
+            values = values.reshape(len(values), *self.shape)
+        if self.dtype.kind not in "biuf":
+            return values
+        with np.errstate(invalid="ignore"):
+            converted = values.astype(self.dtype, copy=False)
+        if self.dtype.kind != "f" and converted is not values and (converted != values).any():
+            raise ConfigError(
+                f"the dataset's {dotted(path)} should be {self.dtype}, which cannot hold its value "
+                f"{values[converted != values][0]}: give the dataset a space that has its values"
+            )
+        return converted
 
 
 class Dataset:
@@ -31,69 +57,119 @@ class Dataset:
             from minari.serialization import serialize_space
         except ImportError:
             raise ConfigError("datasets need Minari: pip install 'millpond[minari]'") from None
+        self._source = source
         folder = Path(source).expanduser()
-        try:
-            if folder.is_dir():
-                data = folder / "data"
-                self._dataset = minari.MinariDataset(data if data.is_dir() else folder)
-            else:
-                self._dataset = minari.load_dataset(source)
-        except FileNotFoundError:
-            raise ConfigError(
-                f'"{source}" is neither a folder nor the id of a dataset on this machine: '
-                "`minari list local` shows those, and `minari download ID` fetches one"
-            ) from None
-        except (ImportError, KeyError, OSError, ValueError) as error:
-            raise ConfigError(f'Minari cannot read "{source}": {error}') from None
-        self._own_episodes = self._dataset.episode_indices[shard.number :: shard.total]
-        described = self._dataset.storage.get_episode_metadata(self._own_episodes)
-        self.steps = sum(int(each["total_steps"]) for each in described)
+        with self._reading():
+            try:
+                if folder.is_dir():
+                    data = folder / "data"
+                    self._dataset = minari.MinariDataset(data if data.is_dir() else folder)
+                else:
+                    self._dataset = minari.load_dataset(source)
+            except FileNotFoundError:
+                raise ConfigError(
+                    f'"{source}" is neither a folder nor the id of a dataset on this machine: '
+                    "`minari list local` shows those, and `minari download ID` fetches one"
+                ) from None
+            self._own_episodes = self._dataset.episode_indices[shard.number :: shard.total]
+            described = self._dataset.storage.get_episode_metadata(self._own_episodes)
+            self.steps = sum(int(each["total_steps"]) for each in described)
+        metadata = self._dataset.storage.metadata
+        self._original_keys: dict[str, str] = metadata.get(ORIGINAL_KEYS, {})
         self.spaces = {
-            "observation_space": serialize_space(self._dataset.observation_space),
-            "action_space": serialize_space(self._dataset.action_space),
+            name: json.dumps(renamed(serialize_space(metadata[name], False), self._original_keys))
+            for name in ("observation_space", "action_space")
         }
-        if env_spec := self._dataset.storage.metadata.get("env_spec"):
+        if env_spec := metadata.get("env_spec"):
             self.spaces["env_spec"] = env_spec
 
     def chunks(self, spec: Spec | None) -> Iterator[Chunk]:
         """Yields each episode as one lane. If a spec is given, other fields are left out."""
-        info_paths = self._regular_infos()
-        for episode in self._dataset.iterate_episodes(self._own_episodes):
-            columns = {
-                **_leaves(episode.actions, ("action",)),
-                ("reward",): episode.rewards,
-                ("raw_reward",): episode.rewards,  # This keeps the bits that a float32 lacks.
-                ("terminated",): episode.terminations,
-                ("truncated",): episode.truncations,
+        forms = self._declared_forms() | self._recorded_forms()
+        for path, field in (spec.fields if spec else {}).items():
+            if path in forms:
+                forms[path] = forms[path]._replace(dtype=DTYPES[field.dtype])
+        for episode in self._episodes(self._own_episodes):
+            recorded = self._arrays_of(episode)
+            columns: dict[KeyPath, Array] = {
+                ("reward",): _without_unit_axis(episode.rewards),
+                ("terminated",): _without_unit_axis(episode.terminations),
+                ("truncated",): _without_unit_axis(episode.truncations),
             }
-            infos = _leaves(episode.infos or {}, ("info",))
-            observed = _leaves(episode.observations, ("obs",)) | {p: infos[p] for p in info_paths}
-            for (name, *keys), each in observed.items():
-                columns[name, *keys] = each[:-1]
-                columns[f"next_{name}", *keys] = each[1:]
+            for path, form in forms.items():
+                if path not in recorded:
+                    raise ConfigError(f"episode {episode.id} lacks the entry {dotted(path)}")
+                values = form.fit(recorded[path], path)
+                if path[0] in ("obs", "info"):
+                    columns[f"next_{path[0]}", *path[1:]] = values[1:]
+                    values = values[:-1]
+                columns[path] = values
             wanted = [path for path in columns if spec is None or path in spec.fields]
-            if len(episode):
-                yield Chunk.of(nest({path: columns[path][:, None] for path in wanted}))
+            yield Chunk.of(nest({path: columns[path][:, None] for path in wanted}))
 
-    def _regular_infos(self) -> list[KeyPath]:
-        """Returns the entries of `infos` that are numbers of one shape beside every observation."""
-        kinds: dict[KeyPath, set[object]] = {}
-        for number, episode in enumerate(self._dataset.iterate_episodes()):
-            infos = _leaves(episode.infos or {}, ("info",))
-            if not (infos or kinds):
-                return []
-            for path in kinds.keys() | infos.keys():
-                kind = _kind_of(infos.get(path), rows=len(episode) + 1)
-                kinds.setdefault(path, {None} if number else set()).add(kind)
-        regular = sorted(
-            path for path, each in kinds.items() if len(each) == 1 and None not in each
-        )
-        if irregular := sorted(map(dotted, kinds.keys() - regular)):
+    def _declared_forms(self) -> dict[KeyPath, _Form]:
+        """Returns the entries of observations and actions that are numbers, as their spaces say."""
+        forms: dict[KeyPath, _Form] = {}
+        for field, space in (("obs", "observation_space"), ("action", "action_space")):
+            entries = declared_entries(self.spaces[space], (field,))
+            numeric = {p: _Form(each.dtype, each.shape) for p, each in entries.items() if each}
+            if not numeric:
+                raise ConfigError(f"the dataset's {field} has no numbers, and a table has no text")
+            if texts := sorted(map(dotted, entries.keys() - numeric.keys())):
+                log.info("the dataset's text, %s, is left out", ", ".join(texts))
+            forms |= numeric
+        return forms
+
+    def _recorded_forms(self) -> dict[KeyPath, _Form]:
+        """Returns the form that holds every episode's rewards, and likewise for each of `infos`.
+
+        Minari stores each episode in the dtype that it came in, so one that earned only 0 may have
+        integers where the others have fractions.
+        """
+        seen: dict[KeyPath, list[_Form | None]] = {}
+        count = 0
+        for episode in self._episodes(self._dataset.episode_indices):
+            count += 1
+            for path, values in self._arrays_of(episode).items():
+                if path[0] in ("raw_reward", "info"):
+                    rows = len(episode) + (path[0] == "info")
+                    is_a_field = values.dtype in DTYPE_NAMES and values.shape[:1] == (rows,)
+                    form = _Form(values.dtype, values.shape[1:]) if is_a_field else None
+                    seen.setdefault(path, []).append(form)
+        forms = {}
+        for path, each in sorted(seen.items()):
+            sound = [form for form in each if form]
+            if len(sound) == count and len({form.shape for form in sound}) == 1:
+                forms[path] = _Form(np.result_type(*{f.dtype for f in sound}), sound[0].shape)
+        if irregular := sorted(map(dotted, seen.keys() - forms.keys())):
             log.warning(
                 "the dataset's %s cannot be loaded: a field has numbers of one shape on each step",
                 ", ".join(irregular),
             )
-        return regular
+        return forms
+
+    def _arrays_of(self, episode: Any) -> dict[KeyPath, Array]:
+        arrays = {
+            **_leaves(episode.observations, ("obs",)),
+            **_leaves(episode.actions, ("action",)),
+            **_leaves(episode.infos or {}, ("info",)),
+            # This keeps the bits that the float32 of "reward" lacks.
+            ("raw_reward",): _without_unit_axis(episode.rewards),
+        }
+        original = self._original_keys
+        return {tuple(original.get(k, k) for k in path): each for path, each in arrays.items()}
+
+    def _episodes(self, indices: Any) -> Iterator[Any]:
+        """Yields those of these episodes that have steps."""
+        with self._reading():
+            yield from filter(len, self._dataset.iterate_episodes(indices))
+
+    @contextmanager
+    def _reading(self) -> Iterator[None]:
+        try:
+            yield
+        except (AssertionError, ImportError, LookupError, OSError, RuntimeError, ValueError) as e:
+            raise ConfigError(f'Minari cannot read "{self._source}": {str(e) or repr(e)}') from None
 
 
 def _leaves(value: Any, path: KeyPath) -> dict[KeyPath, Array]:
@@ -104,8 +180,6 @@ def _leaves(value: Any, path: KeyPath) -> dict[KeyPath, Array]:
     return {p: leaf for key, part in parts for p, leaf in _leaves(part, (*path, str(key))).items()}
 
 
-def _kind_of(array: Array | None, rows: int) -> object:
-    """Returns the dtype and the shape of one row, or None if the array could not be a field."""
-    if array is None or array.dtype not in DTYPE_NAMES or array.shape[:1] != (rows,):
-        return None
-    return array.dtype, array.shape[1:]
+def _without_unit_axis(values: Array) -> Array:
+    """Returns [T, 1] values as [T], and any others as they are."""
+    return values[:, 0] if values.shape[1:] == (1,) else values

@@ -1,0 +1,1 @@
+"""Writing a window table as a Minari dataset."""
