@@ -42,6 +42,7 @@ class Machines:
         command = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--rdzv-id=test"]
         command += [f"--rdzv-backend={backend}", f"--rdzv-endpoint=127.0.0.1:{self.port}"]
         command += [f"--node-rank={node}", f"--max-restarts={restarts}", "--local-addr=127.0.0.1"]
+        command += [f"--rdzv-conf=is_host={node == 0}"]
         command += ["-m", "millpond", "learner", "config.toml", "--out", self.run]
         command += ["--server", self.server, "--plugin", PLUGIN]
         variables = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
@@ -168,12 +169,15 @@ def test_the_ranks_meet_again_after_each_restart(backend, machines):
     machines.wait_for_updates()
 
 
-def test_a_new_machine_takes_the_place_of_a_dead_one(machines):
+@pytest.mark.parametrize("backend", ["c10d", "static"])
+def test_a_new_machine_takes_the_place_of_a_dead_one(backend, machines, monkeypatch):
     """Its agent counts restarts from 0, and the one that is left does not."""
-    machines.train(restarts=3)
-    for process in reversed(machines.processes_of(1)):
+    monkeypatch.setenv("TORCH_DISABLE_SHARE_RDZV_TCP_STORE", str(int(backend == "c10d")))
+    machines.train(backend=backend, restarts=3)
+    victim = int(machines.agents[1].pid in machines.processes_of(1))
+    for process in reversed(machines.processes_of(victim)):
         os.kill(process, signal.SIGKILL)
-    machines.wait_for_the_end_of(0)
-    machines.start(1)
+    machines.wait_for_the_end_of(1 - victim)
+    machines.start(1, backend)
+    eventually(lambda: machines.output.count("training with stalling") == 2)
     machines.wait_for_updates()
-    assert "resuming after" in machines.output
