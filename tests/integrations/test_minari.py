@@ -19,7 +19,7 @@ from millpond.config.config import Config
 from millpond.config.sources import read
 from millpond_core.migrations import migrate_config
 from millpond_core.policies.spaces import Spaces
-from millpond_learner.mixing import check_datasets
+from millpond_learner.mixing import MixedDatasets, check_datasets
 from support import chunk, holds, lane, run_command
 
 WORLDS = Path(__file__).with_name("odd_worlds.py")
@@ -323,6 +323,23 @@ def test_a_mixed_dataset_is_checked_against_the_runs_spaces(
         check_datasets(client, job, Spaces(spaces.Discrete(5), in_the_run))
     with pytest.raises(ConfigError, match=re.escape(fault)) if fault else nullcontext():
         check_datasets(client, job, Spaces(spaces.Discrete(2), in_the_run))
+
+
+def test_only_the_datasets_windows_are_clipped_and_whole_scores_join_fractions(serve, tmp_path):
+    episode = {"observations": [0, 1], "actions": lane(1.5), "rewards": [7]}
+    demos = WindowTable("demos", 100, load=recorded(spaces.Discrete(2), UNIT, episode))
+    client = serve(demos, WindowTable("windows", 100))
+    with client.writer("windows") as writer:
+        own = {"action": np.float32([-3]), "reward": 0.5, "raw_reward": 0.5}
+        writer.add(own | {"terminated": True, "truncated": False})
+    config = Config.parse(read(mixing(wrappers=[{"name": "ClipReward", "max_reward": 2}])))
+    policy = torch.nn.Linear(1, 1)
+    policy.action_space = UNIT
+    datasets = MixedDatasets(client, config.job("main", tmp_path), policy)
+    with client.sample({"windows": 0.5, "demos": 0.5}, 2) as batches:
+        batch = datasets.as_in_the_run(next(batches), check=True)
+    found = [batch[name].flatten().tolist() for name in ("action", "reward", "raw_reward")]
+    assert found == [[-3, 1], [0.5, 2], [0.5, 7]]
 
 
 def values_after(config, reward, folder):

@@ -63,6 +63,9 @@ class Client:
         shared_memory: Whether writers, samplers and publishing may go through shared memory, where
             the server is on the same machine. They behave the same either way.
 
+    Attributes:
+        address: The server's address, or those of the shards with commas between them.
+
     Raises:
         ConfigError: The address, the token or the TLS settings are wrong.
         ServerUnavailableError: No server answered within `connect_timeout`.
