@@ -2,7 +2,6 @@
 
 import logging
 import uuid
-from contextlib import closing
 from typing import Any
 
 from millpond_core.client.run import RunClient
@@ -69,10 +68,8 @@ def follow(client: RunClient, job: Job) -> None:
     seed_globals(hash((job.run.seed, ranks.own(), start["updates"])) % 2**63)
 
     options = sample_options(algorithm, job)
-    with (
-        open_batches(client, job, options, device, start["group"]) as sampler,
-        closing(Updater(client, job, algorithm, Guard(algorithm), sampler, {})) as updater,
-    ):
+    with open_batches(client, job, options, device, start["group"]) as sampler:
+        updater = Updater(client, job, algorithm, Guard(algorithm), sampler, {})
         log.info("training as rank %d of %d, on %s", ranks.own(), ranks.count(), device)
         updater.follow()
 

@@ -2,7 +2,6 @@
 
 import logging
 import time
-from contextlib import closing
 from typing import Any
 
 import torch
@@ -24,7 +23,7 @@ from millpond_learner import ranks
 from millpond_learner.algorithms.base import Algorithm
 from millpond_learner.algorithms.factory import make_algorithm
 from millpond_learner.checkpoint import load_newest_checkpoint
-from millpond_learner.feeding import open_batches, promise_publishes_if_safe
+from millpond_learner.feeding import open_batches
 from millpond_learner.follower import dismiss_followers, start_followers
 from millpond_learner.guard import Guard
 from millpond_learner.mixing import check_datasets
@@ -92,12 +91,9 @@ def _train(
         Evaluations(evaluator, algorithm.policy, report, job.folder) if evaluator else None
     )
     options = sample_options(algorithm, job)
-    promise_publishes_if_safe(client, job, algorithm)
     # The sampler opens before the first publish, so that the actors' first credit fits its batches.
-    with (
-        open_batches(client, job, options, device, group) as sampler,
-        closing(Updater(client, job, algorithm, guard, sampler, report.latest)) as updater,
-    ):
+    with open_batches(client, job, options, device, group) as sampler:
+        updater = Updater(client, job, algorithm, guard, sampler, report.latest)
         _publish_first(client, job, algorithm.policy, report.latest.get("policy_version", 0))
         log.info("training with %s on %s", job.learner.algorithm, device)
         if isinstance(job.learner, OffPolicySettings):

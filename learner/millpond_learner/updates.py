@@ -1,26 +1,21 @@
 """One update, with what the learner does around the algorithm: statistics, counting and checks."""
 
 import time
-from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any
 
 import torch
 
-from millpond_core.client.learner_sampler import LearnerSampler
 from millpond_core.client.run import RunClient
-from millpond_core.client.sampler import Sampler
 from millpond_core.data.batch import Batch, real_steps
 from millpond_core.data.chunk import UNSCALED_REWARD
 from millpond_core.policies.base import MaskingPolicy, Policy
 from millpond_core.policies.modes import own_copy
-from millpond_core.system.scheduling import schedule_as_batch_work
 from millpond_core.tensors.transfer import start_copy_to_host
 from millpond_learner import ranks
 from millpond_learner.algorithms.base import Algorithm
 from millpond_learner.batch_stream import BatchStream
-from millpond_learner.feeding import hides_a_slow_link, may_publish_ahead
+from millpond_learner.feeding import LearnerBatches
 from millpond_learner.guard import Guard
 from millpond_learner.in_step import agree_on_update, common_statistics
 from millpond_learner.maths.batches import flattened, single_steps
@@ -29,8 +24,6 @@ from millpond_learner.reporting.report import Update
 from millpond_learner.reward_scale import RewardScale
 from millpond_learner.settings import Job
 
-_FULL_STATUS_SECONDS = 1.0  # The status that names the bottleneck costs the server more.
-_STATUS_SECONDS = 0.05  # An update may use a status of this age, and not fetch a new one.
 _STOP = -1.0  # Rank 0 gives the other ranks this in place of the run's progress.
 
 
@@ -50,7 +43,7 @@ class Updater:
         job: Job,
         algorithm: Algorithm,
         guard: Guard,
-        sampler: Sampler,
+        sampler: LearnerBatches,
         so_far: dict[str, Any],
     ) -> None:
         self._client = client
@@ -65,20 +58,9 @@ class Updater:
         moments = algorithm.policy.return_moments
         self._reward_scale = RewardScale(moments) if moments and not job.serves_once else None
         self._datasets = MixedDatasets(client, job, algorithm.policy)
-        # The server's status is fetched on a thread, while the algorithm works.
-        self._status_thread = ThreadPoolExecutor(1, "millpond-status", schedule_as_batch_work)
-        self._next_status: Future[dict[str, Any]] | None = None
-        self._status: dict[str, Any] = {}
         self._is_first_batch = True
         self._steps_taken: list[torch.Tensor] = []  # It has a count for each batch of the update.
-        self._hides_a_slow_link = hides_a_slow_link(client, job)
-        is_ahead = may_publish_ahead(client, job, sampler)
-        self._publish = client.publish_ahead if is_ahead else client.publish
         self._last_arrival = 0.0  # This clock stands still while the learner compiles.
-        self._wants_status = True
-        self._status_at = time.monotonic()
-        self._full_status_at = time.monotonic()
-        self._bottleneck: str | None = None
 
     def update(self) -> Update:
         """Trains, publishes, and returns what there is to report.
@@ -87,16 +69,14 @@ class Updater:
             StopIteration: The run has finished, so there are no more batches.
         """
         progress = min(self._counter.steps / self._job.run.steps, 1.0)
-        self._wants_status = not self._can_share_last_status()
         metrics, skipped = self._train(ranks.total(progress))
-        # The publish comes before the wait for the status, since actors may be waiting for it.
-        version = self._publish(self._guard.good_weights, name=self._job.name)
-        status = self._newest_status() if self._wants_status else self._status
+        # It is read before the publish, so that it has no step that this lets actors take.
+        status = self._sampler.status()
+        policy_lag = self._sampler.policy_lag
+        version = self._client.publish_ahead(self._guard.good_weights, name=self._job.name)
         table = status["tables"][self._job.learner.table]
-        self._bottleneck = table["bottleneck"] or self._bottleneck
-        if self._wants_status and not self._job.serves_once:
+        if not self._job.serves_once:
             self._count_stored(table["inserted_steps"], list(status.get("shards", {}).values()))
-        sampler = self._sampler
         return Update(
             metrics=metrics,
             skipped=skipped,
@@ -106,8 +86,8 @@ class Updater:
             steps_per_second=self._counter.steps_per_second,
             blocked_seconds=self._batches.blocked_seconds,
             status=status,
-            bottleneck=self._bottleneck,
-            policy_lag=sampler.policy_lag if isinstance(sampler, LearnerSampler) else None,
+            bottleneck=table["bottleneck"] or None,
+            policy_lag=policy_lag,
         )
 
     def follow(self) -> None:
@@ -118,9 +98,6 @@ class Updater:
 
     def stop_followers(self) -> None:
         ranks.total(_STOP)
-
-    def close(self) -> None:
-        self._status_thread.shutdown(wait=False)  # It may be waiting for a server that has gone.
 
     def _train(self, progress: float) -> tuple[dict[str, float], bool]:
         """Returns the update's metrics, and whether any of it was skipped."""
@@ -135,53 +112,6 @@ class Updater:
         policy = self._algorithm.policy
         return agree_on_update(policy, metrics, self._job.learner.algorithm), skipped
 
-    def _can_share_last_status(self) -> bool:
-        """Says whether this update may report the last status, and not fetch a new one.
-
-        Only a learner of replayed steps does so, and not when the run is about to end.
-        """
-        rate = self._counter.steps_per_second
-        if self._job.serves_once or rate is None:
-            return False
-        is_ending = self._counter.steps + 2 * _STATUS_SECONDS * rate >= self._job.run.steps
-        return not is_ending and time.monotonic() - self._status_at < _STATUS_SECONDS
-
-    def _ask_for_status(self) -> None:
-        self._status_at = time.monotonic()
-        if self._next_status and not self._next_status.done() and self._hides_a_slow_link:
-            return
-        fetch: Callable[[], dict[str, Any]] = self._client.totals
-        if time.monotonic() - self._full_status_at >= _FULL_STATUS_SECONDS:
-            self._full_status_at = time.monotonic()
-            fetch = self._client.status
-        elif status := self._status_from_the_sampler():
-            self._status = status
-            self._wants_status = False  # `update` has no fetch to wait for.
-            return
-        if self._next_status and self._hides_a_slow_link:
-            self._status = self._next_status.result()
-        self._next_status = self._status_thread.submit(fetch)
-
-    def _status_from_the_sampler(self) -> dict[str, Any] | None:
-        """Returns a status that saves this update a call, if one has just come with its batch."""
-        if not isinstance(self._sampler, LearnerSampler) or self._hides_a_slow_link:
-            return None
-        if (status := self._sampler.recent_status(_STATUS_SECONDS)) is None:
-            return None
-
-        def recency(each: dict[str, Any]) -> tuple[int, float]:
-            """A status has no timestamp, but both of these rise while its server runs."""
-            return each["tables"][self._job.learner.table]["inserted_steps"], each["busy_seconds"]
-
-        # The last update may have fetched a newer status, and reported counts must not go back.
-        return max(status, self._status or status, key=recency)
-
-    def _newest_status(self) -> dict[str, Any]:
-        if not (self._hides_a_slow_link and self._status):
-            asked, self._next_status = self._next_status, None
-            self._status = asked.result() if asked else self._client.totals()
-        return self._status
-
     def _prepare(self, batch: Batch) -> Batch:
         self._last_arrival = time.monotonic() - self._algorithm._runner.seconds_compiling
         batch = self._datasets.as_in_the_run(batch, check=self._is_first_batch)
@@ -192,8 +122,6 @@ class Updater:
         return self._reward_scale.apply(batch) if self._reward_scale else batch
 
     def _take_note_of(self, batch: Batch) -> None:
-        if ranks.own() == 0 and self._wants_status:
-            self._ask_for_status()
         if self._job.serves_once:
             mask = batch.info.mask
             real = real_steps(batch) if mask.ndim > 1 else torch.ones_like(mask)

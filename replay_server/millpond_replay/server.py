@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
@@ -35,6 +36,7 @@ from millpond_replay.tables.table import Table, lend
 
 log = logging.getLogger("millpond")
 
+_REWIND_SECONDS = 1.0
 _LOSS = "the unserved paths, and the windows since the last snapshot, are lost"
 
 
@@ -136,6 +138,7 @@ class Server:
                 broker, table_thread, self._monitor, budgets, self._snapshotter.take, loop
             )
             self.address = stack.enter_context(listening(listen, access, service))
+            stack.callback(_stop_serving, broker, table_thread)
             registry = CollectorRegistry()
             registry.register(StatusCollector(self._monitor))
             self.metrics_address = stack.enter_context(serve_metrics(registry, metrics))
@@ -178,6 +181,13 @@ class Server:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+
+def _stop_serving(broker: Broker, table_thread: TableThread) -> None:
+    """Gives samplers a moment to say which batches they have used, so that none stays in doubt."""
+    deadline = time.monotonic() + _REWIND_SECONDS
+    while not table_thread.call(broker.stop_serving).result() and time.monotonic() < deadline:
+        time.sleep(0.005)
 
 
 def _resume(broker: Broker, snapshots: SnapshotFolder, folder: Path | None) -> float | None:

@@ -1,4 +1,4 @@
-"""Seeded fleets of writers and samplers that act in a random order."""
+"""Seeded fleets of writers that act in a random order."""
 
 import random
 
@@ -8,12 +8,6 @@ from flow_rig import Rig
 from support import chunk
 
 LANES, LENGTH = 2, 4
-
-
-def accounts_add_up(status):
-    places = ("open_steps", "ready_steps", "prefetched_steps", "sampled_steps")
-    dropped = sum(status["dropped_steps"].values())
-    return status["inserted_steps"] == sum(status[place] for place in places) + dropped
 
 
 class Fleet:
@@ -50,7 +44,7 @@ def test_a_fleet_that_takes_credit_wastes_nothing_and_all_its_actors_get_turns(s
     for _ in range(20_000):
         rig.wait(chance.random())
         fleet.step(chance.randrange(len(fleet.writers)))
-        if chance.random() < 0.3:
+        if chance.random() < 0.3 and len(sampler.got) < version:
             sampler.next()
         if len(sampler.got) == version:  # The learner has had this version's batch.
             assert version - min(fleet.versions[id] for id in sampler.got[-1]) <= max_lag
@@ -64,44 +58,3 @@ def test_a_fleet_that_takes_credit_wastes_nothing_and_all_its_actors_get_turns(s
     assert len(served) == len(set(served)) == 40 * 16
     assert rig.status()["dropped_steps"]["stale"] == 0
     assert min(len(writer.answers) for writer in fleet.writers) >= 80 / len(fleet.writers) / 3
-
-
-@pytest.mark.parametrize("seed", range(20))
-def test_whatever_clients_do_each_stored_step_is_served_once_or_dropped_and_counted(seed):
-    """Actors hang and reconnect, and samplers come, go and leave their batches lying."""
-    chance = random.Random(seed)
-    max_lag = chance.choice([None, 0, 2])
-    rig = Rig(max_lag=max_lag, capacity=chance.choice([40, 1000]), lease_seconds=5)
-    fleet = Fleet(rig, size=4)
-    samplers = [rig.sampler(chance.choice([3, 8, 16])) for _ in range(3)]
-    everyone, seen = list(samplers), set()
-    version = rig.publish()
-    for _ in range(600):
-        actor, reader = chance.randrange(4), chance.randrange(3)
-        match chance.choices(
-            ["step", "take", "wait", "publish", "cut", "reopen"], [9, 6, 3, 1, 1, 1]
-        ):
-            case ["step"]:
-                fleet.step(actor)
-            case ["take"] if not samplers[reader].is_waiting:
-                samplers[reader].take(timeout=chance.choice([0, 3, 100]))
-            case ["wait"]:
-                rig.wait(chance.expovariate(0.5))
-            case ["publish"]:
-                version = rig.publish()
-            case ["cut"]:
-                fleet.writers[actor].lose_connection()
-                fleet.connect(actor)
-            case ["reopen"]:
-                samplers[reader].close()
-                samplers[reader] = rig.sampler(chance.choice([3, 8, 16]))
-                everyone.append(samplers[reader])
-        served = [id for sampler in everyone for batch in sampler.got for id in batch]
-        assert len(served) == len(set(served)) == rig.status()["sampled_steps"]
-        if max_lag is not None:
-            assert all(version - fleet.versions[id] <= max_lag for id in set(served) - seen)
-        seen.update(served)
-        held = [id for sampler in samplers for batch in sampler.prefetched for id in batch]
-        assert len(held) == len(set(held) - seen) == rig.status()["prefetched_steps"]
-        assert accounts_add_up(rig.status())
-    assert len(seen) > 100

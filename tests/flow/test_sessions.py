@@ -104,10 +104,10 @@ def test_a_chunk_in_doubt_enters_a_window_table_and_is_counted_as_lost_by_a_path
 def test_time_spent_waiting_is_counted_to_the_second():
     rig = Rig(capacity=2)
     sampler, writer = rig.sampler(2), rig.writer()
-    sampler.take()
+    sampler.next()
     rig.wait(3)
-    writer.write(chunk(2))
-    writer.write(chunk(2))
+    for _ in range(3):
+        writer.write(chunk(2))
     rig.wait(5)
     assert (rig.status()["sampler_blocked_seconds"], rig.status()["writer_blocked_seconds"]) == (
         3,

@@ -14,17 +14,16 @@ from types import TracebackType
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 from millpond_core.client import table_calls
+from millpond_core.client.batches.mixing import split_size
+from millpond_core.client.batches.stream_sampler import StreamSampler
 from millpond_core.client.connection import Connection, check_timeouts
-from millpond_core.client.frameworks import AS_IT_CAME, Delivery, dump_weights, framework_named
-from millpond_core.client.mixed_sampler import MixedSampler, split_size
+from millpond_core.client.frameworks import Delivery, dump_weights, framework_named
 from millpond_core.client.publisher import Publisher, SharedPublisher
 from millpond_core.client.sampler import Sampler
-from millpond_core.client.stream import Relocate
-from millpond_core.client.table_sampler import TableSampler
-from millpond_core.client.watcher import TimedWatcher, Versions, versions_of
+from millpond_core.client.servers import Servers, connect
+from millpond_core.client.watcher import TimedWatcher, Versions
 from millpond_core.client.writer import PolicyVersion, Writer
 from millpond_core.data.batch import Batch, FlatBatch
-from millpond_core.data.description import Description
 from millpond_core.data.episodes import episodes_in
 from millpond_core.errors import ConfigError, MillpondError, check_name
 from millpond_core.proto import replay_pb2 as pb
@@ -39,8 +38,6 @@ from millpond_core.wire import invitation
 
 if TYPE_CHECKING:
     import torch
-
-    from millpond_core.client.shards.shard_set import ShardSet
 
 
 class Client:
@@ -102,23 +99,12 @@ class Client:
         check_timeouts(connect_timeout, reconnect_timeout)
         addresses = split_addresses(address)
         self.address = ",".join(addresses)
-        self._shards = len(addresses)
-        self._servers = self._connect(addresses, access, connect_timeout, reconnect_timeout)
+        self._servers = connect(addresses, access, connect_timeout, reconnect_timeout)
         self._streams: list[Writer | Sampler] = []
         self._publishers: dict[str, Publisher | SharedPublisher] = {}
         self._lock = threading.Lock()
         self._owner = Owner()
         self._closed = False
-
-    def __new__(cls, address: str | Sequence[str] = DEFAULT_ADDRESS, **options: Any) -> Self:
-        """Several addresses give a subclass, which replaces the last methods of this class."""
-        from millpond_core.client.shards.client import ShardedClient
-
-        kind: Any = ShardedClient if len(split_addresses(address)) > 1 else cls
-        client: Self = super().__new__(kind)
-        return client
-
-    __new__.__wrapped__ = __init__  # type: ignore[attr-defined]  # This is for `help(Client)`.
 
     def __reduce__(self) -> tuple[Any, ...]:
         return self._make_a_copy, ()
@@ -185,7 +171,7 @@ class Client:
             beta: Replaces a window table's exponent of importance weights.
             device: Where the batches' tensors go.
             prefetch: How many batches the server sends ahead of need, up to 64.
-            timeout: How many seconds each `next` may wait, for each table. None waits for ever.
+            timeout: How many seconds each `next` may wait. None waits for ever.
             compress: Whether batches may travel compressed. They arrive the same either way.
             group: Names samplers that take their batches together, as the ranks of one learner do.
                 All of them get their next batch or none does, and they end together. Each has its
@@ -198,9 +184,9 @@ class Client:
                 argument does not suit the kind of table.
         """
         _check_counts(size=size, length=length, prefetch=prefetch)
+        _check_timeout(timeout)
         delivery = device if isinstance(device, Delivery) else self._framework.delivery(device)
         opening = pb.SampleRequest.Open(
-            size=size,
             length=length,
             fields=_fields(fields),
             prefetch=prefetch,
@@ -215,19 +201,29 @@ class Client:
                 opening.shares.CopyFrom(pb.SampleRequest.Shares(by_source=shares))
         except (TypeError, ValueError):
             raise ConfigError("beta is a number, and shares maps sources to numbers") from None
-        if not isinstance(table, Mapping):
-            return self._open_sampler(table, opening, delivery, timeout)
-        samplers = {}
-        with ExitStack() as opened:
-            for number, (name, count) in enumerate(split_size(table, size, self._shards).items()):
-                if self.describe(name)["settings"]["kind"] == "path":
-                    raise ConfigError(f'only window tables can share a batch, unlike "{name}"')
-                if count:
-                    opening.size = count
-                    sampler = self._open_sampler(name, opening, AS_IT_CAME, timeout)
-                    samplers[number] = opened.enter_context(sampler)
-            opened.pop_all()
-        return MixedSampler(list(table), samplers, delivery, self._shards)
+        openings: dict[str, pb.SampleRequest.Open | None] = {}
+        servers = self._live_servers()
+        is_a_mix = isinstance(table, Mapping)
+        shards = len(servers.connections)
+        sizes = split_size(table, size, shards) if isinstance(table, Mapping) else {table: size}
+        for name, count in sizes.items():
+            check_name("table", name)
+            openings[name] = None
+            if count == 0:
+                servers.describe(name)  # A table with no share must still exist.
+                continue
+            openings[name] = own = pb.SampleRequest.Open(table=name, size=count)
+            own.MergeFrom(opening)
+        sampler = StreamSampler(
+            servers,
+            openings,
+            is_a_mix=is_a_mix,
+            delivery=delivery,
+            timeout=timeout,
+            published=self._published,
+        )
+        self._close_with_client(sampler)
+        return sampler
 
     def top_priorities(
         self, table: str, count: int, *, fields: str | Sequence[str] | None = None
@@ -290,8 +286,7 @@ class Client:
             nested mappings of `Field`s, or None. `dataset` has the spaces of one that was loaded.
         """
         check_name("table", table)
-        self._live_servers()
-        return self._describe(table).for_users()
+        return self._live_servers().describe(table).for_users()
 
     def clear(self, table: str) -> None:
         """Empties a table. Its spec stays, and its writers and samplers go on.
@@ -304,6 +299,9 @@ class Client:
         """
         check_name("table", table)
         self._live_servers().on_every(partial(table_calls.clear, table=table))
+        for stream in self._streams:
+            if isinstance(stream, StreamSampler):
+                stream.note_cleared(table)
 
     def publish(self, weights: Mapping[str, Any], *, name: str = MAIN) -> int:
         """Makes a state dict the newest version of a policy.
@@ -334,13 +332,17 @@ class Client:
             An iterator of the newest `(version, weights)`, and then of each newer one. A slow
             reader misses versions.
         """
-        if timeout is None:
+        if timeout in (None, math.inf):
             return self._versions(name)
-        if not (isinstance(timeout, Real) and 0 <= float(timeout) < math.inf):
-            raise ConfigError(f"timeout must be seconds from 0 up, or None, not {timeout!r}")
-        watcher = TimedWatcher(self._versions(name), name or MAIN, timeout)
-        if (name or MAIN) in self.status()["policy_versions"]:
-            watcher.wait_for_the_first()
+        _check_timeout(timeout)
+        servers = self._live_servers()
+
+        def exists() -> bool:
+            statuses = filter(None, (each.probe() for each in servers.connections))
+            return any((name or MAIN) in each["policy_versions"] for each in statuses)
+
+        watcher = TimedWatcher(self._versions(name), name or MAIN, timeout or 0.0)
+        watcher.wait_for_the_first(exists)
         return watcher
 
     def snapshot(self) -> str:
@@ -386,7 +388,7 @@ class Client:
             stack.push(stream)
         stack.__exit__(kind, error, traceback)
 
-    def _live_servers(self) -> "Connection | ShardSet":
+    def _live_servers(self) -> Servers:
         self._owner.check()
         if self._closed:
             raise MillpondError("this client is closed")
@@ -396,22 +398,16 @@ class Client:
         with self._lock:
             self._streams = [*(each for each in self._streams if not each.closed), stream]
 
-    def _open_sampler(
-        self, table: str, asked: pb.SampleRequest.Open, delivery: Delivery, timeout: float | None
-    ) -> Sampler:
-        check_name("table", table)
-        opening = pb.SampleRequest.Open(table=table)
-        opening.MergeFrom(asked)
-        self._live_servers()
-        sampler = self._new_sampler(opening, delivery, timeout)
-        self._close_with_client(sampler)
-        return sampler
+    def _published(self, name: str) -> int:
+        """Returns the newest version that this client has published under a name, or else 0."""
+        publisher = self._publishers.get(name)
+        return publisher.version if publisher and not publisher.ended else 0
 
     def _versions(self, name: str) -> Versions:
         check_name("policy", name or MAIN)
-        self._live_servers()
+        servers = self._live_servers()
         try:
-            yield from self._follow(name)
+            yield from servers.follow(name, self._framework.load_weights)
         except MillpondError:
             if not self._closed:
                 raise
@@ -425,15 +421,15 @@ class Client:
         timeout: float | None,
     ) -> Writer:
         _check_counts(lanes=lanes, chunk_length=chunk_length)
+        _check_timeout(timeout)
         opening.name = opening.name or f"{socket.gethostname()}-{os.getpid()}"
-        self._live_servers()
-        connection, relocate = self._connection_for_a_writer()
+        connection, relocate = self._live_servers().for_a_writer(timeout)
         writer = Writer(
             connection,
             opening,
             lanes=lanes,
             chunk_length=chunk_length,
-            timeout=timeout,
+            timeout=None if timeout == math.inf else timeout,
             load_weights=self._framework.load_weights,
             relocate=relocate,
         )
@@ -458,37 +454,9 @@ class Client:
                 after_version = max(after_version, publisher.version if publisher else 0)
                 if publisher:
                     publisher.close()
-                self._live_servers()
-                publisher = self._new_publisher(name, after_version, resumes)
+                publisher = self._live_servers().new_publisher(name, after_version, resumes)
                 self._publishers[name] = publisher
         return publisher.publish(payload, most_unanswered)
-
-    # A client of several shards replaces what follows.
-
-    def _connect(
-        self, addresses: Sequence[str], access: ClientAccess, connect: float, reconnect: float
-    ) -> "Connection | ShardSet":
-        self._connection = Connection(addresses[0], access, connect, reconnect)
-        return self._connection
-
-    def _connection_for_a_writer(self) -> tuple[Connection, Relocate | None]:
-        return self._connection, None
-
-    def _describe(self, table: str) -> Description:
-        return self._connection.retrying(partial(table_calls.describe, self._connection, table))
-
-    def _new_sampler(
-        self, opening: pb.SampleRequest.Open, delivery: Delivery, timeout: float | None
-    ) -> Sampler:
-        return TableSampler(self._connection, opening, delivery, timeout)
-
-    def _new_publisher(
-        self, name: str, after_version: int, resumes: bool
-    ) -> Publisher | SharedPublisher:
-        return Publisher(self._connection, name, after_version, resumes)
-
-    def _follow(self, name: str) -> Versions:
-        return versions_of(self._connection, name, self._framework.load_weights)
 
 
 def _seat(group: str | None, rank: int | None, world_size: int | None) -> pb.SampleRequest.Seat:
@@ -511,6 +479,11 @@ def _fields(fields: str | Sequence[str] | None) -> list[str] | None:
     if names == []:
         raise ConfigError("fields must name at least one field; None means all")
     return names
+
+
+def _check_timeout(timeout: float | None) -> None:
+    if not (timeout is None or (isinstance(timeout, Real) and float(timeout) >= 0)):
+        raise ConfigError(f"timeout must be seconds from 0 up, or None, not {timeout!r}")
 
 
 def _check_counts(**counts: int | None) -> None:

@@ -22,7 +22,6 @@ from millpond_core.system.access import ClientAccess
 from millpond_core.system.address import Address
 from millpond_core.system.forks import Owner
 from millpond_core.system.run_info import RunInfo
-from millpond_core.system.settings import SLOW_LINK_SECONDS
 from millpond_core.system.shard import Shard
 from millpond_core.wire import fast_protobuf
 from millpond_core.wire.errors import decode_error
@@ -46,11 +45,10 @@ _OPTIONS = {
     "grpc.dns_min_time_between_resolutions_ms": 1_000,  # A restarted container may have moved.
     **KEEPALIVE,
 }
-_CALL_SECONDS = 30.0
+CALL_SECONDS = 30.0
 _TLS_CHECK_SECONDS = 1.0
 _PROBE_SECONDS = 0.5
 _CHANNEL_SECONDS = 2.0  # In an outage, a channel that is this old is replaced.
-_TIMED_CALLS = 5
 _FIRST_PAUSE = 0.02
 _LONGEST_PAUSE = 1.0
 
@@ -90,7 +88,6 @@ class Connection:
         self._channel_lock = threading.Lock()
         self._previous_channel: grpc.Channel | None = None
         self._use_new_channel()
-        self._round_trip: float | None = None
         self.part_of_a_run = ""  # This says so in words, if the server is one of several shards.
         try:
             if connect_timeout is not None:
@@ -115,20 +112,6 @@ class Connection:
     def no_answer_reason(self) -> str:
         """The reason to give when `probe` has had no answer."""
         return f"the replay server at {self.address} does not answer"
-
-    @property
-    def round_trip(self) -> float:
-        """The seconds that a small call takes. It is measured once, and is 0 until it can be."""
-        if self._round_trip is None:
-            times: list[float] = []
-            # A busy machine can make any one call slow, but not a fast one.
-            while len(times) < _TIMED_CALLS and min(times, default=1) >= SLOW_LINK_SECONDS:
-                started = time.monotonic()
-                if self.probe() is None:
-                    return 0.0
-                times.append(time.monotonic() - started)
-            self._round_trip = min(times)
-        return self._round_trip
 
     def close(self) -> None:
         if self.owner.is_elsewhere:
@@ -183,16 +166,17 @@ class Connection:
 
     # These are tried once, and raise gRPC's own errors.
 
-    def totals(self, brief: bool = True, with_episodes: bool = False) -> dict[str, Any]:
+    def totals(
+        self, brief: bool = True, with_episodes: bool = False, timeout: float = CALL_SECONDS
+    ) -> dict[str, Any]:
         request = pb.GetStatusRequest(brief=brief, with_episodes=with_episodes)
-        status = self._call("GetStatus", request)
+        status = self._call("GetStatus", request, timeout)
         self.remember(seeds_used=status.reserved_seeds)
         return status_to_dict(status)
 
-    def take_ticket(self) -> int:
-        return int(
-            self._call("GetStatus", pb.GetStatusRequest(brief=True, take_ticket=True)).ticket
-        )
+    def take_ticket(self, timeout: float) -> int:
+        request = pb.GetStatusRequest(brief=True, take_ticket=True)
+        return int(self._call("GetStatus", request, timeout).ticket)
 
     def reserve_seeds_once(self, count: int, at_least: int = 0) -> int:
         request = pb.ReserveSeedsRequest(count=count, at_least=max(at_least, self._seeds_used))
@@ -287,7 +271,7 @@ class Connection:
         if self._closed.is_set():
             raise MillpondError("this client is closed")
 
-    def _call(self, method: str, request: object, timeout: float = _CALL_SECONDS) -> Any:
+    def _call(self, method: str, request: object, timeout: float = CALL_SECONDS) -> Any:
         return getattr(self.stub, method)(request, metadata=self.metadata, timeout=timeout)
 
     def replace_old_channel(self, error: grpc.RpcError) -> None:

@@ -63,17 +63,6 @@ class Outgoing:
             if not (may_linger and self._is_lingering):
                 self.flush()
 
-    def send_at_once(self, message: Message) -> bool:
-        """Puts a small message into the link now. If it returns False, that will never arrive."""
-        with self._lock:
-            if not ((link := self._link) and self._is_open):
-                return False
-            self.put_first(message)
-            is_sent = self._is_open and self._did_not_fit is None
-            if not is_sent:
-                link.cut()
-            return is_sent
-
     def put(self, messages: Iterator[Parts], flush: bool) -> None:
         with self._lock:
             if self._is_open:  # Otherwise they would pile up for as long as the server is away.

@@ -21,7 +21,7 @@ class Publisher:
     After a break it sends its newest policy again, which a new server would otherwise lack.
 
     Attributes:
-        version: The newest version that it knows to have been given out.
+        version: The version that the server has given, or is to give, to the last weights sent.
     """
 
     def __init__(
@@ -52,12 +52,6 @@ class Publisher:
         """Whether its stream has failed or was closed."""
         return self._stream.ended
 
-    @property
-    def expected_version(self) -> int:
-        """The version that the server has given, or should give, to the last weights sent."""
-        with self._stream.lock:
-            return self.version + self._unanswered
-
     def publish(self, weights: bytes, most_unanswered: int = 0) -> int:
         """Sends a safetensors file, and returns the version that the server gave it.
 
@@ -66,7 +60,7 @@ class Publisher:
         with self._one_at_a_time:
             self.send(weights)
             self.wait_for_answers(most_unanswered)
-            return self.expected_version
+            return self.version
 
     def wait_for_answers(self, most_unanswered: int = 0, seconds: float | None = None) -> bool:
         """Waits until at most this many publishes lack an answer, even while the server is away.
@@ -85,6 +79,7 @@ class Publisher:
         """Starts to publish. The server chooses the version, unless one is given."""
         with self._stream.lock:
             self._sequence += 1
+            self.version = version or self.version + 1
             self._weights = weights
             self._chosen_version = version
             self._send()
@@ -107,7 +102,8 @@ class Publisher:
             name=self._name,
             publisher_id=self._id,
             sequence=self._sequence,
-            after_version=self.version,
+            # Weights that are sent again keep their place, even if those before them never came.
+            after_version=0 if self._chosen_version else self.version - 1,
             resumes=self._resumes and self._sequence == 1,
             version=self._chosen_version,
         )
@@ -119,7 +115,7 @@ class Publisher:
 
     def _on_message(self, message: pb.PublishResponse, payload: object) -> None:
         self._unanswered -= 1
-        self.version = message.version
+        self.version = message.version + self._unanswered
 
 
 class SharedPublisher:

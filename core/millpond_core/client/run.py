@@ -11,19 +11,14 @@ They start in any order, and meet through the server:
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, cast
 
+from millpond_core.client.batches.stream_sampler import StreamSampler
 from millpond_core.client.client import Client
-from millpond_core.client.connection import Connection, Outage
-from millpond_core.client.frameworks import AS_IT_CAME, Delivery
-from millpond_core.client.learner_sampler import LearnerSampler
-from millpond_core.client.publisher import Publisher
-from millpond_core.client.sampler import Sampler
 from millpond_core.client.writer import Writer
 from millpond_core.data.tree import Tree
-from millpond_core.errors import ConfigError, ServerUnavailableError
+from millpond_core.errors import ConfigError
 from millpond_core.proto import replay_pb2 as pb
 from millpond_core.system.run_info import Environment, RunInfo, Total
-from millpond_core.system.settings import MAIN, SLOW_LINK_SECONDS
-from millpond_core.wire.messages import run_from_message
+from millpond_core.system.settings import MAIN
 
 _MOST_UNANSWERED = 16
 
@@ -31,27 +26,21 @@ _MOST_UNANSWERED = 16
 class RunClient(Client):
     """A `Client`, with the calls that only a run's own services make."""
 
-    _policy_trained_on: Mapping[str, str] = {}  # It maps a table to the policy that trains on it.
-
     def run(self) -> RunInfo:
         """Returns the run as the server has it now, without joining it."""
-        return self._live_servers().on_every(fetch_run)[0]
+        return self._live_servers().run()
 
     @property
     def shards(self) -> int:
         """How many servers it joins."""
-        return self._shards
-
-    @property
-    def has_a_slow_link(self) -> bool:
-        return self._live_servers().round_trip >= SLOW_LINK_SECONDS
+        return len(self._servers.connections)
 
     # For learners
 
     def check_has_every_shard(self) -> None:
         """Raises `ConfigError` if this client was given the address of one shard alone."""
-        if self.shards == 1 and self._connection.part_of_a_run:
-            raise ConfigError(self._connection.part_of_a_run)
+        if self._servers.part_of_a_run:
+            raise ConfigError(self._servers.part_of_a_run)
 
     def announce(
         self,
@@ -90,21 +79,13 @@ class RunClient(Client):
         """
         return self._publish(weights, name, after_version, resumes=True)
 
-    def sample_undelivered(self, table: str, **options: Any) -> Sampler:
-        """Opens a sampler whose batches are each an `Undelivered`, to be cut up and passed on."""
-        return self.sample(table, device=AS_IT_CAME, **options)  # type: ignore[arg-type]
+    def learner_sampler(self, table: str | Mapping[str, float], **options: Any) -> StreamSampler:
+        """Opens a sampler, as `sample` does, which also has the status and the policy lag."""
+        return cast(StreamSampler, self.sample(table, **options))
 
     def publish_ahead(self, weights: Mapping[str, Any], *, name: str) -> int:
         """Publishes without waiting for the answer, and returns the version that it should have."""
         return self._publish(weights, name, 0, resumes=False, most_unanswered=_MOST_UNANSWERED)
-
-    def promise_a_publish_per_batch(self, table: str, policy: str) -> None:
-        """Makes the samplers that are opened later on this path table `LearnerSampler`s.
-
-        With those, `publish_ahead` is safe.
-        The table's lag must count this policy's versions, and there must be one server.
-        """
-        self._policy_trained_on = {table: policy}
 
     def finish(self) -> None:
         """Finishes the run, once the server has the policies that were published ahead."""
@@ -153,48 +134,11 @@ class RunClient(Client):
         writer._logged = {name: total._asdict() for name, total in totals.items()}
         writer.write(columns, state=state)
 
-    def _new_sampler(
-        self, opening: pb.SampleRequest.Open, delivery: Delivery, timeout: float | None
-    ) -> Sampler:
-        if (policy := self._policy_trained_on.get(opening.table)) is None:
-            return super()._new_sampler(opening, delivery, timeout)
-
-        def publisher() -> Publisher | None:
-            return cast(Publisher | None, self._publishers.get(policy))
-
-        return LearnerSampler(self._connection, opening, delivery, timeout, publisher)
-
     def _join(self, is_ready: Callable[[RunInfo], object]) -> RunInfo | None:
         """Waits until `is_ready` holds of the run, or it has finished."""
-        run = self._wait_for_run(is_ready)
+        run = self._live_servers().wait_for_run(is_ready)
         if run.finished:
             return None
         # From now on, a server that comes back with another run refuses this client.
         self._live_servers().update_run(RunInfo(fingerprint=run.fingerprint))
         return run
-
-    def _wait_for_run(self, is_ready: Callable[[RunInfo], object]) -> RunInfo:
-        connection = self._connection
-        outage = Outage()
-
-        def watch() -> RunInfo:
-            connection.remind()
-            call = connection.stub.WatchRun(pb.WatchRunRequest(), metadata=connection.metadata)
-            try:
-                for run in map(run_from_message, call):
-                    connection.end_outage(outage)
-                    if run.finished or is_ready(run):
-                        return run
-            finally:
-                call.cancel()
-            raise ServerUnavailableError(f"the replay server at {connection.address} ended a call")
-
-        return connection.retrying(watch, outage)
-
-
-def fetch_run(connection: Connection) -> RunInfo:
-    call = connection.stub.WatchRun(pb.WatchRunRequest(), metadata=connection.metadata)
-    try:
-        return run_from_message(next(call))
-    finally:
-        call.cancel()

@@ -16,8 +16,8 @@ class Sampler(ABC):
             batches.update_priorities(batch.info.key, learn(batch))
     ```
 
-    Batches arrive ahead of need. A path table still owns those until `next` has asked the server
-    for one, so it can take back a batch that went stale or that nobody used.
+    Batches arrive ahead of need. A path table keeps each until `next` has returned it, so one that
+    goes stale, or that nobody uses, goes back to the table.
     """
 
     @property
@@ -72,6 +72,7 @@ class Sampler(ABC):
 
         Raises:
             MillpondError: The keys or the values do not fit the table. Nothing is then changed.
+            TimeoutError: No answer came within the sampler's `timeout`. The call can be made again.
         """
 
     @abstractmethod

@@ -8,13 +8,13 @@ import math
 import threading
 import time
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import Any
 
 import grpc
 from google.protobuf.message import Message
 
 from millpond_core.client.connection import Connection, Outage
-from millpond_core.client.link_reader import LinkReader
 from millpond_core.client.outgoing import Outgoing
 from millpond_core.data.arrays import Array
 from millpond_core.errors import MillpondError
@@ -23,11 +23,13 @@ from millpond_core.system.scheduling import schedule_as_batch_work
 from millpond_core.wire import invitation, transport
 from millpond_core.wire.fast_protobuf import Parts, Received, parse
 from millpond_core.wire.messages import MAX_BUNDLED, response_kind
-from millpond_core.wire.shared_memory import Link
+from millpond_core.wire.shared_memory import Link, LinkClosedError
 from millpond_core.wire.transport import Staged
 
 POLL_SECONDS = 0.05
-_GRACE_SECONDS = 0.2  # An answer that was sent as a timeout passed has this long to arrive.
+GRACE_SECONDS = 0.5
+"""An answer that is asked for as a timeout passes has this long to arrive."""
+
 _LEAST_OPENING_SECONDS = 1.0
 
 
@@ -38,20 +40,22 @@ Relocate = Callable[[Connection, float], Connection | None]
 class Stream:
     """One logical stream, over as many calls as it takes.
 
-    The three callbacks run on a background thread, except in `receive_here`. `on_connect` and
-    `on_message` hold `lock`, which `wait` also holds while it tests its condition.
+    The callbacks run on a background thread. `on_connect`, `on_message` and `on_break` hold `lock`,
+    which `wait` also holds while it tests its condition.
 
     Args:
         connection: The channel to call on.
         method: The name of the gRPC method.
         on_connect: Runs as each call begins, and must send again whatever had no answer.
         on_message: Gets each message with its payload.
+        on_break: Runs after each failed call.
         decode: Turns a message's payload into what `on_message` gets. It runs without the lock, so
             that the owner does not wait for a large payload to be decoded.
         bundles: Whether the method's requests can be bundled.
         first_message_gets_an_answer: Is asked just before `on_connect`. Shared memory is offered
             only if it holds, since later messages wait for the server to show which way they go.
         relocate: Is asked after each failed call. It runs without the lock.
+        changed: The condition to use, and to notify of each change, if several streams share one.
 
     Attributes:
         ended: Whether the stream is over for good.
@@ -65,13 +69,16 @@ class Stream:
         *,
         on_connect: Callable[[], None],
         on_message: Callable[[Any, Any], None],
+        on_break: Callable[[], None] = lambda: None,
         decode: Callable[[Any, Array], Any] = lambda message, payload: payload,
         bundles: bool = True,
         first_message_gets_an_answer: Callable[[], bool] = lambda: True,
         relocate: Relocate = lambda connection, seconds: None,
+        changed: InterruptibleCondition | None = None,
     ) -> None:
         connection.owner.check()
-        self.lock = threading.RLock()
+        self._changed = changed or InterruptibleCondition()
+        self.lock = self._changed.lock
         self.ended = False
         self.interrupted = ""
         self._connection = connection
@@ -79,18 +86,21 @@ class Stream:
         self._method = method
         self._on_connect = on_connect
         self._on_message = on_message
+        self._on_break = on_break
         self._decode = decode
         self._first_message_gets_an_answer = first_message_gets_an_answer
         self._largest_bundle = MAX_BUNDLED if bundles else 1
-        self._changed = InterruptibleCondition(self.lock)
         self._closing = threading.Event()
         self._outgoing = Outgoing(self._largest_bundle)
         self._may_share_memory = connection.shares_memory
         self._assembler = transport.Assembler()
-        self._link_reader: LinkReader | None = None
         self._call: Any = None
         self._error: Exception | None = None
         self._reader = threading.Thread(target=self._run, name="millpond-stream", daemon=True)
+
+    def begin(self) -> None:
+        """Makes the first call, in the background."""
+        self._reader.start()
 
     def start(self, is_open: Callable[[], object], timeout: float | None = None) -> None:
         """Makes the first call, and waits until `is_open` holds.
@@ -100,7 +110,7 @@ class Stream:
         """
         started = time.monotonic()
         timeout = None if timeout is None else max(timeout, _LEAST_OPENING_SECONDS)
-        self._reader.start()
+        self.begin()
         try:
             while not (self.wait(is_open, POLL_SECONDS) or self.ended):
                 if reason := self.reason_to_give_up(started, timeout):
@@ -118,13 +128,12 @@ class Stream:
     def reason_to_give_up(self, started: float, timeout: float | None) -> str | None:
         """Returns a reason if a wait has outlasted its timeout, and the server does not answer.
 
-        A server that answers is only busy, and is left to keep the time itself. gRPC would take
-        up to 12 s to notice one that is frozen.
+        A server that answers is only busy. gRPC would take up to 12 s to notice one that is frozen.
         """
         overdue = -math.inf if timeout is None else time.monotonic() - started - timeout
         if overdue > 0 and self.interrupted:
             return self.interrupted
-        if overdue > _GRACE_SECONDS and self._connection.probe() is None:
+        if overdue > POLL_SECONDS and self._connection.probe() is None:
             return self._connection.no_answer_reason
         return None
 
@@ -135,11 +144,6 @@ class Stream:
         """
         with self.lock:
             self._outgoing.put_first(message, may_linger)
-
-    def send_at_once(self, message: Message) -> bool:
-        """Puts a small message into shared memory. Returns False if it will never arrive."""
-        with self.lock:
-            return self._outgoing.send_at_once(message)
 
     def send_last(self, message: Message) -> None:
         """Sends one small message, behind all that is queued."""
@@ -171,8 +175,6 @@ class Stream:
 
         Raises the stream's error if it has failed.
         """
-        if reader := self._link_reader:
-            reader.hand_back()
         with self._changed:
             self._changed.wait_for(lambda: done() or self.ended, timeout)
             if done():
@@ -180,19 +182,17 @@ class Stream:
             self.check()
             return False
 
-    def receive_here(self, done: Callable[[], object], seconds: float = 0.0) -> None:
-        """Waits this long for `done`. The callbacks may meanwhile run on the caller's thread."""
-        started = time.monotonic()
-        if reader := self._link_reader:
-            reader.receive_until(done, seconds)
-        if seconds and not done():
-            self.wait(done, seconds - (time.monotonic() - started))
-
     def check(self) -> None:
         """Raises the stream's error if it has failed, and `MillpondError` in a forked child."""
         self._connection.owner.check()
         if self._error:
             raise self._error
+
+    def half_close(self) -> None:
+        """Says that nothing follows what has been queued, and makes no further call."""
+        with self.lock:
+            self._closing.set()
+            self._outgoing.end()
 
     def close(self, seconds: float | None, timeout: float | None = None) -> None:
         """Half-closes, gives the server this many seconds to end the call, and then cancels it.
@@ -203,11 +203,7 @@ class Stream:
         """
         started = time.monotonic()
         deadline = math.inf if seconds is None else started + seconds
-        with self.lock:
-            self._closing.set()
-            self._outgoing.end()
-        if reader := self._link_reader:
-            reader.hand_back()
+        self.half_close()
         try:
             while self._reader.is_alive() and time.monotonic() < deadline:
                 if self.interrupted or self.reason_to_give_up(started, timeout):
@@ -241,9 +237,12 @@ class Stream:
             try:
                 return self._call_once(outage)
             except grpc.RpcError as failure:
+                reason = str(self._connection.translate(failure))
                 with self.lock:
-                    self.interrupted = str(self._connection.translate(failure))
+                    self.interrupted = reason
                     self._outgoing.end(discard=True)
+                    self._on_break()
+                    self._changed.notify_all()
                 self._connection.back_off(outage, failure, self._closing)
                 if other := self._relocate(
                     self._connection, time.monotonic() - (outage.since or 0)
@@ -288,27 +287,25 @@ class Stream:
     def _read_link(self, link: Link, outage: Outage) -> None:
         """Receives messages until the link ends, as it does when the call has."""
         kind = response_kind(self._method)
-
-        def handle(serialized: memoryview) -> bool:
-            self._connection.end_outage(outage)
-            return self._receive(*parse(kind, serialized))
-
         if not self._call.add_callback(link.cut):
             link.cut()
-        self._link_reader = LinkReader(link, handle)
         try:
-            self._link_reader.run()
+            with suppress(LinkClosedError):
+                while True:
+                    link.wait(None)
+                    if (serialized := link.receive()) is not None:
+                        self._connection.end_outage(outage)
+                        self._receive(*parse(kind, serialized))
+                        link.finish()
         finally:
-            self._link_reader = None
+            link.close()
 
-    def _receive(self, received: Received) -> bool:
-        """Says whether the message was whole, or the end of a payload that now is."""
+    def _receive(self, received: Received) -> None:
         if (whole := self._assembler.feed(*received)) is None:
-            return False
+            return
         message, payload = whole
         decoded = self._decode(message, payload)
         with self.lock:
             self.interrupted = ""
             self._on_message(message, decoded)
             self._changed.notify_all()
-        return True

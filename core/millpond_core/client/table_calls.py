@@ -4,6 +4,8 @@ Each is tried once, and raises gRPC's own errors, for its caller to try again or
 """
 
 import json
+import math
+import time
 from collections.abc import Iterable, Iterator
 from functools import partial
 
@@ -11,6 +13,7 @@ import grpc
 import numpy as np
 
 from millpond_core.client.connection import Connection
+from millpond_core.client.stream import GRACE_SECONDS
 from millpond_core.data.batch import FlatBatch
 from millpond_core.data.description import Description
 from millpond_core.data.field_update import FieldUpdate
@@ -22,7 +25,10 @@ from millpond_core.wire import codec, fast_protobuf, transport
 
 def describe(connection: Connection, table: str) -> Description:
     request = pb.TableRequest(table=table)
-    answer = connection.stub.DescribeTable(request, metadata=connection.metadata)
+    return decode_description(connection.stub.DescribeTable(request, metadata=connection.metadata))
+
+
+def decode_description(answer: pb.TableDescription) -> Description:
     spec = codec.decode_spec(answer.spec) if answer.HasField("spec") else None
     return Description(json.loads(answer.settings), spec, json.loads(answer.dataset))
 
@@ -51,14 +57,27 @@ def highest_of(parts: list[FlatBatch], count: int) -> FlatBatch:
     return batch.converted(partial(map_tree, lambda each: each[rows]))
 
 
-def update_fields(connection: Connection, table: str, update: FieldUpdate) -> int:
-    """Returns how many of the windows had gone. Making an update twice does no harm."""
+def update_fields(connection: Connection, table: str, update: FieldUpdate, deadline: float) -> int:
+    """Returns how many of the windows had gone. Making an update twice does no harm.
+
+    Raises:
+        TimeoutError: It has had no answer by the `deadline`, and a moment more.
+    """
+    left = deadline + GRACE_SECONDS - time.monotonic()
     envelope, payload = codec.encode_update(update)
     check_size(payload.size)
     head = pb.UpdateFieldsRequest(table=table, envelope=envelope)
     serialized = map(fast_protobuf.serialize, transport.frame(head, payload))
     messages = map(pb.UpdateFieldsRequest.FromString, serialized)
-    return int(connection.stub.UpdateFields(messages, metadata=connection.metadata).stale)
+    timeout = max(left, 0) if left < math.inf else None
+    try:
+        return int(connection.stub.UpdateFields(messages, timeout, connection.metadata).stale)
+    except grpc.RpcError as error:
+        if error.code() != grpc.StatusCode.DEADLINE_EXCEEDED:
+            raise
+        raise TimeoutError(
+            f"the fields may not be updated: {connection.no_answer_reason}"
+        ) from None
 
 
 def read_episodes(connection: Connection, request: pb.ReadEpisodesRequest) -> Iterator[FlatBatch]:

@@ -8,17 +8,17 @@ from typing import Any, Self
 import grpc
 
 from millpond_core.client.connection import Connection, Outage
+from millpond_core.client.stream import GRACE_SECONDS
 from millpond_core.client.writer import PolicyVersion
 from millpond_core.proto import replay_pb2 as pb
 from millpond_core.system.forks import Owner
 from millpond_core.wire.transport import Assembler
 
 Versions = Generator[PolicyVersion, None, None]
+LoadWeights = Callable[[bytes], dict[str, Any]]
 
 
-def versions_of(
-    connection: Connection, name: str, load_weights: Callable[[bytes], dict[str, Any]]
-) -> Versions:
+def versions_of(connection: Connection, name: str, load_weights: LoadWeights) -> Versions:
     """Yields a policy's newest version, and then each newer one, until the run finishes."""
     outage = Outage()
     version = 0
@@ -37,7 +37,7 @@ def versions_of(
 
 
 def versions_of_one_call(
-    connection: Connection, name: str, after: int, load_weights: Callable[[bytes], dict[str, Any]]
+    connection: Connection, name: str, after: int, load_weights: LoadWeights
 ) -> Versions:
     """Yields the versions above `after`. If the call breaks, it raises gRPC's error."""
     request = pb.WatchPolicyRequest(name=name, after_version=after)
@@ -67,10 +67,13 @@ class TimedWatcher:
             target=self._inbox.fill_from, args=[versions], name="millpond-watch", daemon=True
         ).start()
 
-    def wait_for_the_first(self) -> None:
-        """Waits for a version that is known to exist, so that even a first poll finds it."""
-        with self._inbox.changed:
-            self._inbox.changed.wait_for(lambda: self._inbox.newest or self._inbox.ended)
+    def wait_for_the_first(self, is_on_its_way: Callable[[], object]) -> None:
+        """Waits for as long as a version is known to exist, so that a first poll finds it."""
+        inbox = self._inbox
+        while is_on_its_way():
+            with inbox.changed:
+                if inbox.changed.wait_for(lambda: inbox.newest or inbox.ended, GRACE_SECONDS):
+                    return
 
     def __iter__(self) -> Self:
         return self

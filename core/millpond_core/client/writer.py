@@ -19,7 +19,13 @@ from millpond_core.data.continuity import Continuity
 from millpond_core.data.pending_steps import OneLane, PendingSteps, as_chunk
 from millpond_core.data.spec import Spec, refuse
 from millpond_core.data.tree import Tree
-from millpond_core.errors import ChunkError, MillpondError, RunFinishedError
+from millpond_core.errors import (
+    ChunkError,
+    ConfigError,
+    MillpondError,
+    RunFinishedError,
+    refuse_config,
+)
 from millpond_core.proto import replay_pb2 as pb
 from millpond_core.system.interrupts import Uninterrupted, uninterrupted
 from millpond_core.system.limits import Limits
@@ -33,8 +39,6 @@ _MAX_UNANSWERED_CHUNKS = 48
 _MAX_UNANSWERED_BYTES = 64 << 20
 
 _CHUNKS_PER_BUNDLE = 10
-_OWN_WAIT_SECONDS = 0.005  # A writer reads answers itself for this long when it has no room.
-_OWN_CREDIT_WAIT_SECONDS = 0.02  # An actor reads answers itself this long when it has no credit.
 
 _Awaited: TypeAlias = Literal["credit", "room"]
 
@@ -106,7 +110,6 @@ class Writer:
         self._timeout = timeout
         self._load_weights = load_weights
         self._appended = PendingSteps()
-        self._max_chunk_length = 0  # The most appended steps that the server takes as one chunk.
         self._newest: PolicyVersion | None = None
         self._closed = False
         self._chunks_sent = 0
@@ -116,7 +119,7 @@ class Writer:
         self._logged: dict[str, Any] | None = None  # `RunClient` sets it, for the next chunk.
         # `RunClient` sets this for an actor, which calls `next_policy` after every chunk.
         # The writer then asks for the next credit just before it sends a chunk, so that the server
-        # can grant the credit before it stores the chunk. The caller's thread reads the answer.
+        # can grant the credit before it stores the chunk.
         self._asks_for_credit_early = False
 
         # The server says these as each call opens.
@@ -145,6 +148,11 @@ class Writer:
             relocate=partial(self._move, relocate),
         )
         self._stream.start(lambda: self._opened, timeout)
+        try:
+            self._limits.check("max_lanes", lanes or 1, "writer", refuse_config)
+        except ConfigError:
+            self._close(flush=False)
+            raise
 
     @property
     def closed(self) -> bool:
@@ -209,7 +217,7 @@ class Writer:
             TimeoutError: The tables had no room within `timeout`. The call can be made again.
         """
         with self._continuity, Uninterrupted():
-            self._append(as_chunk(step, state, self._version_or_default(version), priority), step)
+            self._append(as_chunk(step, state, self._version_or_default(version), priority))
 
     def add(
         self,
@@ -227,9 +235,6 @@ class Writer:
             state: The recurrent state from before this step.
             priority: The first priority of the window that starts at this step.
         """
-        with self._continuity:
-            if state is None and priority is None and self._add_alike(step, version):
-                return
         self.append(OneLane(step), version=version, state=state, priority=priority)
 
     @uninterrupted
@@ -244,15 +249,7 @@ class Writer:
         """
         self._send_appended()
         self._ask_for_credit()
-
-        def is_answered() -> object:
-            return self._grant or self._run_finished
-
-        if self._asks_for_credit_early:
-            self._stream.receive_here(is_answered, _OWN_CREDIT_WAIT_SECONDS)
-        # `_wait` wakes the stream's thread, so it is called only to wait or to raise a refusal.
-        if self._refusals or not is_answered():
-            self._wait(is_answered, "credit")
+        self._wait(lambda: self._grant or self._run_finished, "credit")
         if self._grant is None:
             return None
         with self._stream.lock:
@@ -334,8 +331,7 @@ class Writer:
             self._is_after_a_gap = True
             self._continuity.mend()
 
-    def _append(self, row: Chunk, step: Tree) -> None:
-        """Keeps a step, which `as_chunk` has made into `row`."""
+    def _append(self, row: Chunk) -> None:
         self._check_open()
         self._cut_if_steps_are_missing(row)
         self._check(row)
@@ -356,19 +352,7 @@ class Writer:
             self._send_appended()
         else:
             held_steps.note(self._tables, self._send_held)
-            self._max_chunk_length = longest
-            self._appended.expect_alike(step, row)
         self._raise_refusal()
-
-    def _add_alike(self, step: Tree, version: int | None) -> bool:
-        """Keeps a step that is like the last, if `append` would do nothing else with it."""
-        length = min(self.credit or self._chunk_length, self._max_chunk_length)
-        is_midway = 0 < len(self._appended) < length - 1
-        if not (is_midway and self._continuity.is_certain) or self._refusals or self._stream.ended:
-            return False
-        self._check_open()
-        held_steps.note(self._tables, self._send_held)  # The writer may have changed threads.
-        return self._appended.add_alike(step, self._version_or_default(version))
 
     def _send_appended(self) -> None:
         self._check_open()
@@ -468,11 +452,6 @@ class Writer:
         )
 
     def _wait_for_room(self) -> None:
-        if len(self._unanswered) >= 2 * _CHUNKS_PER_BUNDLE:
-            # The server is the limit, and waking the stream's thread would take its core. So
-            # this thread reads the answers that have come, and then waits a moment for more.
-            self._stream.receive_here(lambda: not self._unanswered)
-            self._stream.receive_here(self._has_room, _OWN_WAIT_SECONDS)
         if not (self._has_room() or self._stream.wait(self._has_room, self._timeout)):
             raise self._timeout_error("room")
 

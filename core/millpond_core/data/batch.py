@@ -123,6 +123,11 @@ def mean_lag(newest: int, versions: Array) -> float:
     return float(lags.mean()) if len(lags) else 0.0
 
 
+def split_bounds(count: int, shares: Sequence[int]) -> list[int]:
+    """Returns where parts begin and end among `count` rows, if their sizes go by `shares`."""
+    return [count * end // sum(shares) for end in accumulate(shares, initial=0)]
+
+
 @dataclass(frozen=True)
 class FlatBatch:
     """A batch as it leaves a table and as it travels: three groups of columns by key path.
@@ -163,10 +168,10 @@ class FlatBatch:
         return FlatBatch(columns, state, info, self.sources, self.tables)
 
     def split(self, shares: Sequence[int]) -> list[FlatBatch]:
-        """Cuts a batch on the host into parts whose sizes are in proportion to `shares`."""
+        """Cuts a batch into parts whose sizes are in proportion to `shares`."""
         mask = self.info["mask",]
         axis = self._axis
-        bounds = [mask.shape[axis] * end // sum(shares) for end in accumulate(shares, initial=0)]
+        bounds = split_bounds(mask.shape[axis], shares)
 
         def part(rows: Any) -> FlatBatch:
             index = (slice(None),) * axis + (rows,)

@@ -19,11 +19,6 @@ class Continuity:
         self._offered: Chunk | None = None
         self._timed_out: bytes | None = None  # The digest of the steps that had no room.
 
-    @property
-    def is_certain(self) -> bool:
-        """Whether the next steps follow on, whatever they are."""
-        return not (self._has_gap or self._timed_out)
-
     def has_gap_before(self, steps: Chunk) -> bool:
         """Takes the steps of the call under way. If it says yes, cut the lanes and call `mend`."""
         self._offered = steps

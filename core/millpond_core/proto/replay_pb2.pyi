@@ -207,52 +207,47 @@ class WriteResponse(_message.Message):
     def __init__(self, opened: _Optional[_Union[WriteResponse.Opened, _Mapping]] = ..., ack: _Optional[_Union[WriteResponse.Ack, _Mapping]] = ..., refusal: _Optional[_Union[WriteResponse.Refusal, _Mapping]] = ..., credit: _Optional[_Union[WriteResponse.Credit, _Mapping]] = ..., finished: _Optional[_Union[WriteResponse.Finished, _Mapping]] = ..., notice: _Optional[_Union[WriteResponse.Notice, _Mapping]] = ..., piece: _Optional[_Union[Piece, _Mapping]] = ...) -> None: ...
 
 class SampleRequest(_message.Message):
-    __slots__ = ("open", "take", "used", "update", "leave", "claim", "bundle")
+    __slots__ = ("open", "ack", "want", "rewind", "leave", "update", "follow_status", "part", "elsewhere", "published", "bundle")
     class Open(_message.Message):
-        __slots__ = ("table", "size", "length", "fields", "shares", "beta", "sampler_id", "last_batch", "prefetch", "uncompressed", "seat", "runs_ahead", "round_trip_seconds", "with_status")
+        __slots__ = ("protocol", "table", "size", "length", "fields", "shares", "beta", "prefetch", "uncompressed", "seat", "sampler_id", "call", "used_through", "in_parts")
+        PROTOCOL_FIELD_NUMBER: _ClassVar[int]
         TABLE_FIELD_NUMBER: _ClassVar[int]
         SIZE_FIELD_NUMBER: _ClassVar[int]
         LENGTH_FIELD_NUMBER: _ClassVar[int]
         FIELDS_FIELD_NUMBER: _ClassVar[int]
         SHARES_FIELD_NUMBER: _ClassVar[int]
         BETA_FIELD_NUMBER: _ClassVar[int]
-        SAMPLER_ID_FIELD_NUMBER: _ClassVar[int]
-        LAST_BATCH_FIELD_NUMBER: _ClassVar[int]
         PREFETCH_FIELD_NUMBER: _ClassVar[int]
         UNCOMPRESSED_FIELD_NUMBER: _ClassVar[int]
         SEAT_FIELD_NUMBER: _ClassVar[int]
-        RUNS_AHEAD_FIELD_NUMBER: _ClassVar[int]
-        ROUND_TRIP_SECONDS_FIELD_NUMBER: _ClassVar[int]
-        WITH_STATUS_FIELD_NUMBER: _ClassVar[int]
+        SAMPLER_ID_FIELD_NUMBER: _ClassVar[int]
+        CALL_FIELD_NUMBER: _ClassVar[int]
+        USED_THROUGH_FIELD_NUMBER: _ClassVar[int]
+        IN_PARTS_FIELD_NUMBER: _ClassVar[int]
+        protocol: int
         table: str
         size: int
         length: int
         fields: _containers.RepeatedScalarFieldContainer[str]
         shares: SampleRequest.Shares
         beta: float
-        sampler_id: str
-        last_batch: int
         prefetch: int
         uncompressed: bool
         seat: SampleRequest.Seat
-        runs_ahead: bool
-        round_trip_seconds: float
-        with_status: bool
-        def __init__(self, table: _Optional[str] = ..., size: _Optional[int] = ..., length: _Optional[int] = ..., fields: _Optional[_Iterable[str]] = ..., shares: _Optional[_Union[SampleRequest.Shares, _Mapping]] = ..., beta: _Optional[float] = ..., sampler_id: _Optional[str] = ..., last_batch: _Optional[int] = ..., prefetch: _Optional[int] = ..., uncompressed: bool = ..., seat: _Optional[_Union[SampleRequest.Seat, _Mapping]] = ..., runs_ahead: bool = ..., round_trip_seconds: _Optional[float] = ..., with_status: bool = ...) -> None: ...
+        sampler_id: str
+        call: int
+        used_through: int
+        in_parts: bool
+        def __init__(self, protocol: _Optional[int] = ..., table: _Optional[str] = ..., size: _Optional[int] = ..., length: _Optional[int] = ..., fields: _Optional[_Iterable[str]] = ..., shares: _Optional[_Union[SampleRequest.Shares, _Mapping]] = ..., beta: _Optional[float] = ..., prefetch: _Optional[int] = ..., uncompressed: bool = ..., seat: _Optional[_Union[SampleRequest.Seat, _Mapping]] = ..., sampler_id: _Optional[str] = ..., call: _Optional[int] = ..., used_through: _Optional[int] = ..., in_parts: bool = ...) -> None: ...
     class Seat(_message.Message):
-        __slots__ = ("group", "rank", "world_size", "last_turn")
+        __slots__ = ("group", "rank", "world_size")
         GROUP_FIELD_NUMBER: _ClassVar[int]
         RANK_FIELD_NUMBER: _ClassVar[int]
         WORLD_SIZE_FIELD_NUMBER: _ClassVar[int]
-        LAST_TURN_FIELD_NUMBER: _ClassVar[int]
         group: str
         rank: int
         world_size: int
-        last_turn: int
-        def __init__(self, group: _Optional[str] = ..., rank: _Optional[int] = ..., world_size: _Optional[int] = ..., last_turn: _Optional[int] = ...) -> None: ...
-    class Leave(_message.Message):
-        __slots__ = ()
-        def __init__(self) -> None: ...
+        def __init__(self, group: _Optional[str] = ..., rank: _Optional[int] = ..., world_size: _Optional[int] = ...) -> None: ...
     class Shares(_message.Message):
         __slots__ = ("by_source",)
         class BySourceEntry(_message.Message):
@@ -265,18 +260,30 @@ class SampleRequest(_message.Message):
         BY_SOURCE_FIELD_NUMBER: _ClassVar[int]
         by_source: _containers.ScalarMap[str, float]
         def __init__(self, by_source: _Optional[_Mapping[str, float]] = ...) -> None: ...
-    class Used(_message.Message):
-        __slots__ = ("waited_seconds", "version")
+    class Ack(_message.Message):
+        __slots__ = ("batch", "waited_seconds")
+        BATCH_FIELD_NUMBER: _ClassVar[int]
         WAITED_SECONDS_FIELD_NUMBER: _ClassVar[int]
-        VERSION_FIELD_NUMBER: _ClassVar[int]
+        batch: int
         waited_seconds: float
-        version: int
-        def __init__(self, waited_seconds: _Optional[float] = ..., version: _Optional[int] = ...) -> None: ...
-    class Claim(_message.Message):
-        __slots__ = ("batch_id",)
-        BATCH_ID_FIELD_NUMBER: _ClassVar[int]
-        batch_id: int
-        def __init__(self, batch_id: _Optional[int] = ...) -> None: ...
+        def __init__(self, batch: _Optional[int] = ..., waited_seconds: _Optional[float] = ...) -> None: ...
+    class Want(_message.Message):
+        __slots__ = ("batch", "gives_up")
+        BATCH_FIELD_NUMBER: _ClassVar[int]
+        GIVES_UP_FIELD_NUMBER: _ClassVar[int]
+        batch: int
+        gives_up: bool
+        def __init__(self, batch: _Optional[int] = ..., gives_up: bool = ...) -> None: ...
+    class Rewind(_message.Message):
+        __slots__ = ("batch",)
+        BATCH_FIELD_NUMBER: _ClassVar[int]
+        batch: int
+        def __init__(self, batch: _Optional[int] = ...) -> None: ...
+    class Leave(_message.Message):
+        __slots__ = ("batch",)
+        BATCH_FIELD_NUMBER: _ClassVar[int]
+        batch: int
+        def __init__(self, batch: _Optional[int] = ...) -> None: ...
     class Update(_message.Message):
         __slots__ = ("keys", "priorities")
         KEYS_FIELD_NUMBER: _ClassVar[int]
@@ -284,28 +291,48 @@ class SampleRequest(_message.Message):
         keys: bytes
         priorities: bytes
         def __init__(self, keys: _Optional[bytes] = ..., priorities: _Optional[bytes] = ...) -> None: ...
-    class Take(_message.Message):
-        __slots__ = ("batch_id", "timeout_seconds")
-        BATCH_ID_FIELD_NUMBER: _ClassVar[int]
-        TIMEOUT_SECONDS_FIELD_NUMBER: _ClassVar[int]
-        batch_id: int
-        timeout_seconds: float
-        def __init__(self, batch_id: _Optional[int] = ..., timeout_seconds: _Optional[float] = ...) -> None: ...
+    class FollowStatus(_message.Message):
+        __slots__ = ()
+        def __init__(self) -> None: ...
+    class Part(_message.Message):
+        __slots__ = ("counts", "shift")
+        COUNTS_FIELD_NUMBER: _ClassVar[int]
+        SHIFT_FIELD_NUMBER: _ClassVar[int]
+        counts: _containers.RepeatedScalarFieldContainer[int]
+        shift: float
+        def __init__(self, counts: _Optional[_Iterable[int]] = ..., shift: _Optional[float] = ...) -> None: ...
+    class Elsewhere(_message.Message):
+        __slots__ = ("spare", "lacking", "highest")
+        SPARE_FIELD_NUMBER: _ClassVar[int]
+        LACKING_FIELD_NUMBER: _ClassVar[int]
+        HIGHEST_FIELD_NUMBER: _ClassVar[int]
+        spare: float
+        lacking: float
+        highest: float
+        def __init__(self, spare: _Optional[float] = ..., lacking: _Optional[float] = ..., highest: _Optional[float] = ...) -> None: ...
     OPEN_FIELD_NUMBER: _ClassVar[int]
-    TAKE_FIELD_NUMBER: _ClassVar[int]
-    USED_FIELD_NUMBER: _ClassVar[int]
-    UPDATE_FIELD_NUMBER: _ClassVar[int]
+    ACK_FIELD_NUMBER: _ClassVar[int]
+    WANT_FIELD_NUMBER: _ClassVar[int]
+    REWIND_FIELD_NUMBER: _ClassVar[int]
     LEAVE_FIELD_NUMBER: _ClassVar[int]
-    CLAIM_FIELD_NUMBER: _ClassVar[int]
+    UPDATE_FIELD_NUMBER: _ClassVar[int]
+    FOLLOW_STATUS_FIELD_NUMBER: _ClassVar[int]
+    PART_FIELD_NUMBER: _ClassVar[int]
+    ELSEWHERE_FIELD_NUMBER: _ClassVar[int]
+    PUBLISHED_FIELD_NUMBER: _ClassVar[int]
     BUNDLE_FIELD_NUMBER: _ClassVar[int]
     open: SampleRequest.Open
-    take: SampleRequest.Take
-    used: SampleRequest.Used
-    update: SampleRequest.Update
+    ack: SampleRequest.Ack
+    want: SampleRequest.Want
+    rewind: SampleRequest.Rewind
     leave: SampleRequest.Leave
-    claim: SampleRequest.Claim
+    update: SampleRequest.Update
+    follow_status: SampleRequest.FollowStatus
+    part: SampleRequest.Part
+    elsewhere: SampleRequest.Elsewhere
+    published: int
     bundle: _containers.RepeatedCompositeFieldContainer[SampleRequest]
-    def __init__(self, open: _Optional[_Union[SampleRequest.Open, _Mapping]] = ..., take: _Optional[_Union[SampleRequest.Take, _Mapping]] = ..., used: _Optional[_Union[SampleRequest.Used, _Mapping]] = ..., update: _Optional[_Union[SampleRequest.Update, _Mapping]] = ..., leave: _Optional[_Union[SampleRequest.Leave, _Mapping]] = ..., claim: _Optional[_Union[SampleRequest.Claim, _Mapping]] = ..., bundle: _Optional[_Iterable[_Union[SampleRequest, _Mapping]]] = ...) -> None: ...
+    def __init__(self, open: _Optional[_Union[SampleRequest.Open, _Mapping]] = ..., ack: _Optional[_Union[SampleRequest.Ack, _Mapping]] = ..., want: _Optional[_Union[SampleRequest.Want, _Mapping]] = ..., rewind: _Optional[_Union[SampleRequest.Rewind, _Mapping]] = ..., leave: _Optional[_Union[SampleRequest.Leave, _Mapping]] = ..., update: _Optional[_Union[SampleRequest.Update, _Mapping]] = ..., follow_status: _Optional[_Union[SampleRequest.FollowStatus, _Mapping]] = ..., part: _Optional[_Union[SampleRequest.Part, _Mapping]] = ..., elsewhere: _Optional[_Union[SampleRequest.Elsewhere, _Mapping]] = ..., published: _Optional[int] = ..., bundle: _Optional[_Iterable[_Union[SampleRequest, _Mapping]]] = ...) -> None: ...
 
 class TopPrioritiesRequest(_message.Message):
     __slots__ = ("table", "count", "fields", "uncompressed")
@@ -319,107 +346,84 @@ class TopPrioritiesRequest(_message.Message):
     uncompressed: bool
     def __init__(self, table: _Optional[str] = ..., count: _Optional[int] = ..., fields: _Optional[_Iterable[str]] = ..., uncompressed: bool = ...) -> None: ...
 
-class DrawRequest(_message.Message):
-    __slots__ = ("open", "counts", "owed_elsewhere", "update", "waited_seconds", "highest_elsewhere")
-    class CountsEntry(_message.Message):
-        __slots__ = ("key", "value")
-        KEY_FIELD_NUMBER: _ClassVar[int]
-        VALUE_FIELD_NUMBER: _ClassVar[int]
-        key: str
-        value: int
-        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
-    OPEN_FIELD_NUMBER: _ClassVar[int]
-    COUNTS_FIELD_NUMBER: _ClassVar[int]
-    OWED_ELSEWHERE_FIELD_NUMBER: _ClassVar[int]
-    UPDATE_FIELD_NUMBER: _ClassVar[int]
-    WAITED_SECONDS_FIELD_NUMBER: _ClassVar[int]
-    HIGHEST_ELSEWHERE_FIELD_NUMBER: _ClassVar[int]
-    open: SampleRequest.Open
-    counts: _containers.ScalarMap[str, int]
-    owed_elsewhere: float
-    update: SampleRequest.Update
-    waited_seconds: float
-    highest_elsewhere: float
-    def __init__(self, open: _Optional[_Union[SampleRequest.Open, _Mapping]] = ..., counts: _Optional[_Mapping[str, int]] = ..., owed_elsewhere: _Optional[float] = ..., update: _Optional[_Union[SampleRequest.Update, _Mapping]] = ..., waited_seconds: _Optional[float] = ..., highest_elsewhere: _Optional[float] = ...) -> None: ...
-
-class DrawState(_message.Message):
-    __slots__ = ("sources", "masses", "wanted", "added", "owed", "finished", "highest")
-    SOURCES_FIELD_NUMBER: _ClassVar[int]
-    MASSES_FIELD_NUMBER: _ClassVar[int]
-    WANTED_FIELD_NUMBER: _ClassVar[int]
-    ADDED_FIELD_NUMBER: _ClassVar[int]
-    OWED_FIELD_NUMBER: _ClassVar[int]
-    FINISHED_FIELD_NUMBER: _ClassVar[int]
-    HIGHEST_FIELD_NUMBER: _ClassVar[int]
-    sources: _containers.RepeatedScalarFieldContainer[str]
-    masses: _containers.RepeatedScalarFieldContainer[float]
-    wanted: _containers.RepeatedScalarFieldContainer[int]
-    added: int
-    owed: float
-    finished: bool
-    highest: float
-    def __init__(self, sources: _Optional[_Iterable[str]] = ..., masses: _Optional[_Iterable[float]] = ..., wanted: _Optional[_Iterable[int]] = ..., added: _Optional[int] = ..., owed: _Optional[float] = ..., finished: bool = ..., highest: _Optional[float] = ...) -> None: ...
-
 class SampleResponse(_message.Message):
-    __slots__ = ("opened", "batch", "recall", "taken", "again", "starved", "granted", "draw_state", "status", "piece")
+    __slots__ = ("opened", "batch", "version", "waiting", "rewind_wanted", "rewound", "status", "stock", "piece")
     class Opened(_message.Message):
-        __slots__ = ("windows", "last_taken", "takes_claims")
-        WINDOWS_FIELD_NUMBER: _ClassVar[int]
-        LAST_TAKEN_FIELD_NUMBER: _ClassVar[int]
-        TAKES_CLAIMS_FIELD_NUMBER: _ClassVar[int]
-        windows: bool
-        last_taken: int
-        takes_claims: bool
-        def __init__(self, windows: bool = ..., last_taken: _Optional[int] = ..., takes_claims: bool = ...) -> None: ...
+        __slots__ = ("protocol", "table", "serves_once", "used_through")
+        PROTOCOL_FIELD_NUMBER: _ClassVar[int]
+        TABLE_FIELD_NUMBER: _ClassVar[int]
+        SERVES_ONCE_FIELD_NUMBER: _ClassVar[int]
+        USED_THROUGH_FIELD_NUMBER: _ClassVar[int]
+        protocol: int
+        table: TableDescription
+        serves_once: bool
+        used_through: int
+        def __init__(self, protocol: _Optional[int] = ..., table: _Optional[_Union[TableDescription, _Mapping]] = ..., serves_once: bool = ..., used_through: _Optional[int] = ...) -> None: ...
     class Batch(_message.Message):
-        __slots__ = ("id", "envelope")
-        ID_FIELD_NUMBER: _ClassVar[int]
+        __slots__ = ("number", "envelope", "oldest_version")
+        NUMBER_FIELD_NUMBER: _ClassVar[int]
         ENVELOPE_FIELD_NUMBER: _ClassVar[int]
-        id: int
+        OLDEST_VERSION_FIELD_NUMBER: _ClassVar[int]
+        number: int
         envelope: Envelope
-        def __init__(self, id: _Optional[int] = ..., envelope: _Optional[_Union[Envelope, _Mapping]] = ...) -> None: ...
-    class Recall(_message.Message):
-        __slots__ = ()
-        def __init__(self) -> None: ...
-    class Taken(_message.Message):
-        __slots__ = ()
-        def __init__(self) -> None: ...
-    class Granted(_message.Message):
-        __slots__ = ("batch_id", "turn")
-        BATCH_ID_FIELD_NUMBER: _ClassVar[int]
-        TURN_FIELD_NUMBER: _ClassVar[int]
-        batch_id: int
-        turn: int
-        def __init__(self, batch_id: _Optional[int] = ..., turn: _Optional[int] = ...) -> None: ...
-    class Again(_message.Message):
-        __slots__ = ()
-        def __init__(self) -> None: ...
-    class Starved(_message.Message):
+        oldest_version: int
+        def __init__(self, number: _Optional[int] = ..., envelope: _Optional[_Union[Envelope, _Mapping]] = ..., oldest_version: _Optional[int] = ...) -> None: ...
+    class Version(_message.Message):
+        __slots__ = ("version",)
+        VERSION_FIELD_NUMBER: _ClassVar[int]
+        version: int
+        def __init__(self, version: _Optional[int] = ...) -> None: ...
+    class Waiting(_message.Message):
         __slots__ = ("reason",)
         REASON_FIELD_NUMBER: _ClassVar[int]
         reason: str
         def __init__(self, reason: _Optional[str] = ...) -> None: ...
+    class RewindWanted(_message.Message):
+        __slots__ = ()
+        def __init__(self) -> None: ...
+    class Rewound(_message.Message):
+        __slots__ = ()
+        def __init__(self) -> None: ...
+    class Stock(_message.Message):
+        __slots__ = ("formed", "spare", "tolerance", "lacking", "lanes", "masses", "wanted", "highest", "finished")
+        FORMED_FIELD_NUMBER: _ClassVar[int]
+        SPARE_FIELD_NUMBER: _ClassVar[int]
+        TOLERANCE_FIELD_NUMBER: _ClassVar[int]
+        LACKING_FIELD_NUMBER: _ClassVar[int]
+        LANES_FIELD_NUMBER: _ClassVar[int]
+        MASSES_FIELD_NUMBER: _ClassVar[int]
+        WANTED_FIELD_NUMBER: _ClassVar[int]
+        HIGHEST_FIELD_NUMBER: _ClassVar[int]
+        FINISHED_FIELD_NUMBER: _ClassVar[int]
+        formed: int
+        spare: float
+        tolerance: float
+        lacking: float
+        lanes: int
+        masses: _containers.RepeatedScalarFieldContainer[float]
+        wanted: _containers.RepeatedScalarFieldContainer[int]
+        highest: float
+        finished: bool
+        def __init__(self, formed: _Optional[int] = ..., spare: _Optional[float] = ..., tolerance: _Optional[float] = ..., lacking: _Optional[float] = ..., lanes: _Optional[int] = ..., masses: _Optional[_Iterable[float]] = ..., wanted: _Optional[_Iterable[int]] = ..., highest: _Optional[float] = ..., finished: bool = ...) -> None: ...
     OPENED_FIELD_NUMBER: _ClassVar[int]
     BATCH_FIELD_NUMBER: _ClassVar[int]
-    RECALL_FIELD_NUMBER: _ClassVar[int]
-    TAKEN_FIELD_NUMBER: _ClassVar[int]
-    AGAIN_FIELD_NUMBER: _ClassVar[int]
-    STARVED_FIELD_NUMBER: _ClassVar[int]
-    GRANTED_FIELD_NUMBER: _ClassVar[int]
-    DRAW_STATE_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    WAITING_FIELD_NUMBER: _ClassVar[int]
+    REWIND_WANTED_FIELD_NUMBER: _ClassVar[int]
+    REWOUND_FIELD_NUMBER: _ClassVar[int]
     STATUS_FIELD_NUMBER: _ClassVar[int]
+    STOCK_FIELD_NUMBER: _ClassVar[int]
     PIECE_FIELD_NUMBER: _ClassVar[int]
     opened: SampleResponse.Opened
     batch: SampleResponse.Batch
-    recall: SampleResponse.Recall
-    taken: SampleResponse.Taken
-    again: SampleResponse.Again
-    starved: SampleResponse.Starved
-    granted: SampleResponse.Granted
-    draw_state: DrawState
+    version: SampleResponse.Version
+    waiting: SampleResponse.Waiting
+    rewind_wanted: SampleResponse.RewindWanted
+    rewound: SampleResponse.Rewound
     status: Status
+    stock: SampleResponse.Stock
     piece: Piece
-    def __init__(self, opened: _Optional[_Union[SampleResponse.Opened, _Mapping]] = ..., batch: _Optional[_Union[SampleResponse.Batch, _Mapping]] = ..., recall: _Optional[_Union[SampleResponse.Recall, _Mapping]] = ..., taken: _Optional[_Union[SampleResponse.Taken, _Mapping]] = ..., again: _Optional[_Union[SampleResponse.Again, _Mapping]] = ..., starved: _Optional[_Union[SampleResponse.Starved, _Mapping]] = ..., granted: _Optional[_Union[SampleResponse.Granted, _Mapping]] = ..., draw_state: _Optional[_Union[DrawState, _Mapping]] = ..., status: _Optional[_Union[Status, _Mapping]] = ..., piece: _Optional[_Union[Piece, _Mapping]] = ...) -> None: ...
+    def __init__(self, opened: _Optional[_Union[SampleResponse.Opened, _Mapping]] = ..., batch: _Optional[_Union[SampleResponse.Batch, _Mapping]] = ..., version: _Optional[_Union[SampleResponse.Version, _Mapping]] = ..., waiting: _Optional[_Union[SampleResponse.Waiting, _Mapping]] = ..., rewind_wanted: _Optional[_Union[SampleResponse.RewindWanted, _Mapping]] = ..., rewound: _Optional[_Union[SampleResponse.Rewound, _Mapping]] = ..., status: _Optional[_Union[Status, _Mapping]] = ..., stock: _Optional[_Union[SampleResponse.Stock, _Mapping]] = ..., piece: _Optional[_Union[Piece, _Mapping]] = ...) -> None: ...
 
 class UpdateFieldsRequest(_message.Message):
     __slots__ = ("table", "envelope", "piece")

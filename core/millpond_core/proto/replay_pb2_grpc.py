@@ -49,11 +49,6 @@ class ReplayStub(object):
                 request_serializer=millpond__core_dot_proto_dot_replay__pb2.TopPrioritiesRequest.SerializeToString,
                 response_deserializer=millpond__core_dot_proto_dot_replay__pb2.SampleResponse.FromString,
                 _registered_method=True)
-        self.Draw = channel.unary_stream(
-                '/millpond.v1.Replay/Draw',
-                request_serializer=millpond__core_dot_proto_dot_replay__pb2.DrawRequest.SerializeToString,
-                response_deserializer=millpond__core_dot_proto_dot_replay__pb2.SampleResponse.FromString,
-                _registered_method=True)
         self.UpdateFields = channel.stream_unary(
                 '/millpond.v1.Replay/UpdateFields',
                 request_serializer=millpond__core_dot_proto_dot_replay__pb2.UpdateFieldsRequest.SerializeToString,
@@ -125,24 +120,19 @@ class ReplayServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def Sample(self, request_iterator, context):
-        """Send `open` and get `opened`. Batches then arrive ahead of need. Keep them in order, forget
-        them all on `recall`, and use one only after a `take` of it is answered by `taken`. Batches
-        that were not taken go back to the table when the call ends. The server ends the call, with
-        OK, when the run is over and the table cannot fill another batch.
+        """Send `open` and get `opened`. The server then numbers this sampler's batches from 1, sends up to
+        `prefetch` ahead, and keeps each until it is acknowledged. Use them in order, at any time:
 
-        A window table never recalls, so its batches may be used at once, with a `used` for each in
-        place of the `take`. A `take` of batch 0 then waits for more. Send `update` at any time. Once
-        the run is over no more batches are drawn.
+        - After using batch n, send `ack`.
+        - If batch n is needed and has not come, send `want`. Some batches come only when wanted.
+        - Never use a batch whose `oldest_version` is more than the table's max_lag below the newest
+        version known. Send `rewind` instead, as also when the server asks for that.
+        - To stop, send `leave` and half-close. The batches that were not used go back to the table.
+        - After a break, forget the unused batches, and open again with the same id.
 
-        A sampler in a group, or one that runs ahead, is sent `granted` in place of `taken`, perhaps
-        unasked. It sends `used` for each such batch, and a `take` only when it has none.
-
-        A sampler that sends `claim` is sent `granted` too. It may use such a batch only once its
-        `used` is in the link's shared memory. Granted batches with no `used` go back to the table
-        when the call ends.
-
-        After a break, open again with the same id. If a `take` had no answer and `last_taken` is its
-        batch, that batch is yours. Forget the others.
+        If a call ends without `leave`, its batches of paths are in doubt until the sampler opens again.
+        After the server's writer_grace_seconds they are dropped, so no step is ever served twice.
+        The server ends the call, with OK, when the run is over and a wanted batch cannot be filled.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -150,14 +140,6 @@ class ReplayServicer(object):
 
     def TopPriorities(self, request, context):
         """One batch: a window table's windows of highest priority, highest first. It changes nothing.
-        """
-        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
-        context.set_details('Method not implemented!')
-        raise NotImplementedError('Method not implemented!')
-
-    def Draw(self, request, context):
-        """For a client of several shards, which decides itself what to draw from each window table and
-        when. The answer is a `draw_state`, and then a batch if any counts were given and could be met.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -260,11 +242,6 @@ def add_ReplayServicer_to_server(servicer, server):
             'TopPriorities': grpc.unary_stream_rpc_method_handler(
                     servicer.TopPriorities,
                     request_deserializer=millpond__core_dot_proto_dot_replay__pb2.TopPrioritiesRequest.FromString,
-                    response_serializer=millpond__core_dot_proto_dot_replay__pb2.SampleResponse.SerializeToString,
-            ),
-            'Draw': grpc.unary_stream_rpc_method_handler(
-                    servicer.Draw,
-                    request_deserializer=millpond__core_dot_proto_dot_replay__pb2.DrawRequest.FromString,
                     response_serializer=millpond__core_dot_proto_dot_replay__pb2.SampleResponse.SerializeToString,
             ),
             'UpdateFields': grpc.stream_unary_rpc_method_handler(
@@ -403,33 +380,6 @@ class Replay(object):
             target,
             '/millpond.v1.Replay/TopPriorities',
             millpond__core_dot_proto_dot_replay__pb2.TopPrioritiesRequest.SerializeToString,
-            millpond__core_dot_proto_dot_replay__pb2.SampleResponse.FromString,
-            options,
-            channel_credentials,
-            insecure,
-            call_credentials,
-            compression,
-            wait_for_ready,
-            timeout,
-            metadata,
-            _registered_method=True)
-
-    @staticmethod
-    def Draw(request,
-            target,
-            options=(),
-            channel_credentials=None,
-            call_credentials=None,
-            insecure=False,
-            compression=None,
-            wait_for_ready=None,
-            timeout=None,
-            metadata=None):
-        return grpc.experimental.unary_stream(
-            request,
-            target,
-            '/millpond.v1.Replay/Draw',
-            millpond__core_dot_proto_dot_replay__pb2.DrawRequest.SerializeToString,
             millpond__core_dot_proto_dot_replay__pb2.SampleResponse.FromString,
             options,
             channel_credentials,

@@ -104,7 +104,16 @@ def uninterrupted(function: Callable[P, T]) -> Callable[P, T]:
 
 
 class InterruptibleCondition(threading.Condition):
-    """A condition whose waits Ctrl-C can end, even inside an `Uninterrupted` block."""
+    """A condition whose waits Ctrl-C can end, even inside an `Uninterrupted` block.
+
+    Attributes:
+        lock: Its mutex. Lock that directly where Ctrl-C may come: the condition's own `__enter__`
+            is Python code, which Ctrl-C could interrupt and leave the mutex locked.
+    """
+
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        super().__init__(self.lock)
 
     def wait(self, timeout: float | None = None) -> bool:
         """Waits, and then delivers the held signals. It may return early, so use `wait_for`."""

@@ -20,8 +20,7 @@ DEFAULT_CHUNK_LENGTH = 32
 DEFAULT_PREFETCH = 2
 """The batches that a server sends ahead of a sampler's need."""
 
-SLOW_LINK_SECONDS = 0.01
-"""A link is slow if a round trip takes this long."""
+MAX_PREFETCH = 64
 
 DEVICE_PATTERN = r"^(auto|cpu|cuda(:\d+)?)$"
 

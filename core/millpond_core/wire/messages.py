@@ -5,10 +5,14 @@ from typing import Any
 
 from google.protobuf.message import Message
 
+from millpond_core.errors import ConfigError
 from millpond_core.proto import replay_pb2 as pb
 from millpond_core.system.run_info import Environment, RunInfo
 
 SERVICE = pb.DESCRIPTOR.services_by_name["Replay"]
+
+SAMPLE_PROTOCOL = 2
+"""Both ends of a Sample call must have the same number. The first protocol sent none."""
 
 KEEPALIVE = {
     "grpc.keepalive_time_ms": 4_000,
@@ -20,6 +24,16 @@ KEEPALIVE = {
 
 MAX_BUNDLED = 64
 """The most messages that one bundle may hold."""
+
+
+def check_protocol(client: int, server: int) -> None:
+    """Raises `ConfigError`, with the side to upgrade, if the two ends of a Sample call differ."""
+    if client != server:
+        raise ConfigError(
+            f"this client samples by protocol {client or 1}, and its server by {server or 1}: "
+            f"upgrade the {'client' if client < server else 'server'}, so that both have one "
+            "version of Millpond"
+        )
 
 
 def response_kind(method: str) -> Any:

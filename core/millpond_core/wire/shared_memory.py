@@ -138,11 +138,6 @@ class Link:
         """Waits until `receive` has something to say, or the time is up."""
         self._poll(select.POLLIN, seconds)
 
-    def refuse_more(self) -> None:
-        """Has the other end's later sends fail. What it has sent can still be received."""
-        with self._socket_lock, suppress(OSError):
-            self._socket.shutdown(socket.SHUT_RD)
-
     def cut(self) -> None:
         """Ends both directions, from any thread. What has been sent can still be received."""
         with self._socket_lock, suppress(OSError):

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 
 from millpond_core.errors import ServerUnavailableError
 from millpond_replay.flow.draw_feed import DrawFeed
-from millpond_replay.flow.feed import Feed, Feeds
+from millpond_replay.flow.feed import Feeds
 from millpond_replay.flow.queue_feed import QueueFeed
 from millpond_replay.flow.records import Records
 from millpond_replay.flow.samplers import Samplers
-from millpond_replay.flow.sessions import Clock
+from millpond_replay.flow.sessions import Clock, SamplerSession
 from millpond_replay.flow.writers import Writers
 from millpond_replay.run.run import Run
 from millpond_replay.settings import ServerSettings
@@ -42,15 +42,14 @@ class Broker:
         self.settings = settings
         self.clock = clock
         self.records = Records()
-        self.feeds = Feeds()
-        for store in stores:
-            if store.settings.serves_once:
-                self.feeds[store.name] = QueueFeed(store, settings, self.records)
-            else:
-                self.feeds[store.name] = DrawFeed(store, settings, clock)
+        kinds = {True: QueueFeed, False: DrawFeed}
+        self.feeds = Feeds(
+            (store.name, kinds[store.settings.serves_once](store, settings, clock))
+            for store in stores
+        )
         self.writers = Writers(self.feeds, run, self.records, settings, clock)
-        self.samplers = Samplers(self.feeds, run, clock)
-        self._starving: list[Feed] = []  # A feed is here once for each sampler that waits on it.
+        self.samplers = Samplers(self.feeds, run, settings, clock)
+        self._starving: list[SamplerSession] = []
         self._pumped_at = clock()
         run.subscribe(self._tell_tables_the_versions)
 
@@ -62,26 +61,35 @@ class Broker:
         self.writers.expire(now)
         if finished:
             self.writers.stop_credit()
-        self.samplers.pass_takes_on(now, finished)
-        # A batch that leaves makes room for a chunk, and a chunk that comes may fill a batch.
+        # A draw may make room for a chunk, and a chunk that comes may fill a batch.
         serving = list(self.feeds.values())
         while True:
             for feed in serving:
-                feed.serve(now, finished)
+                feed.serve(finished, is_full=False)
             serving = [feed for feed in serving if not feed.ran_out_of_time]
             if not self.writers.answer_one_chunk(now):
                 break
+        for feed in serving:
+            if feed.store.name in self.writers.full_tables:
+                feed.serve(finished, is_full=True)
         self.writers.settle(now)
-        self._starving = [feed for feed in self.feeds.values() for s in feed.samplers if s.take]
+        for feed in self.feeds.values():
+            feed.settle(now, finished)
+        self._starving = [s for feed in self.feeds.values() for s in feed.samplers if s.is_starving]
         return len(serving) < len(self.feeds)
 
+    def stop_serving(self) -> bool:
+        """Asks for the batches that have been sent ahead. Says whether all have come back."""
+        are_settled = [feed.stop_serving() for feed in self.feeds.values()]
+        return all(are_settled)
+
     def end_calls(self) -> None:
-        """Ends every call as the server stops. Unused batches come back, and lanes stay open."""
+        """Ends every call as the server stops. Lanes stay open, and unused batches in doubt."""
         stopping = ServerUnavailableError("it is stopping")
         for writer in list(self.writers.connected.values()):
             self.writers.end(writer, stopping)
         for feed in self.feeds.values():
-            for sampler in list(feed.samplers):
+            for sampler in feed.samplers:
                 feed.detach(sampler, stopping)
 
     def end_lanes(self) -> None:
@@ -92,11 +100,11 @@ class Broker:
         for name, policy in self.run.policies.newest().items():
             for feed in self.feeds.values():
                 feed.note_version(name, policy.version)
-        self.samplers.note_versions()
 
     def _count_waiting(self, now: float) -> None:
         seconds = now - self._pumped_at
         self._pumped_at = now
         self.writers.count_waiting(now)
-        for feed in self._starving:
-            feed.sampler_blocked_seconds += seconds
+        for sampler in self._starving:
+            sampler.starved_seconds += seconds
+            self.feeds[sampler.opening.table].sampler_blocked_seconds += seconds

@@ -1,52 +1,44 @@
-"""The table thread's side of the Write, Sample, TopPriorities and Publish calls.
+"""The table thread's side of the Write and Publish calls, and what they share with Sample.
 
 A conversation turns the client's messages into calls on the broker, and is the peer that turns the
 broker's answers into messages. Chunks are decoded and batches are encoded here, which keeps that
 work off the event loop.
 """
 
-import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any, Protocol
 
-import numpy as np
 from google.protobuf.message import Message
 
 from millpond_core.data.arrays import Array
-from millpond_core.data.batch import FlatBatch
 from millpond_core.data.chunk import Chunk
-from millpond_core.data.compression import Choice
-from millpond_core.data.priorities import checked_update
-from millpond_core.errors import ChunkError, MillpondError, refuse_config
+from millpond_core.errors import ChunkError, MillpondError
 from millpond_core.proto import replay_pb2 as pb
 from millpond_core.system.limits import Limits
 from millpond_core.system.run_info import Total
-from millpond_core.system.settings import DEFAULT_PREFETCH, MAIN
-from millpond_core.tensors.convert import batch_on_host
+from millpond_core.system.settings import MAIN
 from millpond_core.wire import codec, transport
 from millpond_replay.flow.broker import Broker
 from millpond_replay.flow.records import Refusal
 from millpond_replay.flow.sessions import (
     CreditRequest,
     Offer,
-    SamplerOpening,
-    SamplerSession,
-    Seat,
     WriterOpening,
     WriterSession,
     on_failure,
 )
 from millpond_replay.run.policies import PublishCall
-from millpond_replay.tables.store import Request
 
 
 class Outbox(Protocol):
     """Where a call's messages go. The table thread calls it, and it never waits."""
 
     shares_memory: bool
-    last_requests: Callable[[], list[Any]]
-    """Stops a link's requests, and returns those that were sent and have not been handled."""
+
+    @property
+    def is_backed_up(self) -> bool:
+        """Whether the client has left so many messages unread that it should get no more."""
 
     def send(self, message: Message, payload: transport.Staged | None = None) -> None: ...
 
@@ -193,124 +185,6 @@ class WriteConversation(Conversation):
         self._outbox.send(pb.WriteResponse(finished={}))
 
 
-class SampleConversation(Conversation):
-    """`brief_status` gives the server's status, for a sampler that wants one with each batch."""
-
-    def __init__(
-        self, broker: Broker, outbox: Outbox, brief_status: Callable[[], pb.Status]
-    ) -> None:
-        super().__init__(broker, outbox)
-        self._brief_status = brief_status
-        self._wants_status = False
-        self._session: SamplerSession | None = None
-        self._declines_compression = False
-
-    def answer_top_priorities(self, asked: pb.TopPrioritiesRequest) -> bool:
-        """Sends one batch and ends the call. Returns False, and does neither, if it has no room."""
-        if not self.has_room(1):
-            return False
-        with on_failure(self.end):
-            self._declines_compression = asked.uncompressed
-            request = Request(asked.count, fields=list(asked.fields) or None)
-            self.batch(1, self._broker.samplers.top_priorities(asked.table, request), "auto")
-            self.end(None)
-        return True
-
-    def _end_session(self, error: Exception | None) -> None:
-        if self._session:
-            self._broker.samplers.end(self._session, error)
-        else:
-            self.end(error)
-
-    # From the client
-
-    def _handle(self, message: pb.SampleRequest, payload: Array) -> None:
-        samplers, session = self._broker.samplers, self._session
-        if session is None:
-            self._open(message.open)
-        elif message.HasField("take"):
-            take = message.take
-            timeout = take.timeout_seconds if take.HasField("timeout_seconds") else math.inf
-            samplers.take(session, take.batch_id, timeout)
-        elif message.HasField("used"):
-            samplers.used(session, message.used.waited_seconds, message.used.version)
-        elif message.HasField("claim"):
-            samplers.claim(session, message.claim.batch_id)
-        elif message.HasField("update"):
-            samplers.update_priorities(session, *decode_priorities(message.update))
-        elif message.HasField("leave"):
-            samplers.leave(session)
-        else:
-            raise MillpondError(
-                'after "open" a sampler sends "take", "claim", "used", "update" or "leave"'
-            )
-
-    def _open(self, message: pb.SampleRequest.Open) -> None:
-        broker = self._broker
-        seat = Seat(
-            group=message.seat.group,
-            rank=message.seat.rank,
-            world_size=message.seat.world_size,
-            last_turn=message.seat.last_turn % 2**61,  # Later turns must still fit into 64 bits.
-        )
-        round_trip = message.round_trip_seconds
-        opening = SamplerOpening(
-            table=message.table,
-            request=decode_request(message),
-            seat=seat if message.HasField("seat") else None,
-            runs_ahead=message.runs_ahead,
-            round_trip=round_trip if 0 < round_trip < math.inf else 0.0,
-            id=message.sampler_id,
-            last_batch=message.last_batch % 2**61,  # Ids must stay within what a snapshot holds.
-            prefetch=message.prefetch or DEFAULT_PREFETCH,
-            shares_memory=self._outbox.shares_memory,
-        )
-        self._declines_compression = message.uncompressed
-        self._wants_status = message.with_status
-        self._session = broker.samplers.open(self, opening)
-        serves_once = broker.feeds[opening.table].store.settings.serves_once
-        opened = pb.SampleResponse.Opened(
-            windows=not serves_once,
-            takes_claims=serves_once and opening.may_claim,
-            last_taken=broker.records.last_taken.get(opening.id, 0),
-        )
-        self._outbox.send(pb.SampleResponse(opened=opened))
-
-    # To the client
-
-    def has_room(self, most_batches: int) -> bool:
-        return self._outbox.has_room(most_batches)
-
-    def batch(self, batch_id: int, batch: FlatBatch, compress: Choice) -> None:
-        on_host = batch_on_host(batch, None if self._declines_compression else compress)
-        envelope, payload = codec.encode_batch(on_host)
-        self._broker.settings.check("max_message_bytes", payload.size, "batch", refuse_config)
-        head = pb.SampleResponse.Batch(id=batch_id, envelope=envelope)
-        self._outbox.send_batch(pb.SampleResponse(batch=head), payload)
-
-    def uses_on_their_way(self) -> int:
-        return sum(message.HasField("used") for message in self._outbox.last_requests())
-
-    def recall(self) -> None:
-        self._outbox.send(pb.SampleResponse(recall={}))
-
-    def taken(self) -> None:
-        self._outbox.send(pb.SampleResponse(taken={}, status=self._status_if_wanted()))
-
-    def granted(self, batch_id: int, turn: int = 0) -> None:
-        granted = pb.SampleResponse.Granted(batch_id=batch_id, turn=turn)
-        self._outbox.send(pb.SampleResponse(granted=granted, status=self._status_if_wanted()))
-
-    def again(self) -> None:
-        self._outbox.send(pb.SampleResponse(again={}))
-
-    def starved(self, reason: str) -> None:
-        self._outbox.send(pb.SampleResponse(starved={"reason": reason}))
-
-    def _status_if_wanted(self) -> pb.Status | None:
-        return self._brief_status() if self._wants_status else None
-
-
 class PublishConversation(Conversation):
     def __init__(self, broker: Broker, outbox: Outbox) -> None:
         super().__init__(broker, outbox)
@@ -335,20 +209,3 @@ class PublishConversation(Conversation):
             version=message.version,
         )
         self._outbox.answer(pb.PublishResponse(version=version), 1)
-
-
-def decode_request(message: pb.SampleRequest.Open) -> Request:
-    return Request(
-        size=message.size if message.HasField("size") else None,
-        length=message.length if message.HasField("length") else None,
-        fields=list(message.fields) or None,
-        shares=dict(message.shares.by_source) if message.HasField("shares") else None,
-        beta=message.beta if message.HasField("beta") else None,
-    )
-
-
-def decode_priorities(update: pb.SampleRequest.Update) -> tuple[Array, Array]:
-    keys, priorities = update.keys, update.priorities
-    if len(keys) % 8 or len(priorities) % 4:
-        raise MillpondError("an update is whole int64 keys and float32 priorities")
-    return checked_update(np.frombuffer(keys, "<i8"), np.frombuffer(priorities, "<f4"))

@@ -1,11 +1,10 @@
 """Serves a table that draws with replacement, as a window table does."""
 
-from functools import partial
 from typing import Any
 
-from millpond_core.errors import MillpondError
-from millpond_replay.flow.feed import CONGESTED, Feed
-from millpond_replay.flow.sessions import Clock, SamplerSession, log, on_failure
+from millpond_replay.flow.feed import Feed
+from millpond_replay.flow.groups import Group
+from millpond_replay.flow.sessions import Clock, log
 from millpond_replay.settings import ServerSettings
 from millpond_replay.tables.store import Shortage, Store
 
@@ -13,84 +12,51 @@ TURN_SECONDS = 0.02
 """No draw begins after draws have gone on for this long, until writers have had their turn."""
 
 _NO_SHORTAGE = Shortage("")
-_VISIT_SECONDS = 5.0
 
 
 class DrawFeed(Feed):
-    """A batch is never recalled, and another is drawn for each that a sampler uses."""
+    """Draws a batch for each that a sampler acknowledges, as soon as the table allows it."""
 
     def __init__(self, store: Store, limits: ServerSettings, clock: Clock) -> None:
-        super().__init__(store, limits)
-        self._clock = clock
+        super().__init__(store, limits, clock)
         self._shortage = _NO_SHORTAGE
-        self._visitors: dict[str, float] = {}
 
     def status(self) -> dict[str, Any]:
-        visitors = sum(at > self._clock() - _VISIT_SECONDS for at in self._visitors.values())
-        samplers = len(self.samplers) + visitors
-        return super().status() | {"waiting_for": self._shortage.reason, "samplers": samplers}
+        return super().status() | {"waiting_for": self._shortage.reason}
 
-    def use(self, sampler: SamplerSession) -> None:
-        if not sampler.prefetched:
-            raise MillpondError('"used" is for a batch that has been sent')
-        self._consume_oldest(sampler)
-
-    def note_visitor(self, sampler_id: str) -> None:
-        """Counts a sampler of several shards for a while, since it has no call that stays open."""
-        now = self._clock()
-        recent = {id: at for id, at in self._visitors.items() if at > now - _VISIT_SECONDS}
-        self._visitors = recent | {sampler_id: now}
-
-    def serve(self, now: float, finished: bool) -> None:
-        self._note_congestion()
+    def serve(self, finished: bool, is_full: bool) -> None:
         self.ran_out_of_time = False
         turn_ends = self._clock() + TURN_SECONDS
-        while not (finished or self.ran_out_of_time) and self._serve_next_in_line():
+        while not self.ran_out_of_time and self._serve_next_in_line(finished):
             self.ran_out_of_time = self._clock() >= turn_ends
-        for sampler in [each for each in self.samplers if each.take]:
-            self._answer_take(sampler, now, finished)
-        self._note_shortage()
 
-    def _serve_next_in_line(self) -> bool:
-        """Says whether the line moved.
-
-        Samplers take turns, so that small batches cannot keep the limiter from a large one.
-        """
-        in_line = (each for each in self.samplers if each.can_prefetch and not each.congested)
-        sampler = next(in_line, None)
-        if sampler is None:
-            return False
-        with on_failure(partial(self.detach, sampler)):
-            if not self._send_batch(sampler):
-                return False
-            if sampler.opening.seat:
-                self._grant(sampler)
-            self._move_to_back(sampler)
-        return True
-
-    def _answer_take(self, sampler: SamplerSession, now: float, finished: bool) -> None:
-        take = sampler.take
-        assert take
-        if sampler.next_batch and sampler.next_batch.id == take.batch_id:
-            self.use(sampler)
-            sampler.peer.taken()
-        elif sampler.next_batch:
-            sampler.peer.again()
-        elif finished:
-            self.detach(sampler, None)
-        elif now >= take.deadline:
-            out_of_turn = f'table "{self.store.name}" is waiting to serve another sampler first'
-            otherwise = Shortage(CONGESTED if sampler.congested else out_of_turn)
-            shortage = self.store.shortage(sampler.request) or otherwise
-            sampler.peer.starved(f"{shortage.reason}; {len(self.writers)} writers are connected")
-        else:
-            return
-        sampler.take = None
-
-    def _note_shortage(self) -> None:
-        """Keeps for the status why the first sampler with no batch has none."""
-        starved = next((each for each in self.samplers if not each.prefetched), None)
+    def settle(self, now: float, finished: bool) -> None:
+        super().settle(now, finished)
+        starved = next((g for g in self.groups if g.members[0].formed == g.members[0].used), None)
         shortage = (self.store.shortage(starved.request) if starved else None) or _NO_SHORTAGE
         if shortage.alarming and not self._shortage.alarming:
             log.warning("%s", shortage.reason)
         self._shortage = shortage
+
+    def _serve_next_in_line(self, finished: bool) -> bool:
+        """Says whether the line moved.
+
+        Groups take turns, so that small batches cannot keep the limiter from a large one.
+        """
+        for group in self.groups:
+            if group.obstacle() or (finished and not _is_out_of_step(group)):
+                continue
+            if reservation := self._reserve(group):
+                self._send(group, reservation)
+                return True
+            if not (group.members[0].opening.in_parts or self._is_congested(group.members)):
+                return False
+        return False
+
+    def _may_yet_fill(self, group: Group) -> bool:
+        return _is_out_of_step(group) and not self.store.shortage(group.next_in_line()[2])
+
+
+def _is_out_of_step(group: Group) -> bool:
+    """Tells whether some members lack a batch that others have had."""
+    return len({each.formed for each in group.members}) > 1

@@ -1,199 +1,115 @@
-"""Samplers that take their batches together, as the ranks of one learner do.
-
-A table sees a group as one sampler of the members' total size. The group cuts each batch into a
-part for each member. Once any member asks for a batch, the table grants it to them all.
-
-Each grant is a numbered *turn*. A member whose call breaks may miss a turn that the others had.
-That turn is then given again, with a new batch, and the others drop their parts of it. So all
-members get equally many batches.
-"""
+"""Samplers that get their batches together, as the ranks of one learner do."""
 
 from dataclasses import replace
 
-from millpond_core.data.batch import FlatBatch
-from millpond_core.data.compression import Choice
-from millpond_core.errors import ConfigError, MillpondError, ServerUnavailableError
-from millpond_core.tensors.convert import batch_on_host
-from millpond_replay.flow.feed import Feed
-from millpond_replay.flow.sessions import SamplerOpening, SamplerSession, Seat, Take
+from millpond_core.errors import ConfigError
+from millpond_replay.flow.sessions import SamplerOpening, SamplerSession, Seat
+from millpond_replay.tables.store import Request
 
 
 class Group:
-    """Is the peer of the session that stands for all its members, while all are there.
+    """A table forms each batch for all the members at once, and each gets its slice.
 
-    Each member has a session too, which no feed knows of. Only its `take`, its `last_turn`, and
-    its count of batches that are `granted` and not yet used, mean anything.
+    A sampler that has no group is alone in one. A member that rewinds gives back only its own
+    slices, which are then formed again for it alone. So all members get equally many batches, and
+    no step is served twice whatever the others have used.
+
+    Attributes:
+        members: The samplers that are connected, in the order of their ranks.
+        has_been_whole: Whether all ranks have been there together.
+        has_been_checked: Whether a batch of it has passed the server's limits.
     """
 
-    def __init__(self, feed: Feed, seat: Seat) -> None:
-        self.members: dict[int, SamplerSession] = {}  # They are by rank.
-        self._feed = feed
-        self._name = seat.group
+    def __init__(self, seat: Seat) -> None:
+        self.name = seat.group
+        self.members: list[SamplerSession] = []
+        self.has_been_whole = False
+        self.has_been_checked = False
         self._world_size = seat.world_size
-        self._session: SamplerSession | None = None
-        self._was_whole = False
-        self._last_turn = 0
-        # A member that is left from an earlier session may yet report that session's batches used.
-        self._leftovers: dict[SamplerSession, int] = {}
+        self._starts: dict[int, tuple[str, int]] = {}  # By rank: a sampler's id, and its start.
 
-    # What members say
+    def request_with(self, opening: SamplerOpening) -> Request:
+        """Returns what a whole batch would be with one more member.
 
-    def join(self, member: SamplerSession, seat: Seat) -> None:
-        """Adds a member, in place of any earlier one of its rank."""
-        if earlier := self.members.get(seat.rank):
-            error: MillpondError = ServerUnavailableError("it has connected again")
-            if earlier.opening.id != member.opening.id:
-                error = MillpondError(f'another sampler is now rank {seat.rank} of "{self._name}"')
-            self.leave(earlier, error)
-        for other in self.members.values():
-            self._check_alike(member.opening, other.opening)
-        members = self.members | {seat.rank: member}
-        opening = _opening_for_all([members[rank].opening for rank in sorted(members)])
-        self._feed.check_limits(opening.request)
-        self._feed.store.check_request(opening.request)
-        self.members = dict(sorted(members.items()))
-        self._world_size = seat.world_size
-        member.last_turn = seat.last_turn
-        if len(members) == self._world_size:
-            # A new sampler has had no turn, and starts wherever the others are.
-            turns = [each.last_turn for each in members.values() if each.last_turn]
-            self._last_turn = min(turns, default=0)
-            last_batch = max(each.last_batch for each in members.values())
-            self._session = SamplerSession(peer=self, opening=opening, last_batch=last_batch)
-            self._feed.samplers.append(self._session)
-            self._was_whole = True
+        Raises:
+            ConfigError: It does not ask for what the others do.
+        """
 
-    def leave(self, member: SamplerSession, error: Exception | None) -> None:
-        """Ends a member's call. The others wait until its rank is back."""
-        self.members = {rank: each for rank, each in self.members.items() if each is not member}
-        self._leftovers.pop(member, None)
-        if session := self._session:
-            self._session = None
-            self._feed.detach(session, None)
-            self.recall()
-            for other in self.members.values():
-                self._leftovers[other] = self._leftovers.get(other, 0) + other.granted
-                other.granted = 0
-        member.peer.end(error)
+        def outline(each: SamplerOpening) -> object:
+            request = each.request
+            return each.seat.world_size, request.size is None, replace(request, size=None)
 
-    def used(self, member: SamplerSession) -> None:
-        """Counts a batch as served once its last part has been used."""
-        if member.take:  # It asked while this batch was on its way, and wants no other yet.
-            member.take = None
-            member.peer.again()
-        if self._leftovers.get(member):
-            self._leftovers[member] -= 1
-            return
-        if not (member.granted and self._session):
-            raise MillpondError('"used" is for a batch that has been granted')
-        member.granted -= 1
-        if self._session.granted > max(each.granted for each in self.members.values()):
-            self._feed.use(self._session)
-
-    def pass_takes_on(self, now: float, finished: bool) -> None:
-        """Asks the table for a batch if any member waits, or says why the group cannot."""
-        for member in self.members.values():
-            if member.take and (member.granted or self._leftovers.get(member)):
-                member.take = None  # It asked while a grant was on its way.
-                member.peer.again()
-        deadlines = [each.take.deadline for each in self.members.values() if each.take]
-        session = self._session
-        if not deadlines:
-            return
-        # A member may be only so far ahead of another, except to empty the table at the end.
-        if session and (finished or session.granted < session.opening.prefetch):
-            session.take = Take(batch_id=0, deadline=min(deadlines))
-            session.hungry = True
-        elif finished and self._was_whole and not session:
-            self._end_members(None)
-        else:
-            self._tell_the_overdue(now, f'group "{self._name}" is waiting for {self._awaited()}')
-
-    # What the table says
-
-    def has_room(self, most_batches: int) -> bool:
-        return all(each.peer.has_room(most_batches) for each in self.members.values())
-
-    def batch(self, batch_id: int, batch: FlatBatch, compress: Choice) -> None:
-        members = list(self.members.values())
-        parts = batch_on_host(batch, compress).split([each.request.size or 1 for each in members])
-        for member, part in zip(members, parts, strict=True):
-            member.last_batch = batch_id
-            member.peer.batch(batch_id, part, compress)
-
-    def granted(self, batch_id: int, turn: int = 0) -> None:
-        self._last_turn += 1
-        for member in self.members.values():
-            member.granted += 1
-            member.last_turn = max(member.last_turn, self._last_turn)
-            member.peer.granted(batch_id, self._last_turn)
-
-    def uses_on_their_way(self) -> int:
-        return 0  # Only a sampler that claims batches is asked, and a group claims none.
-
-    def recall(self) -> None:
-        for member in self.members.values():
-            member.peer.recall()
-
-    def again(self) -> None:
-        for member in self.members.values():
-            if member.take:
-                member.take = None
-                member.peer.again()
-
-    def taken(self) -> None:
-        raise AssertionError("a group's batches are granted, and never taken")
-
-    def starved(self, reason: str) -> None:
-        takes = [each.take for each in self.members.values() if each.take]
-        self._tell_the_overdue(min((each.deadline for each in takes), default=0.0), reason)
-
-    def end(self, error: Exception | None) -> None:
-        if self._session:  # Otherwise it is `leave` that has ended the session.
-            self._session = None
-            self._end_members(error)
-
-    # Helpers
-
-    def _end_members(self, error: Exception | None) -> None:
-        members, self.members = self.members, {}
-        for member in members.values():
-            member.peer.end(error)
-
-    def _tell_the_overdue(self, now: float, reason: str) -> None:
-        for member in self.members.values():
-            if member.take and member.take.deadline <= now:
-                member.take = None
-                member.peer.starved(reason)
-
-    def _awaited(self) -> str:
-        if absent := [rank for rank in range(self._world_size) if rank not in self.members]:
-            return f"rank {absent[0]} to open its sampler"
-        slowest = max(self.members, key=lambda rank: self.members[rank].granted)
-        return f"rank {slowest} to use the batches that it has"
-
-    def _check_alike(self, new: SamplerOpening, other: SamplerOpening) -> None:
-        def outline(opening: SamplerOpening) -> object:
-            assert opening.seat
-            request = opening.request
-            return opening.seat.world_size, request.size is None, replace(request, size=None)
-
-        if outline(new) != outline(other):
+        if any(outline(opening) != outline(each.opening) for each in self.members):
             raise ConfigError(
-                f'the samplers of group "{self._name}" must agree on world_size, length, fields, '
+                f'the samplers of group "{self.name}" must agree on world_size, length, fields, '
                 "shares and beta, and on whether they have a size"
             )
+        return _joint([opening.request, *(each.request for each in self.members)])
+
+    def used_by(self, opening: SamplerOpening) -> int:
+        """Returns the last batch that a joining member has used. A new one starts with the rest."""
+        if opening.used_through is not None:
+            return opening.used_through
+        rank = opening.seat.rank
+        # If the answer to its first call was lost, it must still start where it was told to.
+        if self._starts.get(rank, ("", 0))[0] != opening.id:
+            self._starts[rank] = opening.id, self.used
+        return self._starts[rank][1]
+
+    def add(self, member: SamplerSession) -> None:
+        self.members = sorted([*self.members, member], key=lambda each: each.opening.seat.rank)
+        self.has_been_whole |= self.is_whole
+
+    @property
+    def is_whole(self) -> bool:
+        return len(self.members) == self._world_size
+
+    @property
+    def request(self) -> Request:
+        """What a whole batch is."""
+        return _joint([each.request for each in self.members])
+
+    @property
+    def leader(self) -> SamplerSession:
+        """The member whose turns are the group's."""
+        return max(leaders(self.members), key=lambda each: each.used)
+
+    @property
+    def used(self) -> int:
+        """The last batch that the group has begun to train on."""
+        return self.leader.used if self.members else 0
+
+    def next_in_line(self) -> tuple[int, list[SamplerSession], Request]:
+        """Returns the next batch to form: its number, the members that lack it, and its request."""
+        number = min(each.formed for each in self.members) + 1
+        lacking = [each for each in self.members if each.formed < number]
+        return number, lacking, _joint([each.request for each in lacking])
+
+    def obstacle(self) -> str | None:
+        """Says which rank the next batch has to wait for, if any."""
+        if not self.is_whole:
+            ranks = {each.opening.seat.rank for each in self.members}
+            absent = next(rank for rank in range(self._world_size) if rank not in ranks)
+            return f'group "{self.name}" is waiting for rank {absent} to open its sampler'
+        number, lacking, _ = self.next_in_line()
+        for each in lacking:
+            if number - each.used > each.opening.prefetch:
+                rank = each.opening.seat.rank
+                return (
+                    f'group "{self.name}" is waiting for rank {rank} to use the batches that it has'
+                )
+        return None
 
 
-def _opening_for_all(openings: list[SamplerOpening]) -> SamplerOpening:
-    first = openings[0]
-    size = sum(each.request.size or 0 for each in openings)
-    return SamplerOpening(
-        table=first.table,
-        request=replace(first.request, size=size or None),
-        prefetch=min(each.prefetch for each in openings),
-        seat=first.seat,
-        runs_ahead=all(each.runs_ahead for each in openings),
-        round_trip=max(each.round_trip for each in openings),
-        shares_memory=all(each.shares_memory for each in openings),
-    )
+def leaders(members: list[SamplerSession]) -> list[SamplerSession]:
+    """Returns the members that speak for the others.
+
+    If one publishes the policy, only it knows whether a publish comes before the next batch.
+    """
+    return [each for each in members if each.published] or members
+
+
+def _joint(requests: list[Request]) -> Request:
+    if len(requests) == 1:
+        return requests[0]
+    return replace(requests[0], size=sum(each.size or 0 for each in requests) or None)

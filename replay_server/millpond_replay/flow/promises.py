@@ -30,6 +30,9 @@ class Promises:
     def __iter__(self) -> Iterator[Lease]:
         return iter(self._leases)
 
+    def __contains__(self, lease: Lease) -> bool:
+        return lease in self._leases
+
     def add(self, lease: Lease) -> None:
         self._leases.add(lease)
         self.steps += lease.lanes * lease.length

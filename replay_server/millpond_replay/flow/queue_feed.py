@@ -1,198 +1,224 @@
 """Serves a table that gives each step out once, as a path table does."""
 
-import math
 from dataclasses import replace
-from functools import partial
-from itertools import islice
+from typing import Any
 
-from millpond_core.data.priorities import refuse_priorities
-from millpond_replay.flow.feed import CONGESTED, Feed
-from millpond_replay.flow.records import Records
-from millpond_replay.flow.sessions import SamplerSession, on_failure
+from millpond_core.data.chunk import Chunk
+from millpond_replay.flow.doubts import Doubts
+from millpond_replay.flow.feed import Feed
+from millpond_replay.flow.groups import Group, leaders
+from millpond_replay.flow.sessions import Clock, SamplerOpening, SamplerSession, WriterSession
 from millpond_replay.settings import ServerSettings
-from millpond_replay.tables.store import Demand, Request, Reservation, Store
+from millpond_replay.tables.store import Demand, Request, Store
 
-PROTECTED_SECONDS = 10.0
-"""How long a batch that was sent to a waiting sampler is safe from being recalled for another."""
+_PAUSE_SECONDS = 1.0  # A writer may take this long between a chunk and its request for credit.
 
 
 class QueueFeed(Feed):
-    """A batch that was sent ahead stays the table's until its sampler takes it.
+    """Seals a batch once it will be fresh in its turn, and no older steps on their way need that.
 
-    Until then it is recalled if it goes stale, if older steps arrive that must be served first, or
-    if another sampler is waiting and the table has nothing else.
-
-    A sampler that claims batches, or that runs ahead, may be granted one before it asks.
-    A granted batch is never recalled.
-    So it is granted only if it will be fresh in its turn, and no older steps need that turn.
+    A batch's turn is taken to come after one publish for each batch before it. If there are more,
+    the sampler finds the batch stale, and rewinds. If there are fewer, it says that it wants the
+    batch, whose turn is then now.
     """
 
-    def __init__(self, store: Store, limits: ServerSettings, records: Records) -> None:
-        super().__init__(store, limits)
-        self._records = records
+    def __init__(self, store: Store, limits: ServerSettings, clock: Clock) -> None:
+        super().__init__(store, limits, clock)
+        self._doubts = Doubts(store, limits.writer_grace_seconds)
         self._request = Request(None)  # It outlives its sampler, which may open again.
-        self._version_at_last_take: int | None = None
+        self._last_used_under = -1  # This is the version under which the last batch was used.
+        self._is_stopping = False
 
-    @property
-    def stalled(self) -> bool:
-        # `serve` has run, so a sampler with a size and room has been sent all that could be filled.
-        samplers = self.samplers
-        return bool(samplers) and all(each.request.size and not each.congested for each in samplers)
+    # For writers
+
+    def has_room(self, chunk: Chunk) -> bool:
+        # It is only worth finding out whether the table has stalled if it is full.
+        return super().has_room(chunk) or (self._has_stalled() and self.store.has_room(chunk, True))
 
     def demand(self) -> Demand:
-        if self.samplers:
-            requests = [sampler.request for sampler in self.samplers]
+        requests = [each for each in map(self._next_request, self.groups) if each]
+        if requests:
             self._request = max(requests, key=lambda request: request.size or 0)
-        new_version = self._version_at_last_take != self.store.version
-        return replace(
-            super().demand(),
-            request=self._request,
-            due=new_version or any(sampler.hungry for sampler in self.samplers),
-            prefetched=sum(b.reservation.size for s in self.samplers for b in s.prefetched),
+        elif self.groups:
+            return replace(super().demand(), request=None)
+        is_any_starving = any(self._wants(g.next_in_line()[1], unformed=True) for g in self.groups)
+        is_any_wanting = is_any_starving or any(
+            self._wants([each for each in leaders(group.members) if each.used == group.used])
+            for group in self.groups
         )
+        held = 0
+        for group in self.groups:
+            # A batch that its sampler is waiting for is no supply for another that waits too.
+            first = group.used + 1 + (is_any_starving and _is_waiting(group))
+            if not (leader := group.leader).is_asked_to_rewind:
+                held += sum(each.whole_size for each in leader.sent if each.number >= first)
+        # Batches that were used under versions which have yet to arrive have had their turns too.
+        ahead = max(self._last_used_under - self.store.version, 0) * (self._request.size or 0)
+        due = is_any_wanting or self.store.version > self._last_used_under
+        return replace(super().demand(), request=self._request, due=due, prefetched=held + ahead)
+
+    # For the run
 
     def note_version(self, policy: str, version: int) -> None:
+        before = self.store.version
         super().note_version(policy, version)
-        for sampler in self.samplers:
-            recallable = islice(sampler.prefetched, sampler.granted, None)
-            if any(self.store.is_stale(each.reservation.version) for each in recallable):
-                self._recall(sampler)
+        if self._limits_lag and self.store.version != before:
+            for sampler in self.samplers:
+                sampler.peer.version(self.store.version)
 
     def note_restored(self) -> None:
-        # A learner that resumes may publish before it takes a batch. So credit counts on one
+        # A learner that resumes may publish before it uses a batch. So credit counts on one
         # batch fewer for now, unless that would leave none.
         if not self.store.is_stale(self.store.version, after_publishes=1):
-            self._version_at_last_take = self.store.version
+            self._last_used_under = self.store.version
 
     def clear(self) -> None:
-        for sampler in self.samplers:
-            if sampler.next_batch:
-                self._recall(sampler)
         super().clear()
+        self._doubts.clear()
+        for sampler in self.samplers:
+            for batch in sampler.sent:
+                batch.is_cleared = True
+            _ask_to_rewind(sampler)
 
-    def use(self, sampler: SamplerSession) -> None:
-        if not sampler.granted:
-            refuse_priorities(self.store.name)  # The sampler takes this for a window table.
-        self._count_as_served(sampler)
+    def stop_serving(self) -> bool:
+        self._is_stopping = True
+        for sampler in self.samplers:
+            _ask_to_rewind(sampler)
+        return not any(sampler.sent for sampler in self.samplers)
+
+    # What a sampler says
+
+    def resume(self, opening: SamplerOpening) -> None:
+        self._doubts.resolve(opening)
+
+    def acknowledge(self, sampler: SamplerSession, number: int) -> None:
+        group = next(each for each in self.groups if sampler in each.members)
+        before = group.used
+        super().acknowledge(sampler, number)
+        if sampler in leaders(group.members) and (sampler.published or group.used > before):
+            self._last_used_under = sampler.published or self.store.version
 
     def detach(self, sampler: SamplerSession, error: Exception | None) -> None:
-        if sampler.granted and sampler.last_claim:
-            # A sampler reports each claimed batch before it uses it. Unreported ones come back.
-            used = len(sampler.early_uses) + sampler.peer.uses_on_their_way()
-            for _ in range(min(used, sampler.granted)):
-                self._count_as_served(sampler)
-            sampler.granted = 0
+        self._doubts.add(sampler.opening, sampler.sent)
+        sampler.sent.clear()
         super().detach(sampler, error)
 
-    def serve(self, now: float, finished: bool) -> None:
-        if not self.samplers:
+    # What the broker asks
+
+    def serve(self, finished: bool, is_full: bool) -> None:
+        if self._is_stopping:
             return
-        self._recall_overtaken()
-        self._note_congestion()
-        for sampler in [each for each in self.samplers if each.take]:
-            with on_failure(partial(self.detach, sampler)):
-                self._answer_take(sampler, now, finished)
-        if any(each.take and not (each.next_batch or each.congested) for each in self.samplers):
-            return  # The next steps are for a sampler that waits, and none go ahead to another.
-        for sampler in [each for each in self.samplers if each.request.size]:
-            with on_failure(partial(self.detach, sampler)):
-                while sampler.can_prefetch and self._send_batch(sampler):
-                    pass
-                while self._may_grant_early(sampler):
-                    self._grant(sampler)
+        is_any_left_waiting = False
+        for group in self.groups:
+            # At the end, one rank may empty the table however far behind another is.
+            if not group.is_whole or (group.obstacle() and not finished):
+                continue
+            lacking = group.next_in_line()[1]
+            if self._wants(lacking, unformed=True) and not self._seal(group, 0, is_full):
+                is_waiting = any(each.is_waiting for each in lacking)
+                is_any_left_waiting |= is_waiting and not self._is_congested(lacking)
+        if is_any_left_waiting:
+            # The next steps are for it, and so are the ones that idle samplers hold.
+            for group in self.groups:
+                if not _is_waiting(group):
+                    for member in group.members:
+                        _ask_to_rewind(member, after=group.used)
+            return
+        for group in self.groups:
+            while group.members and group.members[0].request.size and not group.obstacle():
+                if not self._seal(group, self._publishes_before_next(group), is_full):
+                    break
 
-    def _may_grant_early(self, sampler: SamplerSession) -> bool:
-        """Says whether it wants its next batch early, and that will be fresh in its turn.
+    def settle(self, now: float, finished: bool) -> None:
+        self._doubts.expire(now)
+        super().settle(now, finished)
 
-        Its turn comes after one publish for each batch before it.
+    # Helpers
+
+    def _wants(self, members: list[SamplerSession], unformed: bool = False) -> bool:
+        """Says whether these members want a batch now, or with `unformed` one yet to be formed.
+
+        A want that follows a publish counts only once that publish has arrived.
         """
-        batch = sampler.next_batch
-        if batch is None or not (sampler.opening.runs_ahead or batch.id <= sampler.last_claim):
+        return any(
+            each.wants_next
+            and each.published <= self.store.version
+            and not (unformed and each.formed > each.used)
+            for each in leaders(members)
+        )
+
+    def _next_request(self, group: Group) -> Request | None:
+        """Returns what credit should cover of each of a group's batches, or None if nothing."""
+        sampler, request = group.members[0], group.request
+        if not (sampler.opening.in_parts and request.size and self._limits_lag):
+            return request
+        size = 0
+        if sampler.sent and sampler.sent[0].number == sampler.used + 1:
+            size = sampler.sent[0].reservation.size
+        elif sampler.orders and sampler.formed == sampler.used:
+            size = sum(sampler.orders[0].counts) * (request.length or 1)
+        return replace(request, size=size) if size else None
+
+    def _publishes_before_next(self, group: Group) -> int:
+        """Returns how many versions are to come before the turn of the group's next batch."""
+        version = self.store.version
+        next_turn = max(version, self._last_used_under + 1, *(m.published for m in group.members))
+        return next_turn - version + max(group.next_in_line()[0] - group.used - 1, 0)
+
+    def _seal(self, group: Group, publishes: int, is_full: bool) -> bool:
+        """Sends the group's next batch, if it suits a turn that comes after these publishes."""
+        store = self.store
+        if publishes and store.is_stale(store.lowest_rank(), publishes):
             return False
-        is_training = self._version_at_last_take == self.store.version
-        publishes = sampler.granted + is_training
-        if self._must_wait(batch.reservation, after_publishes=publishes):
+        # Steps on their way that would be stale a turn later belong in this batch. But it must not
+        # wait for them if they may be waiting for the room that it would make.
+        leased = [] if is_full else self.leases.versions
+        expiring = min((v for v in leased if store.is_stale(v, publishes + 1)), default=None)
+        if expiring is not None and group.request.size is None:
             return False
-        return not self.store.is_stale(batch.reservation.version, after_publishes=publishes)
+        if (reservation := self._reserve(group)) is None:
+            return False
+        if expiring is not None and reservation.rank > expiring:
+            store.release(reservation)
+            return False
+        self._send(group, reservation)
+        return True
 
-    def _answer_take(self, sampler: SamplerSession, now: float, finished: bool) -> None:
-        take = sampler.take
-        assert take
-        if not (sampler.next_batch or sampler.congested):
-            self._find_a_batch(sampler, now)
-        oldest = sampler.next_batch
-        by_grant = sampler.opening.seat is not None or sampler.opening.runs_ahead
-        if oldest and oldest.id != take.batch_id and not by_grant:
-            sampler.protected_until = now + PROTECTED_SECONDS
-            sampler.peer.again()
-        elif oldest and not self._must_wait(oldest.reservation):
-            (self._grant if by_grant else self._hand_over)(sampler)
-        elif finished and not sampler.congested:
-            self.detach(sampler, None)
-        elif now >= take.deadline:
-            shortage = self.store.shortage(sampler.request)
-            reason = shortage.reason if shortage else f'table "{self.store.name}" is waiting'
-            if sampler.congested:
-                reason = CONGESTED
-            sampler.peer.starved(
-                f"{reason}; {len(self.writers)} writers are connected, "
-                f"and have promised {self.promised} steps"
-            )
-        else:
-            return
-        sampler.take = None
+    def _has_stalled(self) -> bool:
+        """Says whether no batch can leave before more steps come."""
+        return bool(self.groups) and all(
+            group.is_whole and group.request.size and not self._can_fill(group.request)
+            for group in self.groups
+        )
 
-    def _find_a_batch(self, sampler: SamplerSession, now: float) -> None:
-        """Sends a waiting sampler a batch, if need be from the steps that idle ones hold."""
-        # "All there are" includes steps that are on their way and cannot wait for a later batch.
-        if sampler.request.size is None and self._expiring_version() is not None:
-            return
-        if self._send_batch(sampler):
-            return
-        for other in self.samplers:
-            if other.next_batch and other.protected_until < now:
-                self._recall(other)
-        self._send_batch(sampler)
+    def _can_fill(self, request: Request) -> bool:
+        if reservation := self.store.reserve(request):
+            self.store.release(reservation)
+        return reservation is not None
 
-    def _hand_over(self, sampler: SamplerSession) -> None:
-        self._count_as_served(sampler)
-        sampler.peer.taken()
+    def _may_yet_fill(self, group: Group) -> bool:
+        are_steps_coming_back = any(each.is_asked_to_rewind for each in self.samplers)
+        return are_steps_coming_back or self._can_fill(group.next_in_line()[2])
 
-    def _count_as_served(self, sampler: SamplerSession) -> None:
-        batch = self._consume_oldest(sampler)
-        if sampler.opening.id:
-            self._records.remember_taken(sampler.opening.id, batch.id)
-        self._version_at_last_take = self.store.version
-        self._request = sampler.request
-        sampler.hungry = False
-        sampler.protected_until = -math.inf
-        self._move_to_back(sampler)
-        self._note_congestion()
+    def _stock(self, sampler: SamplerSession, now: float) -> dict[str, Any]:
+        def will_make_steps(writer: WriterSession) -> bool:
+            has_credit = any(lease in self.leases for lease in writer.leases)
+            is_about_to_ask = writer.admitted and now < writer.heard_at + _PAUSE_SECONDS
+            return bool(writer.credit_request) or has_credit or is_about_to_ask
 
-    def _expiring_version(self, after_publishes: int = 1) -> int | None:
-        """Returns the oldest version of leased steps that would be stale after these publishes."""
-        versions = self.leases.versions
-        return min((v for v in versions if self.store.is_stale(v, after_publishes)), default=None)
+        making = filter(will_make_steps, self.writers) if self._limits_lag else ()
+        return super()._stock(sampler, now) | {"lanes": sum(each.lanes for each in making)}
 
-    def _must_wait(self, reservation: Reservation, after_publishes: int = 0) -> bool:
-        """Says whether steps on their way should be in this batch, in place of newer ones.
+    def _reason_for_waiting(self, group: Group) -> str:
+        return f"{super()._reason_for_waiting(group)}, and have promised {self.promised} steps"
 
-        They should if they would be stale for the batch after it. This one's turn comes after
-        `after_publishes` more publishes.
-        """
-        version = self._expiring_version(after_publishes + 1)
-        return version is not None and reservation.rank > version
 
-    def _recall_overtaken(self) -> None:
-        """Recalls batches if steps have arrived that must be served before some of theirs."""
-        rank = self.store.lowest_rank()
-        if rank is None:
-            return
-        for sampler in self.samplers:
-            if sampler.next_batch and sampler.prefetched[-1].reservation.rank > rank:
-                self._recall(sampler)
+def _is_waiting(group: Group) -> bool:
+    return any(each.is_waiting for each in group.members)
 
-    def _recall(self, sampler: SamplerSession) -> None:
-        self._take_back(sampler)
-        self._note_congestion()  # The recalled batches may have yet to leave.
-        sampler.peer.recall()
+
+def _ask_to_rewind(sampler: SamplerSession, after: int = 0) -> None:
+    """Asks once, if the sampler holds any batch after this one."""
+    if sampler.sent and sampler.sent[-1].number > after and not sampler.is_asked_to_rewind:
+        sampler.is_asked_to_rewind = True
+        sampler.peer.ask_to_rewind()

@@ -1,10 +1,10 @@
-"""What a server remembers of its clients between their calls, so that they can resume."""
+"""What a server remembers of its writers between their calls, so that they can resume."""
 
 import secrets
 from collections import OrderedDict
 from collections.abc import Collection
 from dataclasses import dataclass, field
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from pydantic import BaseModel
 
@@ -13,7 +13,6 @@ from millpond_core.data.spec import Field
 from millpond_core.data.tree import KeyPath
 from millpond_replay.tables.frames import Count, Frame, require
 
-T = TypeVar("T")
 _REMEMBERED_CLIENTS = 100_000
 _REMEMBERED_REFUSALS = 64  # This is more than the chunks that a writer can have unanswered.
 
@@ -55,34 +54,31 @@ class _SavedWriter(BaseModel):
 class _Saved(BaseModel):
     lineage: Count
     writers: dict[str, _SavedWriter]
-    last_taken: dict[str, Count]
 
 
 class Records:
-    """Holds the records of the clients that were heard from last.
+    """Holds the records of the writers that were heard from last.
 
     Attributes:
         lineage: A random number that changes whenever a server starts without all that the last
             one knew. It tells a writer that its unanswered chunks may have been served already.
         writers: The record of each writer, by its id.
-        last_taken: The last batch that each sampler took, by its id.
     """
 
     def __init__(self) -> None:
         self.lineage = secrets.randbits(62)
         self.writers: OrderedDict[str, WriterRecord] = OrderedDict()
-        self.last_taken: OrderedDict[str, int] = OrderedDict()
 
     def remember_writer(self, id: str, record: WriterRecord) -> None:
-        _remember(self.writers, id, record)
-
-    def remember_taken(self, sampler_id: str, batch_id: int) -> None:
-        _remember(self.last_taken, sampler_id, batch_id)
+        self.writers[id] = record
+        self.writers.move_to_end(id)
+        if len(self.writers) > _REMEMBERED_CLIENTS:
+            self.writers.popitem(last=False)
 
     def save(self) -> Frame:
         """Returns their part of a snapshot's first frame."""
         writers = {id: _SavedWriter(**vars(record)) for id, record in self.writers.items()}
-        saved = _Saved(lineage=self.lineage, writers=writers, last_taken=self.last_taken)
+        saved = _Saved(lineage=self.lineage, writers=writers)
         arrays: dict[KeyPath, Array] = {
             ("running", id): record.running_returns.copy()
             for id, record in self.writers.items()
@@ -100,7 +96,6 @@ class Records:
         saved = _Saved.model_validate(head.notes)
         if final:
             self.lineage = saved.lineage
-        self.last_taken.update(saved.last_taken)
         for id, writer in saved.writers.items():
             require(set(writer.tables) <= set(tables), "a writer has an unknown table")
             record = WriterRecord(**vars(writer))
@@ -108,10 +103,3 @@ class Records:
             if ("running", id) in head.arrays:
                 record.running_returns = head.column(("running", id), Field("float64")).copy()
             self.writers[id] = record
-
-
-def _remember(known: OrderedDict[str, T], id: str, value: T) -> None:
-    known[id] = value
-    known.move_to_end(id)
-    if len(known) > _REMEMBERED_CLIENTS:
-        known.popitem(last=False)

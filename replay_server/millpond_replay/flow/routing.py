@@ -60,7 +60,7 @@ class Router:
         self, feeds: list[Feed], writer: WriterSession, chunk: Chunk, now: float
     ) -> bool:
         pacers = [feed for feed in feeds if feed.store.name in writer.pacers]
-        full = [feed.store for feed in pacers if not feed.store.has_room(chunk, feed.stalled)]
+        full = [feed.store for feed in pacers if not feed.has_room(chunk)]
         if full and self._run.info.finished:
             raise RunFinishedError(
                 f'table "{full[0].name}" is full and the run has finished; nothing was stored'

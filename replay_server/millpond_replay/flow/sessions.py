@@ -10,16 +10,15 @@ from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from millpond_core.data.batch import FlatBatch
 from millpond_core.data.chunk import Chunk
-from millpond_core.data.compression import Choice
 from millpond_core.errors import ChunkError, MillpondError
 from millpond_core.system.run_info import Total
 from millpond_core.system.settings import DEFAULT_PREFETCH, MAIN
 from millpond_replay.flow.records import Refusal, WriterRecord
-from millpond_replay.tables.store import Request, Reservation
+from millpond_replay.tables.store import Order, Request, Reservation
 
 log = logging.getLogger("millpond")
 
@@ -172,41 +171,31 @@ class SamplerPeer(Protocol):
         After a no, the broker is pumped again as soon as that may have changed.
         """
 
-    def batch(self, batch_id: int, batch: FlatBatch, compress: Choice) -> None:
-        """Sends a batch ahead of need."""
+    def batch(self, number: int, batch: FlatBatch, oldest_version: int | None) -> None:
+        """Sends a batch, or this sampler's slice of one."""
 
-    def uses_on_their_way(self) -> int:
-        """Lets no more reports of a use be sent, and counts those that have yet to be handled."""
+    def version(self, version: int) -> None:
+        """Says the newest version of the policy that the table measures lag against."""
 
-    def recall(self) -> None:
-        """Takes back every batch that was sent and not taken."""
+    def waiting(self, reason: str) -> None:
+        """Answers a sampler that gives up waiting."""
 
-    def taken(self) -> None:
-        """Answers a take: the batch is now the sampler's."""
+    def ask_to_rewind(self) -> None:
+        """Asks for the batches that the sampler has not used."""
 
-    def granted(self, batch_id: int, turn: int = 0) -> None:
-        """Says that the oldest batch which could be recalled is now the sampler's, to use later.
-
-        Only a group gives a `turn`.
-        """
-
-    def again(self) -> None:
-        """Answers a take: the sampler's oldest batch has changed, and it should take that one."""
-
-    def starved(self, reason: str) -> None:
-        """Answers a take: its timeout has passed."""
+    def report(self, stock: Mapping[str, Any] | None) -> None:
+        """Ends a turn of serving. It sends a shard's stock and the status, if they are due."""
 
     def end(self, error: Exception | None) -> None:
         """Ends the call."""
 
 
 class Seat(NamedTuple):
-    """A sampler's place in a group."""
+    """A sampler's place in a group. One that samples alone is a group of one, with no name."""
 
-    group: str
-    rank: int
-    world_size: int
-    last_turn: int = 0
+    group: str = ""
+    rank: int = 0
+    world_size: int = 1
 
 
 class SamplerOpening(NamedTuple):
@@ -214,57 +203,53 @@ class SamplerOpening(NamedTuple):
 
     table: str
     request: Request
-    id: str = ""
-    last_batch: int = 0
+    id: str
+    call: int = 0
+    used_through: int | None = None
     prefetch: int = DEFAULT_PREFETCH
-    seat: Seat | None = None
-    runs_ahead: bool = False
-    round_trip: float = 0.0
+    seat: Seat = Seat()
+    in_parts: bool = False
     shares_memory: bool = False
 
-    @property
-    def may_claim(self) -> bool:
-        return self.shares_memory and not (self.seat or self.runs_ahead)
 
+@dataclass
+class SentBatch:
+    """A batch that is kept until its sampler says whether it has used it."""
 
-class SentBatch(NamedTuple):
-    id: int
+    number: int
     reservation: Reservation
-
-
-class Take(NamedTuple):
-    """A sampler's request to use the batch of this id, which waits for its answer."""
-
-    batch_id: int
-    deadline: float
+    whole_size: int  # This counts the slices of the rest of its group too.
+    sent_at: float
+    is_cleared: bool = False  # The table has been emptied since, so it must not go back.
 
 
 @dataclass(eq=False, kw_only=True)
 class SamplerSession:
     peer: SamplerPeer
     opening: SamplerOpening
-    last_batch: int  # The id of the last batch that was sent.
-    prefetched: deque[SentBatch] = field(default_factory=deque)
-    granted: int = 0  # This many of those, the oldest, are the sampler's and cannot be recalled.
-    last_claim: int = 0  # It wants the batches up to this id granted ahead of their turns.
-    # These are the versions that its uses have named, and whose publishes have yet to arrive.
-    early_uses: deque[int] = field(default_factory=deque)
-    last_turn: int = 0  # For a member of a group, the highest turn that it has been granted.
-    take: Take | None = None
-    congested: bool = False  # It wants a batch, but too much is waiting to leave the server.
-    has_had_a_batch: bool = False
-    hungry: bool = False  # It has asked since it last got a batch, even if it then timed out.
-    protected_until: float = -math.inf  # Until then, no other sampler gets its batches.
+
+    # Batches
+    used: int  # It has acknowledged the batches up to this one.
+    formed: int  # This is the last batch that has been formed for it.
+    sent: deque[SentBatch] = field(default_factory=deque)
+    orders: deque[Order] = field(default_factory=deque)  # These are for the batches after `formed`.
+    is_asked_to_rewind: bool = False
+
+    # What it wants
+    published: int = 0  # The newest version that its client has published, if that publishes.
+    wants_next: bool = False  # It has asked for the batch after `used`, even if it then gave up.
+    is_waiting: bool = False
+    gives_up: bool = False  # Its wait ends with this turn of serving.
+
+    # For the status
+    starved_seconds: float = 0.0  # This much of its present wait has been counted.
+    round_trip: float = math.inf
 
     @property
     def request(self) -> Request:
         return self.opening.request
 
     @property
-    def next_batch(self) -> SentBatch | None:
-        """The oldest batch that has been sent, and that is not yet the sampler's."""
-        return self.prefetched[self.granted] if len(self.prefetched) > self.granted else None
-
-    @property
-    def can_prefetch(self) -> bool:
-        return len(self.prefetched) < self.opening.prefetch
+    def is_starving(self) -> bool:
+        """Whether it is waiting for a batch that has yet to be formed."""
+        return self.is_waiting and self.formed == self.used

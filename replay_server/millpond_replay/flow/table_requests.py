@@ -1,22 +1,16 @@
 """Answers the calls that read or edit a table, and that need no session."""
 
 import json
-import math
 from collections.abc import Iterator
+from dataclasses import replace
 
 from millpond_core.data.arrays import Array
 from millpond_core.data.batch import FlatBatch
-from millpond_core.data.priorities import refuse_priorities
-from millpond_core.errors import MillpondError
 from millpond_core.proto import replay_pb2 as pb
 from millpond_core.tensors.convert import batch_on_host
 from millpond_core.wire import codec, transport
-from millpond_replay.flow.broker import Broker
-from millpond_replay.flow.conversations import decode_priorities, decode_request
-from millpond_replay.flow.draw_feed import DrawFeed
 from millpond_replay.flow.feed import Feeds
-from millpond_replay.flow.sessions import LONGEST_NAME
-from millpond_replay.tables.store import Store
+from millpond_replay.tables.store import Request, Store
 
 Answer = tuple[pb.SampleResponse, transport.Staged]
 """A message with its payload."""
@@ -39,28 +33,12 @@ def update_fields(
     return pb.UpdateFieldsResponse(stale=feeds[head.table].store.update_fields(update))
 
 
-def draw(broker: Broker, request: pb.DrawRequest) -> list[Answer]:
-    """Draws this shard's part of a batch, and says how its table stands afterwards."""
-    feed = broker.feeds[request.open.table]
-    if not isinstance(feed, DrawFeed):
-        refuse_priorities(request.open.table)
-    store, batch_request = feed.store, decode_request(request.open)
-    feed.check_limits(batch_request)
-    store.check_request(batch_request)
-    highest = request.highest_elsewhere
-    if not (math.isfinite(request.owed_elsewhere + request.waited_seconds) and highest < 2**128):
-        raise MillpondError("the numbers of a draw must be finite")
-    feed.note_visitor(request.open.sampler_id[:LONGEST_NAME])
-    feed.sampler_blocked_seconds += max(request.waited_seconds, 0.0)
-    if request.update.keys:
-        store.update_priorities(*decode_priorities(request.update))
-    store.note_priority_elsewhere(highest)
-    part = store.draw_part(batch_request, dict(request.counts), request.owed_elsewhere)
-    state = pb.DrawState(**store.draw_state(batch_request), finished=broker.run.info.finished)
-    answers: list[Answer] = [(pb.SampleResponse(draw_state=state), b"")]
-    if part:
-        answers.append(_encoded(part, store, request.open.uncompressed))
-    return answers
+def top_priorities(feeds: Feeds, asked: pb.TopPrioritiesRequest) -> Answer:
+    feed = feeds[asked.table]
+    request = Request(asked.count, fields=list(asked.fields) or None)
+    # A caller may ask for more windows than there are, to get them all.
+    feed.check_limits(replace(request, size=min(asked.count, feed.store.held or 1)))
+    return _encoded(feed.store.top_priorities(request), feed.store, asked.uncompressed)
 
 
 def episodes(feeds: Feeds, request: pb.ReadEpisodesRequest) -> Iterator[Answer]:

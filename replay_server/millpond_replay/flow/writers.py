@@ -51,6 +51,7 @@ class Writers:
 
     Attributes:
         connected: The session of each open call, by the writer's id.
+        full_tables: The tables at which a chunk is waiting for room, once none can be answered.
         waiting: The writers that were waiting for credit or room when they were last counted.
     """
 
@@ -59,6 +60,7 @@ class Writers:
     ) -> None:
         self.connected: dict[str, WriterSession] = {}
         self.waiting: list[WriterSession] = []
+        self.full_tables: set[str] = set()
         self._feeds = feeds
         self._run = run
         self._records = records
@@ -185,6 +187,7 @@ class Writers:
                     full.update(writer.pacers)
                     continue
             return True
+        self.full_tables = full
         return False
 
     def settle(self, now: float) -> None:

@@ -8,7 +8,6 @@ from statistics import fmean
 from typing import NamedTuple
 
 from millpond_core.proto import replay_pb2 as pb
-from millpond_core.system.settings import SLOW_LINK_SECONDS
 from millpond_replay.flow.broker import Broker
 from millpond_replay.flow.sessions import WriterSession
 from millpond_replay.flow.table_thread import TableThread
@@ -18,6 +17,9 @@ RECENT_SECONDS = 10
 
 WAITS = 0.2
 """A side that is blocked for more than this share of its time could go faster."""
+
+SLOW_LINK_SECONDS = 0.01
+"""A link is slow if a round trip takes this long."""
 
 SATURATED = 0.8
 """A table thread that is busy for more than this share of its time holds the others up."""
@@ -111,6 +113,14 @@ class Monitor:
             table.bottleneck = bottleneck(status, table, len(blocked_ratios), network_ratio)
         return status
 
+    def for_a_sampler(self, with_rates: bool) -> pb.Status:
+        """Returns the status that a sampler follows. That of a shard has its last episodes."""
+        status = self.read() if with_rates else self.totals()
+        status.ClearField("fleet")
+        if self._broker.run.shard.total > 1:
+            status.recent_episodes.CopyFrom(self.recent_episodes())
+        return status
+
     def recent_episodes(self) -> pb.Status.RecentEpisodes:
         episodes = self._broker.run.episodes
         # They are copied first, because the table thread adds to them.
@@ -128,11 +138,12 @@ def bottleneck(
 ) -> str:
     """Names the side of a table that the other side waits for.
 
-    `network_ratio` is the share of their time that samplers' round trips account for.
+    `network_ratio` is the share of their time that samplers wait for batches on their way.
     """
     if status.finished or not (writers or table.samplers):
         return "none"
-    if network_ratio > WAITS and table.round_trip_seconds >= SLOW_LINK_SECONDS:
+    is_far = table.round_trip_seconds >= SLOW_LINK_SECONDS and not table.shared_memory_samplers
+    if network_ratio > WAITS and is_far:
         return "network"
     writers_wait = writers and table.writer_blocked_ratio > WAITS
     samplers_wait = table.sampler_blocked_ratio > WAITS

@@ -11,9 +11,7 @@ from typing import Any, NoReturn, TypeAlias, TypeVar
 import grpc
 from google.protobuf.message import Message
 
-from millpond_core.data.arrays import Array
 from millpond_core.errors import MillpondError, ServerUnavailableError
-from millpond_core.proto import replay_pb2 as pb
 from millpond_core.wire import codec, fast_protobuf, transport
 from millpond_core.wire.errors import encode_error
 from millpond_core.wire.fast_protobuf import Parts, Received
@@ -29,7 +27,6 @@ Requests: TypeAlias = AsyncIterator[list[Received]]
 STALL_SECONDS = 60.0
 """A call is ended, and its bytes are given back, once a piece of a payload takes this long."""
 
-_BUNDLES_AHEAD = 4
 _MOST_UNWRITTEN = 4 * MAX_BUNDLED
 
 
@@ -42,21 +39,17 @@ class LoopOutbox:
 
     Attributes:
         on_progress: Is called on the event loop each time that it has written something.
-        last_requests: Stops the requests, and returns the unhandled ones. A link's reader sets it.
     """
 
     def __init__(self, account: Account, link: Link | None = None) -> None:
         self.shares_memory = link is not None
         self.on_progress: Callable[[], None] = lambda: None
-        self.last_requests: Callable[[], list[Any]] = list
         self._account = account
         self._link = link
         self._loop = asyncio.get_running_loop()
         self._queue: asyncio.Queue[Iterable[Parts] | Exception | None] = asyncio.Queue()
         self._items_put = 0  # Only the table thread changes this, and only the loop the next.
         self._items_written = 0
-        self._unanswered_payloads = 0
-        self._progress = asyncio.Event()
 
     @property
     def is_backed_up(self) -> bool:
@@ -90,7 +83,6 @@ class LoopOutbox:
     def answer(self, message: Message, payloads: int) -> None:
         def write_and_count() -> Iterator[Parts]:
             yield serialized
-            self._unanswered_payloads -= payloads
             self._account.refund(payloads)
 
         serialized: Parts = [message.SerializeToString()]
@@ -101,18 +93,6 @@ class LoopOutbox:
 
     def end(self, error: Exception | None) -> None:
         self._put(error)
-
-    async def admit(self, payloads: int) -> None:
-        """Waits before a bundle of this many chunks or policies, if its client is far ahead.
-
-        A client is far ahead while a few such bundles have had no answer, or while it leaves its
-        answers unread. The server then stops reading, and that is what holds the client back.
-        """
-        most = _BUNDLES_AHEAD * payloads
-        while self.is_backed_up or (payloads and self._unanswered_payloads >= most):
-            self._progress.clear()
-            await self._progress.wait()
-        self._unanswered_payloads += payloads
 
     async def write_to(self, context: Context) -> None:
         """Writes the messages to the call, until it is ended.
@@ -128,7 +108,6 @@ class LoopOutbox:
                 async with asyncio.timeout(STALL_SECONDS):
                     await write(message)
             self._items_written += 1
-            self._progress.set()
             self.on_progress()
 
     def discard(self) -> None:
@@ -150,12 +129,12 @@ class LoopOutbox:
         self._loop.call_soon_threadsafe(self._queue.put_nowait, item)
 
 
-async def opening_of(requests: Requests) -> Any:
-    """Returns a call's first message, which must be an `open` on its own."""
+async def opening_of(requests: Requests) -> list[Received]:
+    """Returns a call's first bundle, which must be an `open` on its own."""
     first: list[Received] = await anext(requests, [])
     if len(first) != 1 or not first[0][0].HasField("open"):
         raise MillpondError('the first message of a stream must be "open"')
-    return first[0][0]
+    return first
 
 
 async def unless_stalled(
@@ -171,26 +150,6 @@ async def unless_stalled(
         except TimeoutError:
             raise stalled() from None
         yield request
-
-
-async def whole_messages(
-    requests: Requests, assembler: transport.Assembler, account: Account | None = None
-) -> AsyncIterator[list[tuple[Any, Array]]]:
-    """Yields the messages of each bundle with their payloads. Chunks are charged to `account`."""
-    async for bundle in unless_stalled(requests, assembler):
-        check_bundle(bundle)
-        messages: list[tuple[Any, Array]] = []
-        for message, data in bundle:
-            if account and begins_a_payload(message, assembler):
-                if messages and not account.has_room():
-                    yield messages  # Storing these may be what makes the room.
-                    messages = []
-                await account.wait_for_room()
-                account.charge(message.piece.payload_size)
-            if whole := assembler.feed(message, data):
-                messages.append(whole)
-        if messages:
-            yield messages
 
 
 async def converse(
@@ -226,22 +185,6 @@ async def converse(
 async def abort(context: Context, error: Exception) -> NoReturn:
     """Ends a call with an error that the client raises again."""
     await context.abort(*encode_error(error))
-
-
-def check_bundle(bundle: list[Received]) -> None:
-    if len(bundle) > MAX_BUNDLED:
-        raise MillpondError(f"a bundle has up to {MAX_BUNDLED} messages")
-
-
-def begins_a_payload(message: Any, assembler: transport.Assembler) -> bool:
-    """Says whether a writer's message begins a chunk, or a publisher's begins a policy."""
-    if isinstance(message, pb.PublishRequest):
-        return not assembler.is_midway
-    if message.HasField("chunk"):
-        return True
-    if message.piece.payload_size:
-        raise MillpondError('of a writer\'s messages, only "chunk" has a payload')
-    return False
 
 
 def stalled() -> ServerUnavailableError:

@@ -12,16 +12,16 @@ from millpond_core.errors import MillpondError
 from millpond_core.proto import replay_pb2 as pb
 from millpond_core.system.settings import MAIN
 from millpond_core.wire import transport
+from millpond_core.wire.fast_protobuf import Received
 from millpond_core.wire.messages import run_from_message, run_to_message
-from millpond_core.wire.shared_memory import Link
 from millpond_replay.flow import table_requests
 from millpond_replay.flow.broker import Broker
 from millpond_replay.flow.conversations import (
     Conversation,
     PublishConversation,
-    SampleConversation,
     WriteConversation,
 )
+from millpond_replay.flow.sample_conversation import SampleConversation
 from millpond_replay.flow.table_thread import TableThread
 from millpond_replay.monitor.status import Monitor
 from millpond_replay.rpc import links
@@ -35,13 +35,11 @@ from millpond_replay.rpc.calls import (
     converse,
     opening_of,
     unless_stalled,
-    whole_messages,
 )
+from millpond_replay.rpc.intake import Intake
 
 F = TypeVar("F", bound=Callable[..., Awaitable[Any]])
 T = TypeVar("T")
-
-_MOST_QUEUED_BUNDLES = 8
 
 
 def _method(method: F) -> F:
@@ -103,46 +101,28 @@ class Service:
 
     @_streaming_method
     async def Write(self, requests: Requests, context: Context) -> None:
-        opening = await opening_of(requests)
-        account = Account(self._budgets.chunks(opening.open.tables))
-        async with self._links.for_call(context) as link:
-            outbox = LoopOutbox(account, link)
-            conversation = WriteConversation(self._broker, outbox, _host_of(context.peer()))
-            read = partial(self._read, opening, link or requests, outbox, conversation, account)
-            await self._converse(context, outbox, read, conversation)
+        first = await opening_of(requests)
+        account = Account(self._budgets.chunks(first[0][0].open.tables))
+        begin = partial(WriteConversation, self._broker, host=_host_of(context.peer()))
+        await self._converse(context, first, requests, begin, account, self._assembler("chunk"))
 
     @_streaming_method
     async def Sample(self, requests: Requests, context: Context) -> None:
-        opening = await opening_of(requests)
+        first = await opening_of(requests)
         account = Account(self._budgets.batches, on_room=self._table_thread.wake)
-        async with self._links.for_call(context) as link:
-            outbox = LoopOutbox(account, link)
-            conversation = SampleConversation(self._broker, outbox, self._monitor.totals)
-            read = partial(self._read, opening, link or requests, outbox, conversation)
-            await self._converse(context, outbox, read, conversation)
+        begin = partial(SampleConversation, self._broker, read_status=self._monitor.for_a_sampler)
+        await self._converse(context, first, requests, begin, account, None)
 
     @_streaming_method
     async def TopPriorities(self, request: pb.TopPrioritiesRequest, context: Context) -> None:
-        account = Account(self._budgets.batches)
-        outbox = LoopOutbox(account)
-        conversation = SampleConversation(self._broker, outbox, self._monitor.totals)
-
-        async def ask() -> None:
-            while not await self._on_table_thread(conversation.answer_top_priorities, request):
-                await account.wait_for_room()
-
-        await self._converse(context, outbox, ask, conversation)
-
-    @_streaming_method
-    async def Draw(self, request: pb.DrawRequest, context: Context) -> None:
         with Account(self._budgets.batches) as account:
             await account.wait_for_room()
-            answers = await self._on_table_thread(table_requests.draw, self._broker, request)
-            account.charge(sum(len(payload) for _, payload in answers))
-            for answer in answers:
-                for message in transport.frame(*answer):
-                    async with asyncio.timeout(STALL_SECONDS):
-                        await context.write(message)
+            listing = table_requests.top_priorities
+            head, payload = await self._on_table_thread(listing, self._broker.feeds, request)
+            account.charge(len(payload))
+            for message in transport.frame(head, payload):
+                async with asyncio.timeout(STALL_SECONDS):
+                    await context.write(message)
 
     @_streaming_method
     async def ReadEpisodes(self, request: pb.ReadEpisodesRequest, context: Context) -> None:
@@ -181,12 +161,11 @@ class Service:
 
     @_streaming_method
     async def Publish(self, requests: AsyncIterator[pb.PublishRequest], context: Context) -> None:
-        account = Account(self._budgets.policies)
-        async with self._links.for_call(context) as link:
-            outbox = LoopOutbox(account, link)
-            conversation = PublishConversation(self._broker, outbox)
-            read = partial(self._read_policies, requests, link, outbox, conversation, account)
-            await self._converse(context, outbox, read, conversation)
+        bundles: Requests = ([(each, None)] async for each in requests)
+        if first := await anext(bundles, None):
+            account = Account(self._budgets.policies)
+            begin = partial(PublishConversation, self._broker)
+            await self._converse(context, first, bundles, begin, account, self._assembler("policy"))
 
     @_streaming_method
     async def WatchPolicy(self, request: pb.WatchPolicyRequest, context: Context) -> None:
@@ -247,89 +226,22 @@ class Service:
             status.recent_episodes.CopyFrom(self._monitor.recent_episodes())
         return status
 
-    async def _read(
-        self,
-        opening: Any,
-        requests: Requests | Link,
-        outbox: LoopOutbox,
-        conversation: Conversation,
-        account: Account | None = None,
-    ) -> None:
-        """Hands a call's messages to the table thread, no faster than that can handle them.
-
-        A writer has an `account` for its chunks.
-        """
-        assembler = self._assembler("chunk") if account else transport.Assembler()
-        self._post(conversation.receive, [(opening, transport.NO_PAYLOAD)])
-        if isinstance(requests, Link):
-            kind = type(opening)
-            return await self._read_link(requests, kind, assembler, outbox, conversation, account)
-        bundles_without_chunks = 0
-        async for messages in whole_messages(requests, assembler, account):
-            chunks = sum(message.WhichOneof("kind") == "chunk" for message, _ in messages)
-            await outbox.admit(chunks)
-            # `admit` holds back only chunks. So that priority updates cannot pile up, every few
-            # bundles without a chunk wait for the table thread to catch up.
-            bundles_without_chunks += not chunks
-            if bundles_without_chunks < _MOST_QUEUED_BUNDLES:
-                self._post(conversation.receive, messages)
-            else:
-                await self._on_table_thread(conversation.receive, messages)
-                bundles_without_chunks = 0
-        self._post(conversation.half_close)
-
-    async def _read_policies(
-        self,
-        requests: AsyncIterator[pb.PublishRequest],
-        link: Link | None,
-        outbox: LoopOutbox,
-        conversation: Conversation,
-        account: Account,
-    ) -> None:
-        """Hands policies to the table thread. With a `link`, gRPC brings only the first message."""
-        assembler = self._assembler("policy")
-        async for message in unless_stalled(requests, assembler):
-            if not assembler.is_midway:
-                await outbox.admit(1)
-                await account.wait_for_room()
-                account.charge(message.piece.payload_size)
-            if whole := assembler.feed(message):
-                await self._on_table_thread(conversation.receive, [whole])
-                del whole  # The call may now be idle for long, and must not hold this copy.
-            if link:
-                kind = pb.PublishRequest
-                return await self._read_link(link, kind, assembler, outbox, conversation, account)
-        self._post(conversation.half_close)
-
-    async def _read_link(
-        self,
-        link: Link,
-        kind: Any,
-        assembler: transport.Assembler,
-        outbox: LoopOutbox,
-        conversation: Conversation,
-        account: Account | None,
-    ) -> None:
-        """Has the table thread read the rest of a call's messages, which are of class `kind`."""
-        reader = links.LinkRequests(
-            link,
-            kind,
-            assembler,
-            conversation,
-            outbox=outbox,
-            account=account,
-            table_thread=self._table_thread,
-        )
-        await reader.serve()
-
     async def _converse(
         self,
         context: Context,
-        outbox: LoopOutbox,
-        read: Callable[[], Awaitable[None]],
-        conversation: Conversation,
+        first: list[Received],
+        requests: Requests,
+        begin: Callable[[LoopOutbox], Conversation],
+        account: Account,
+        assembler: transport.Assembler | None,
     ) -> None:
-        await converse(context, outbox, read, close=partial(self._post, conversation.close))
+        """Runs a call that streams both ways. Only one whose requests have payloads assembles."""
+        async with self._links.for_call(context) as link:
+            outbox = LoopOutbox(account, link)
+            conversation = begin(outbox)
+            intake = Intake(conversation, outbox, self._table_thread, assembler, account)
+            read = partial(intake.read, first, link or requests)
+            await converse(context, outbox, read, close=partial(self._post, conversation.close))
 
     def _assembler(self, noun: str) -> transport.Assembler:
         check = partial(self._limits.check, "max_message_bytes", noun=noun)

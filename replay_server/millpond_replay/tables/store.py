@@ -62,6 +62,17 @@ class Reservation:
     rank: int = 0
     version: int | None = None
 
+    def split(self, shares: Sequence[int]) -> "list[Reservation]":
+        """Returns a reservation for each part that `FlatBatch.split` makes of its batch."""
+        raise ConfigError("this kind of table cannot serve a group of samplers")
+
+
+class Order(NamedTuple):
+    """A shard's part of one batch: the message `SampleRequest.Part`."""
+
+    counts: Sequence[int]
+    shift: float = 0.0
+
 
 class Shortage(NamedTuple):
     """Why a table has no batch. It is `alarming` if more time is unlikely to be the cure."""
@@ -77,14 +88,15 @@ class Demand:
     Attributes:
         leases: How many credits writers hold, by their lanes and their length.
         writers: How many writers are connected.
-        request: The request of the sampler with the largest batches.
+        request: The request of the sampler with the largest batches. It is None on a shard that
+            has been asked for no part of them.
         due: Whether one more batch will be taken before the next policy version.
-        prefetched: The size of all the batches that samplers hold and have not taken.
+        prefetched: The size of the batches that samplers hold for their next turns.
     """
 
     leases: Mapping[tuple[int, int], int]
     writers: int
-    request: Request = Request(None)
+    request: Request | None = Request(None)
     due: bool = True
     prefetched: int = 0
 
@@ -126,6 +138,8 @@ class Store(ABC):
         inserted: The steps stored so far.
         version: The newest version of the policy that the table measures lag against.
         folder: The folder of the last server that had this table.
+        in_doubt: The reservations that absent samplers may have used, under names that the server
+            gives. They take no room, and a final snapshot has them.
         dataset_spaces: The spaces and the environment of a dataset that it has loaded.
     """
 
@@ -139,6 +153,7 @@ class Store(ABC):
         self.version = 0
         self.folder: Path | None = None
         self.dataset_spaces: dict[str, str] = {}
+        self.in_doubt: dict[str, Any] = {}
         self._growth: Growth | None = None
         keep_large_blocks()
         if spec:
@@ -209,14 +224,6 @@ class Store(ABC):
 
         `stalled` says that no batch can leave before more steps come.
         """
-
-    @property
-    def max_deferred_steps(self) -> int:
-        """How many single steps of an open writer may be stored late, as one unchecked chunk.
-
-        That must leave the table just as storing each of them at once would have.
-        """
-        return 0
 
     def lack_of_room(self) -> str:
         """Says why `has_room` has said no."""
@@ -294,6 +301,10 @@ class Store(ABC):
     def release(self, reservation: Any) -> None:
         """Takes back a batch that nobody used."""
 
+    def drop(self, reservation: Any, reason: str) -> None:
+        """Counts a batch as lost for this reason, and never serves it again."""
+        self.consume(reservation)
+
     @abstractmethod
     def shortage(self, request: Request) -> Shortage | None:
         """Says what the table is waiting for before it can fill such a batch."""
@@ -304,19 +315,17 @@ class Store(ABC):
         """Learns which shard its server is."""
         return
 
-    def note_priority_elsewhere(self, highest: float) -> None:
-        """Learns the highest priority that any other shard has had."""
-        return
-
-    def draw_part(
-        self, request: Request, counts: Mapping[str, int], owed_elsewhere: float
-    ) -> FlatBatch | None:
-        """Draws and serves what a `DrawRequest` asks for, or returns None if a source is empty."""
+    def stock(self, request: Request) -> dict[str, Any]:
+        """Returns its fields of the message `SampleResponse.Stock`."""
         raise ConfigError(f'table "{self.name}" is of a kind that cannot be sharded')
 
-    def draw_state(self, request: Request) -> dict[str, Any]:
-        """Returns its fields of the message `DrawState`."""
-        return {}
+    def reserve_part(self, request: Request, order: Order) -> Reservation | None:
+        """Does what `reserve` does, for its part of a batch. An empty part has a size of 0."""
+        raise NotImplementedError
+
+    def note_elsewhere(self, spare: float, lacking: float, highest: float) -> None:
+        """Learns what the other shards' stocks come to."""
+        return
 
     # Editing and listing
 

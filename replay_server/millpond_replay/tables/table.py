@@ -22,8 +22,6 @@ from millpond_replay.tables.store import Store, check_priorities_are_wanted
 
 T = TypeVar("T")
 
-_PLAIN_OPTIONS = {"writer", "version", "timeout"}
-
 
 class Table:
     """Puts a lock around a `Store`, so that threads can share it without a server.
@@ -36,21 +34,14 @@ class Table:
 
     def __init__(self, store: Store) -> None:
         self._store = store
-        # Methods lock this mutex directly, and not through the condition. The condition's
-        # `__enter__` is Python code, so Ctrl-C could interrupt it and leave the mutex locked.
-        self._mutex = threading.RLock()
-        self._changed = InterruptibleCondition(self._mutex)
+        self._changed = InterruptibleCondition()
+        self._mutex = self._changed.lock
         self._stalled = False  # Whether a sampler found that no batch can leave as things are.
         self._lent = False
         self._continuity: defaultdict[Hashable, Continuity] = defaultdict(Continuity)  # By writer.
         # By writer: the steps that `append` is gathering, and the thread that last added one.
         self._appended: dict[Hashable, PendingSteps] = {}
         self._appended_by: dict[Hashable, int] = {}
-        # Steps that `add` has yet to store, and their writer. Every `_lock` stores them first,
-        # so nothing can tell that they were not stored at once.
-        self._deferred = PendingSteps()
-        self._deferred_by: Hashable = None
-        self._waiting_samplers = 0
 
     @property
     def name(self) -> str:
@@ -66,8 +57,6 @@ class Table:
         """Returns the steps held, whether or not they can be served yet."""
         with self._mutex:
             self._store.ensure_loaded()
-            if self._deferred:
-                return min(self._store.held + len(self._deferred), self._store.settings.capacity)
         return self._store.held
 
     def describe(self) -> dict[str, Any]:
@@ -153,7 +142,7 @@ class Table:
             row = as_chunk(step, state, version, priority)
             with self._lock():
                 self._cut_if_steps_are_missing(writer, row, timeout)
-                self._append(writer, row, step, chunk_length, timeout)
+                self._append(writer, row, chunk_length, timeout)
 
     def add(
         self,
@@ -171,11 +160,6 @@ class Table:
             priority: The first priority of the window that starts at this step.
             **options: The other keywords of `append`.
         """
-        is_plain = state is None and priority is None and options.keys() <= _PLAIN_OPTIONS
-        writer = options.get("writer")
-        with self._continuity[writer]:
-            if is_plain and self._add_alike(step, writer, options.get("version")):
-                return
         self.append(OneLane(step), state=state, priority=priority, **options)
 
     def end_writer(self, writer: Hashable = None) -> None:
@@ -194,17 +178,6 @@ class Table:
     def _device_or_own(self, device: str | torch.device | None) -> torch.device:
         return self.device if device is None else resolve_device(device)
 
-    def _add_alike(self, step: Tree, writer: Hashable, version: int | None) -> bool:
-        """Keeps a step that is like the last one stored, to be stored with others as one chunk."""
-        with self._mutex:
-            return (
-                writer == self._deferred_by
-                and self._continuity[writer].is_certain
-                and not self._waiting_samplers
-                and len(self._deferred) < self._store.max_deferred_steps
-                and self._deferred.add_alike(step, version)
-            )
-
     @contextmanager
     def _lock(self) -> Iterator[None]:
         """Locks the store and holds Ctrl-C back. A wait inside the block suspends both."""
@@ -214,7 +187,6 @@ class Table:
             with self._mutex:
                 self._store.ensure_loaded()
         with Uninterrupted(), self._mutex:
-            self._store_deferred()
             yield
 
     # The caller of each of the following holds the lock.
@@ -228,14 +200,13 @@ class Table:
 
     def _end_lanes(self, writer: Hashable, timeout: float | None) -> None:
         self._store_appended(writer, timeout)
-        self._deferred = PendingSteps()
         self._store.end_writer(writer)
         self._changed.notify_all()
 
     def _append(
-        self, writer: Hashable, row: Chunk, step: Tree, chunk_length: int, timeout: float | None
+        self, writer: Hashable, row: Chunk, chunk_length: int, timeout: float | None
     ) -> None:
-        """Stores or gathers a step, which `as_chunk` has made into `row`."""
+        """Stores a step, or gathers it with others."""
         settings = self._store.settings
         self._check(writer, row)
         if not settings.depends_on_chunk_bounds:
@@ -244,10 +215,6 @@ class Table:
                 self._check(writer, row)  # Those steps may have given the table its spec.
             if not self._appended.get(writer) and self._store.has_room(row, self._stalled):
                 self._store_now(writer, row)
-                self._deferred = PendingSteps()
-                self._deferred_by = writer
-                if self._store.max_deferred_steps:
-                    self._deferred.expect_alike(step, row)
                 return
         if earlier := self._appended.get(writer):
             earlier.spec.check(row.spec, self.name)
@@ -285,12 +252,6 @@ class Table:
         self._stalled = False
         self._changed.notify_all()
 
-    def _store_deferred(self) -> None:
-        if self._deferred:
-            chunk = self._deferred.chunk()
-            self._deferred.clear()
-            self._store.insert(self._deferred_by, chunk)
-
     def _store_appended(self, writer: Hashable, timeout: float | None) -> None:
         # They are taken out first, since waiting for room lets other threads have the lock.
         if steps := self._appended.pop(writer, None):
@@ -312,11 +273,7 @@ class Table:
             return reservation
         thread = threading.get_ident()
         self._store_what_fits([key for key, by in self._appended_by.items() if by == thread])
-        self._waiting_samplers += 1
-        try:
-            return self._changed.wait_for(reserve, timeout)
-        finally:
-            self._waiting_samplers -= 1
+        return self._changed.wait_for(reserve, timeout)
 
 
 @contextmanager
@@ -325,8 +282,6 @@ def lend(table: Table) -> Iterator[Store]:
     if table._lent:
         raise ConfigError(f'table "{table.name}" belongs to another running server')
     with table._mutex:
-        table._store_deferred()
-        table._deferred = PendingSteps()
         table._store_what_fits(list(table._appended))
     table._lent = True
     try:

@@ -4,12 +4,13 @@ import logging
 import math
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any, TypeVar
 
 import grpc
 
-from millpond_core.client.connection import Connection
+from millpond_core.client.connection import CALL_SECONDS, Connection
 from millpond_core.client.shards.status import added_up
 from millpond_core.errors import ConfigError, MillpondError, ServerUnavailableError
 from millpond_core.system.access import ClientAccess
@@ -25,6 +26,7 @@ MOVE_SECONDS = 3.0
 
 _STRAGGLER_SECONDS = 10.0  # A new client waits this long for the last shards, once one is up.
 _PROBE_EVERY_SECONDS = 0.25
+_QUICK_ANSWER_SECONDS = 0.5
 
 
 class ShardSet:
@@ -58,11 +60,6 @@ class ShardSet:
             self.close()
             raise
 
-    @property
-    def round_trip(self) -> float:
-        """Is that of the first shard that is up."""
-        return self.connections[self.wait_for_one()[0]].round_trip
-
     def close(self) -> None:
         self._closed.set()
         for connection in self.connections:
@@ -89,6 +86,13 @@ class ShardSet:
         while not (up := self.up()):
             time.sleep(POLL_SECONDS)
         return up
+
+    def is_down(self, connection: Connection) -> bool:
+        return self.connections.index(connection) in self._down
+
+    def note_lost(self, connection: Connection) -> None:
+        reason = f"lost the replay server at {connection.address}"
+        self.note_down(self.connections.index(connection), reason)
 
     def note_down(self, number: int, reason: str) -> None:
         with self._lock:
@@ -152,6 +156,12 @@ class ShardSet:
         statuses = ask_each(lambda each: each.totals(brief, with_episodes=True))
         if not statuses:
             raise ServerUnavailableError("no shard answers")
+        return self.combined(statuses)
+
+    def combined(self, statuses: Mapping[int, dict[str, Any]]) -> dict[str, Any]:
+        """Returns the sum of these shards' statuses, which have their last episodes."""
+        for number, status in statuses.items():
+            self.connections[number].remember(seeds_used=status["reserved_seeds"])
         is_up = {str(each.address): n in statuses for n, each in enumerate(self.connections)}
         return added_up(list(statuses.values())) | {"shards": is_up}
 
@@ -170,24 +180,35 @@ class ShardSet:
 
     # Writers
 
-    def place_writer(self) -> Connection:
+    def place_writer(self, timeout: float | None) -> Connection:
         """Chooses a new writer's shard.
 
         Writers that start together would all see the same shard as the emptiest. So they go round
         by ticket, unless that shard has clearly more writers than another.
+
+        Raises:
+            TimeoutError: No shard has answered within `timeout`.
         """
-        ticket = self.first(Connection.take_ticket)
-        writers = {n: status["actors"] for n, status in self.each(Connection.totals).items()}
+        deadline = math.inf if timeout is None else time.monotonic() + timeout
+        # With a timeout, a shard that is slow to answer counts as down until it does.
+        seconds = CALL_SECONDS if timeout is None else _QUICK_ANSWER_SECONDS
+        while not (statuses := self.try_each(lambda each: each.totals(timeout=seconds))):
+            if time.monotonic() > deadline:
+                raise TimeoutError(f"no shard answered within {timeout:g} s")
+            time.sleep(POLL_SECONDS)
+        writers = {number: status["actors"] for number, status in statuses.items()}
+        ticket = 0
+        with suppress(grpc.RpcError):
+            ticket = self.connections[min(writers)].take_ticket(seconds)
         choices = [n for n, count in writers.items() if count <= min(writers.values()) + 1]
         return self.connections[choices[ticket % len(choices)]]
 
     def move_writer(self, lost: Connection, seconds: float) -> Connection | None:
         """Returns another shard for a writer that has been without its own for this long."""
-        number = self.connections.index(lost)
-        self.note_down(number, f"lost the replay server at {lost.address}")
+        self.note_lost(lost)
         if not self.up() or seconds < MOVE_SECONDS:
             return None
-        other = self.place_writer()
+        other = self.place_writer(None)
         return None if other is lost else other
 
     # Helpers

@@ -33,7 +33,8 @@ def allowance(
         held: The steps that the table holds.
         ready_size: Gives how much of a request's batches the ready steps fill, up to a size.
     """
-    request = demand.request
+    if (request := demand.request) is None:
+        return 0
     wanted = max(1, min(wanted, settings.capacity // lanes))
 
     def padded(lanes: int, length: int) -> int:

@@ -1,7 +1,7 @@
 """The steps whose paths have closed, in the order in which they are served."""
 
 import bisect
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from operator import attrgetter
 from typing import NamedTuple
 
@@ -27,9 +27,9 @@ class Parcel(NamedTuple):
 
 
 class ReadyQueue:
-    def __init__(self) -> None:
-        self.steps = 0
-        self.parcels: list[Parcel] = []
+    def __init__(self, parcels: Iterable[Parcel] = ()) -> None:
+        self.parcels = list(parcels)
+        self.steps = sum(len(parcel.slots) for parcel in self.parcels)
 
     def add(self, parcel: Parcel) -> None:
         """Puts a parcel in its place. One that was taken goes back to where it was."""

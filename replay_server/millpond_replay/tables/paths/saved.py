@@ -5,7 +5,7 @@ had been served.
 """
 
 from collections.abc import Generator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
 from pydantic import BaseModel
@@ -18,6 +18,7 @@ from millpond_core.tensors.convert import on_host
 from millpond_replay.tables.frames import Count, Frame, grouped, require, rows_per_frame, saved_id
 from millpond_replay.tables.paths import scan
 from millpond_replay.tables.paths.ready import Parcel
+from millpond_replay.tables.paths.reservation import PathReservation
 from millpond_replay.tables.rows.base import grown
 
 if TYPE_CHECKING:
@@ -47,15 +48,21 @@ _OPEN_COLUMNS: dict[KeyPath, Field] = {
 }
 
 
+_SavedParcel: TypeAlias = tuple[
+    Count, Count, Count | None, Count
+]  # Rank, place, version and steps.
+
+
 class _Head(BaseModel):
-    """The steps follow: those of each parcel, and then the open ones of each writer's lanes."""
+    """The steps follow: those that are ready, those in doubt, and each writer's open ones."""
 
     inserted: Count
     sampled: Count
     dropped: dict[str, Count]
     held: Count
     serial: Count
-    parcels: list[tuple[Count, Count, Count | None, Count]] = []  # Rank, place, version and steps.
+    parcels: list[_SavedParcel] = []
+    in_doubt: dict[str, list[_SavedParcel]] = {}
     writers: list[tuple[str, Count | None]] = []  # Id and version.
 
 
@@ -70,11 +77,14 @@ def save(store: "PathStore", final: bool) -> Generator[Frame, None, None]:
     if not (final and store.spec and store.packed is not None):
         yield Frame("paths", head.model_dump(), {})
         return
-    assert not store.reserved
     order = [np.empty(0, np.int64)]
-    for parcel in store.ready.parcels:
-        head.parcels.append((parcel.rank, parcel.place, parcel.version, len(parcel.slots)))
-        order.append(parcel.slots)
+
+    def listed(parcels: list[Parcel]) -> list[_SavedParcel]:
+        order.extend(each.slots for each in parcels)
+        return [(each.rank, each.place, each.version, len(each.slots)) for each in parcels]
+
+    head.parcels = listed(store.ready.parcels)
+    head.in_doubt = {name: listed(each.parcels) for name, each in store.in_doubt.items()}
     arrays: dict[KeyPath, Array] = {}
     for number, (writer, lanes) in enumerate(store.writers.items()):
         head.writers.append((saved_id(writer, number), lanes.version))
@@ -134,10 +144,20 @@ class PathLoader:
             store.dropped["server_lost"] += head.held
             return
         slots = np.concatenate(self._slots)
-        for rank, place, version, count in head.parcels:
+
+        def parcel_of(saved: _SavedParcel) -> Parcel:
+            nonlocal slots
+            rank, place, version, count = saved
             require(0 < count <= len(slots), "steps are missing")
-            store.ready.add(Parcel(rank, place, version, slots[:count]))
-            slots = slots[count:]
+            own, slots = slots[:count], slots[count:]
+            return Parcel(rank, place, version, own)
+
+        for saved in head.parcels:
+            store.ready.add(parcel_of(saved))
+        for name, batch in head.in_doubt.items():
+            steps = sum(count for *_, count in batch)
+            store.in_doubt[name] = PathReservation.of([*map(parcel_of, batch)], steps)
+            store.reserved += steps
         for number, (writer, version) in enumerate(head.writers):
             records = self._reopen_lanes(number, slots)
             store.writers[writer] = scan.OpenLanes(records, version)

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Generator, Hashable, Mapping
-from dataclasses import dataclass
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -13,44 +13,19 @@ from millpond_core.data.chunk import Chunk
 from millpond_core.data.spec import MAY_BE_VECTORS, Spec, refuse
 from millpond_core.data.tree import KeyPath
 from millpond_core.errors import ConfigError, MillpondError
+from millpond_core.system.settings import MAX_PREFETCH
 from millpond_replay.tables.frames import Frame, Loader
 from millpond_replay.tables.paths import credit, saved, scan
 from millpond_replay.tables.paths.ready import Parcel, ReadyQueue
+from millpond_replay.tables.paths.reservation import PathReservation
 from millpond_replay.tables.paths.scan import OpenLanes
 from millpond_replay.tables.paths.settings import PathSettings
 from millpond_replay.tables.paths.storage import StepStorage
 from millpond_replay.tables.rows import fast_copy, next_field
 from millpond_replay.tables.rows.base import PADDING, grown
-from millpond_replay.tables.store import Demand, Request, Reservation, Shortage, Store
+from millpond_replay.tables.store import Demand, Order, Request, Shortage, Store
 
 log = logging.getLogger("millpond")
-
-
-@dataclass(frozen=True, kw_only=True)
-class PathReservation(Reservation):
-    """Steps that have left the ready queue for one batch.
-
-    Attributes:
-        parcels: The steps, as they go back to the queue if the batch is not used.
-        slots: Their slots, in the order of serving.
-        bounds: Where sequences begin and end among those, or None for a batch of single steps.
-    """
-
-    parcels: list[Parcel]
-    slots: Array
-    bounds: Array | None
-
-    @property
-    def steps(self) -> int:
-        return len(self.slots)
-
-    def padded_slots(self) -> Array:
-        """Returns the slots in the batch's shape. Sequences are [length, count], with PADDING."""
-        if (bounds := self.bounds) is None:
-            return self.slots
-        length = self.size // (len(bounds) - 1)
-        positions = bounds[:-1] + np.arange(length)[:, None]
-        return np.where(positions < bounds[1:], self.slots.take(positions, mode="clip"), PADDING)
 
 
 def fault_for_advantages(spec: Spec) -> str | None:
@@ -136,21 +111,20 @@ class PathStore(Store):
 
     def clear(self) -> None:
         parcels = [self._close_paths(lanes, cut=True) for lanes in self.writers.values()]
-        # The mapping is replaced, and not changed, because other threads read it.
-        self.dropped = {"cleared": 0} | self.dropped
         for parcel in (*parcels, *self.ready.remove(lambda _: True)):
             self._drop(parcel, "cleared")
 
     def has_room(self, chunk: Chunk, stalled: bool) -> bool:
         capacity = self.settings.capacity
-        if self.held + chunk.steps <= capacity:
+        held = self.held - self._steps_in_doubt
+        if held + chunk.steps <= capacity:
             return True
-        room_may_come = self.reserved or (self.ready.steps and not stalled)
+        room_may_come = self.reserved > self._steps_in_doubt or (self.ready.steps and not stalled)
         if room_may_come:
             return False
-        if self.held >= capacity:
+        if held >= capacity:
             refuse(
-                f'table "{self.name}" is full, and {self.open} of its {self.held} steps are in '
+                f'table "{self.name}" is full, and {self.open} of its {held} steps are in '
                 "episodes that have not ended: raise its capacity above lanes times the longest "
                 "episode plus a batch, or turn whole_episodes off"
             )
@@ -214,7 +188,7 @@ class PathStore(Store):
             lanes=lanes,
             wanted=wanted,
             ahead=ahead,
-            held=self.held,
+            held=self.held - self._steps_in_doubt,
             ready_size=self._ready_size,
         )
 
@@ -245,18 +219,8 @@ class PathStore(Store):
             size = (len(bounds) - 1) * request.length
         elif steps > self.ready.steps:
             return None
-        slots = self.ready.peek(steps)
-        parcels = self.ready.take(steps)
         self.reserved += steps
-        versions = [parcel.version for parcel in parcels if parcel.version is not None]
-        return PathReservation(
-            size=size,
-            rank=parcels[-1].rank,
-            version=min(versions, default=None),
-            parcels=parcels,
-            slots=slots,
-            bounds=bounds,
-        )
+        return PathReservation.of(self.ready.take(steps), size, bounds)
 
     def gather(self, reservation: PathReservation, request: Request) -> FlatBatch:
         assert self.spec
@@ -288,6 +252,11 @@ class PathStore(Store):
         for parcel in reservation.parcels:
             self._make_ready(parcel)
 
+    def drop(self, reservation: PathReservation, reason: str) -> None:
+        self.reserved -= reservation.steps
+        for parcel in reservation.parcels:
+            self._drop(parcel, reason)
+
     def shortage(self, request: Request) -> Shortage:
         if request.size and request.length:
             wanted = f"{request.size // request.length} sequences"
@@ -297,6 +266,17 @@ class PathStore(Store):
             f'table "{self.name}" is waiting for {wanted}; it has {self.ready.steps} steps ready '
             f"and {self.open} in open paths, and has dropped {self.dropped['stale']} as stale"
         )
+
+    # As one of several shards
+
+    def stock(self, request: Request) -> dict[str, Any]:
+        enough = (request.size or 1) * (MAX_PREFETCH + 1)
+        return {"spare": self._ready_size(request, enough) // (request.length or 1)}
+
+    def reserve_part(self, request: Request, order: Order) -> PathReservation | None:
+        if not (count := sum(order.counts)):
+            return PathReservation.of([], size=0)
+        return self.reserve(replace(request, size=request.size and count * (request.length or 1)))
 
     # Policy lag
 
@@ -352,6 +332,10 @@ class PathStore(Store):
     def restore(self, head: Frame, final: bool) -> Loader:
         return saved.PathLoader(self, head, final)
 
+    @property
+    def _steps_in_doubt(self) -> int:
+        return sum(each.steps for each in self.in_doubt.values())
+
     # Closing paths
 
     @property
@@ -396,7 +380,8 @@ class PathStore(Store):
 
     def _drop(self, parcel: Parcel, reason: str) -> None:
         self.storage.free(parcel.slots)
-        self.dropped[reason] += len(parcel.slots)
+        # The mapping is replaced, and not changed, because other threads read it.
+        self.dropped = self.dropped | {reason: self.dropped.get(reason, 0) + len(parcel.slots)}
 
     # Cutting sequences
 

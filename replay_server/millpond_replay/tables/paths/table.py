@@ -9,8 +9,9 @@ from millpond_core.data.batch import Batch
 from millpond_core.data.tree import Tree
 from millpond_core.tensors.convert import batch_on_device
 from millpond_replay.tables.arguments import as_list, declared_spec, section_of
+from millpond_replay.tables.paths.reservation import PathReservation
 from millpond_replay.tables.paths.settings import PathSettings
-from millpond_replay.tables.paths.store import PathReservation, PathStore
+from millpond_replay.tables.paths.store import PathStore
 from millpond_replay.tables.store import Request
 from millpond_replay.tables.table import Table
 

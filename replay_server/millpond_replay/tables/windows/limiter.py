@@ -1,5 +1,7 @@
 """Keeps a window table's samplers and writers in step."""
 
+import math
+
 from millpond_replay.tables.windows.settings import WindowSettings
 
 
@@ -13,9 +15,11 @@ class Limiter:
         added: How many windows have become ready, since the table was last empty.
         drawn: How many windows have been drawn, less those of batches that nobody used.
         written_off: Is taken off what samplers are owed. It cancels what a loaded dataset would
-            earn, and after a clear it cancels the earlier draws.
+            earn, and after a clear it cancels the earlier draws. Shards also pass draws to each
+            other through it, so that none comes to owe many.
         shards: How many servers share the table. Each counts its part of `min_size`.
         owed_elsewhere: What `owed` is on the other shards together, as a sampler last said.
+        lacking_elsewhere: Likewise, what they lack of their parts of `min_size`.
         waits: How often it has begun to hold each side back.
     """
 
@@ -25,6 +29,7 @@ class Limiter:
         self.written_off = 0.0
         self.shards = 1
         self.owed_elsewhere = 0.0
+        self.lacking_elsewhere: float | None = None
         self.waits = {"samplers": 0, "writers": 0}
         self._settings = settings
         self._tolerance = settings.tolerance or 0.0
@@ -56,14 +61,25 @@ class Limiter:
     def waiting_for(self, size: int) -> str | None:
         """Says in words what a batch of this size has to wait for, if anything."""
         settings = self._settings
-        if self.added < settings.min_size:
-            return f"min_size = {settings.min_size} windows, and has had {self.added}"
-        if settings.samples_per_insert and size - self.owed() > self._tolerance:
+        added = self.added
+        if self.lacking_elsewhere is not None:
+            added = round(settings.min_size - self._lacking - self.lacking_elsewhere)
+        if added < settings.min_size:
+            return f"min_size = {settings.min_size} windows, and has had {added}"
+        if (
+            settings.samples_per_insert
+            and size - self.owed() - self.owed_elsewhere > self._tolerance
+        ):
             return (
                 f"more steps: at samples_per_insert = {settings.samples_per_insert:g} it has "
                 f"served {self.drawn} windows for {self.added - settings.min_size} past min_size"
             )
         return None
+
+    def stock(self) -> dict[str, float]:
+        """Returns this shard's terms of the sums that say whether a batch may be drawn."""
+        tolerance = self._tolerance if self._settings.samples_per_insert else math.inf
+        return {"spare": self.owed(), "tolerance": tolerance, "lacking": self._lacking}
 
     def holding_writers_for(self) -> str:
         """Says in words why writers wait."""
@@ -76,8 +92,11 @@ class Limiter:
         """Returns the draws that have been earned and not made."""
         if (rate := self._settings.samples_per_insert) is None:
             return 0.0
-        earning = self.added + promised - self._settings.min_size / self.shards
-        return earning * rate - self.drawn - self.written_off
+        return (promised - self._lacking) * rate - self.drawn - self.written_off
+
+    @property
+    def _lacking(self) -> float:
+        return self._settings.min_size / self.shards - self.added
 
     def _count_wait(self, side: str, free: bool) -> bool:
         if free:

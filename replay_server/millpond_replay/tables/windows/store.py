@@ -3,28 +3,37 @@
 import logging
 import math
 import zlib
+from collections import Counter
 from collections.abc import Callable, Generator, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
 from millpond_core.data.arrays import Array
-from millpond_core.data.batch import FlatBatch
+from millpond_core.data.batch import FlatBatch, split_bounds
 from millpond_core.data.chunk import Chunk
 from millpond_core.data.field_update import FieldUpdate
 from millpond_core.data.spec import Spec, refuse
 from millpond_core.data.tree import KeyPath, dotted
-from millpond_core.errors import ChunkError, ConfigError, refuse_config
+from millpond_core.errors import ChunkError, ConfigError, MillpondError, refuse_config
 from millpond_core.system.interrupts import Uninterrupted
 from millpond_core.system.limits import check_size
-from millpond_core.system.settings import DEFAULT_CHUNK_LENGTH
 from millpond_core.system.shard import Shard
 from millpond_replay.tables.frames import Frame, Loader
 from millpond_replay.tables.rows import fast_copy, next_field
 from millpond_replay.tables.scorers.base import Scorer, make_scorer, marks_of
 from millpond_replay.tables.scorers.settings import EVENT, RING
-from millpond_replay.tables.store import EPOCHS, Demand, Request, Reservation, Shortage, Store
+from millpond_replay.tables.store import (
+    EPOCHS,
+    Demand,
+    Order,
+    Request,
+    Reservation,
+    Shortage,
+    Store,
+)
 from millpond_replay.tables.windows import index, lanes, links, ring, saved, sum_tree, tails
 from millpond_replay.tables.windows.contents import Contents
 from millpond_replay.tables.windows.copying import RingCopy
@@ -45,6 +54,14 @@ class WindowReservation(Reservation):
     """Draws that the limiter has allowed. `counts` has how many come from each source."""
 
     counts: dict[str, int]
+
+    def split(self, shares: Sequence[int]) -> list[Reservation]:
+        # Windows are dealt out at random, so only the sum of the parts' counts is exact.
+        sources = [source for source, count in self.counts.items() for _ in range(count)]
+        return [
+            WindowReservation(size=end - start, counts=Counter(sources[start:end]))
+            for start, end in pairwise(split_bounds(self.size, shares))
+        ]
 
 
 class WindowStore(Store):
@@ -170,17 +187,6 @@ class WindowStore(Store):
     def has_room(self, chunk: Chunk, stalled: bool) -> bool:
         return self._admits(promised=0)
 
-    @property
-    def max_deferred_steps(self) -> int:
-        settings = self.settings
-        # A limiter, or the growth of compressed fields, may refuse any step. A scorer, and a
-        # priority that a writer gave, each affect the windows that become ready after theirs.
-        has_given_priorities = self.contents and self.contents.index.given is not None
-        if settings.samples_per_insert or self.packed or self._scorer or has_given_priorities:
-            return 0
-        # A longer chunk would overwrite the start of a window that it makes ready.
-        return max(min(settings.capacity - settings.window, DEFAULT_CHUNK_LENGTH), 0)
-
     def lack_of_room(self) -> str:
         return f'table "{self.name}" is waiting for {self.limiter.holding_writers_for()}'
 
@@ -300,39 +306,33 @@ class WindowStore(Store):
         self._shard = shard
         self.limiter.shards = shard.total
         self.limiter.owed_elsewhere = 0.0
+        self.limiter.lacking_elsewhere = None
         self.keys.move_to(shard.number)
         # Shards have one seed, and must not all draw the same slots.
         self.generator.bit_generator.advance(shard.number << 96)  # type: ignore[attr-defined]
 
-    def note_priority_elsewhere(self, highest: float) -> None:
-        if self.contents and highest > self.contents.index.highest:
-            self.contents.index.raise_highest(highest)
-
-    def draw_part(
-        self, request: Request, counts: Mapping[str, int], owed_elsewhere: float
-    ) -> FlatBatch | None:
-        self.limiter.owed_elsewhere = owed_elsewhere
-        masses = self._masses()
-        size = sum(counts.values())
-        if size > (request.size or 0):
-            raise ConfigError("a shard's part cannot be larger than the whole batch")
-        if not size or any(count and not masses.get(name) for name, count in counts.items()):
-            return None
-        reservation = WindowReservation(size=size, counts=dict.fromkeys(masses, 0) | dict(counts))
-        batch = self.gather(reservation, request)
-        self.limiter.drawn += size
-        self.consume(reservation)
-        return batch
-
-    def draw_state(self, request: Request) -> dict[str, Any]:
-        return {
-            "sources": self.sources,
+    def stock(self, request: Request) -> dict[str, Any]:
+        return self.limiter.stock() | {
             "masses": list(self._masses().values()),
             "wanted": list(self._counts_by_share(request).values()),
-            "added": self.limiter.added,
-            "owed": self.limiter.owed(),
             "highest": self.contents.index.highest if self.contents else 0.0,
         }
+
+    def reserve_part(self, request: Request, order: Order) -> WindowReservation | None:
+        if len(order.counts) != len(self.sources):
+            raise MillpondError("a part needs a count for each source")
+        masses, counts = self._masses(), dict(zip(self.sources, order.counts, strict=True))
+        if any(count and not masses[source] for source, count in counts.items()):
+            return None
+        self.limiter.drawn += sum(order.counts)
+        self.limiter.written_off += order.shift
+        return WindowReservation(size=sum(order.counts), counts=counts)
+
+    def note_elsewhere(self, spare: float, lacking: float, highest: float) -> None:
+        self.limiter.owed_elsewhere = spare
+        self.limiter.lacking_elsewhere = lacking
+        if self.contents and highest > self.contents.index.highest:
+            self.contents.index.raise_highest(highest)
 
     # Editing and listing
 

@@ -1,21 +1,16 @@
-"""One stream of batches from several window tables."""
+"""Batches that have a fixed number of windows from each of several tables."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from numbers import Real
-from typing import Any
 
 import numpy as np
 
-from millpond_core.client.frameworks import Delivery
-from millpond_core.client.sampler import Sampler
 from millpond_core.data.arrays import BFLOAT16, Array
 from millpond_core.data.batch import Batch, FlatBatch
-from millpond_core.data.field_update import FieldUpdate
-from millpond_core.data.priorities import checked_update
-from millpond_core.data.tree import KeyPath, Tree, dotted, flatten, nest
+from millpond_core.data.tree import KeyPath, dotted, flatten
 from millpond_core.errors import ConfigError
-from millpond_core.system.shard import MOST_SHARDS, SHARD_BIT
+from millpond_core.system.shard import MOST_SHARDS
 
 # Algorithms take these values for granted where a field is absent, so it is filled in.
 _IMPLIED = {("ticks",): np.int32(1), ("censored",): np.False_}
@@ -40,75 +35,15 @@ def split_size(shares: Mapping[str, float], size: int | None, shards: int) -> di
     return counts
 
 
-class MixedSampler(Sampler):
-    """Gives batches that each have a fixed number of windows from each table.
-
-    A key's bits for the shard count through the shards of the first table, then of the second, and
-    so on.
+def mixed(flat: Mapping[int, FlatBatch], tables: tuple[str, ...], key_step: int) -> FlatBatch:
+    """Joins the tables' batches. The result has the fields that all of them have.
 
     Args:
+        flat: The batch of each table that has a share, by the table's place in `tables`.
         tables: The names of all the tables.
-        samplers: The sampler of each table that has a share, by the table's place in `tables`.
-        delivery: Makes the joined batch into the user's.
-        shards: How many shards each table has.
+        key_step: Each table's keys are put this far above those of the one before.
     """
-
-    def __init__(
-        self,
-        tables: Sequence[str],
-        samplers: Mapping[int, Sampler],
-        delivery: Delivery,
-        shards: int,
-    ) -> None:
-        self._tables = tuple(tables)
-        self._samplers = samplers
-        self._delivery = delivery
-        self._key_step = shards << SHARD_BIT  # Each table's keys are this far above the last's.
-        self._parts: dict[int, Batch] = {}  # These outlast a `next` that times out.
-
-    @property
-    def closed(self) -> bool:
-        return all(sampler.closed for sampler in self._samplers.values())
-
-    def __next__(self) -> Batch:
-        for number, sampler in self._samplers.items():
-            if number not in self._parts:
-                self._parts[number] = next(sampler)
-        parts = self._parts
-        self._parts = {}
-        batch = self._delivery.make_batch(_joined(parts, self._tables, self._key_step))
-        self._delivery.hand_over(batch)
-        return batch
-
-    def update_priorities(self, keys: Any, priorities: Any) -> None:
-        """Sends each priority to the table that its key came from."""
-        keys, priorities = checked_update(keys, priorities)
-        for sampler, rows, own_keys in self._by_table(keys):
-            sampler.update_priorities(own_keys, priorities[rows])
-
-    def update_fields(self, keys: Any, columns: Tree) -> int:
-        """Sends each window's values to its table. Returns how many of the windows had gone."""
-        update = FieldUpdate.of(keys, columns)
-        applied = 0
-        for sampler, rows, own_keys in self._by_table(update.keys):
-            values = nest({path: each[rows] for path, each in update.columns.items()})
-            applied += len(own_keys) - sampler.update_fields(own_keys, values)
-        return len(update.keys) - applied
-
-    def close(self) -> None:
-        for sampler in self._samplers.values():
-            sampler.close()
-
-    def _by_table(self, keys: Array) -> Iterator[tuple[Sampler, Array, Array]]:
-        """Yields each table's sampler, with a mask of its keys, and those as it knows them."""
-        for number, sampler in self._samplers.items():
-            rows = keys // self._key_step == number
-            if rows.any():
-                yield sampler, rows, keys[rows] - number * self._key_step
-
-
-def _joined(parts: Mapping[int, Batch], tables: tuple[str, ...], key_step: int) -> FlatBatch:
-    """Joins the tables' batches. The result has the fields that all of them have."""
+    parts = {place: each.nested() for place, each in flat.items()}
     names = [tables[number] for number in parts]
     lengths = [part.info.mask.shape[1] for part in parts.values()]
     if len(set(lengths)) > 1:
