@@ -159,6 +159,8 @@ class FakeSampler:
         self.merger = Merger(sources)
         for inbox in self.merger.inboxes:
             self.connect(inbox)
+        self.merger.begin()
+        self.settle()
 
     def _inbox(self, rig, opening):
         def send(message):

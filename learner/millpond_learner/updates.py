@@ -18,7 +18,7 @@ from millpond_learner.batch_stream import BatchStream
 from millpond_learner.feeding import LearnerBatches
 from millpond_learner.guard import Guard
 from millpond_learner.in_step import agree_on_update, common_statistics
-from millpond_learner.maths.batches import flattened, single_steps
+from millpond_learner.maths.batches import flattened, single_steps, whole_steps
 from millpond_learner.mixing import MixedDatasets
 from millpond_learner.reporting.report import Update
 from millpond_learner.reward_scale import RewardScale
@@ -154,6 +154,7 @@ def update_normalizers(policy: Policy, batch: Batch) -> None:
 
     They move before the gradient steps, so that what is published is what was optimised.
     """
+    batch = whole_steps(batch)
     steps = flattened(batch)
     with common_statistics(policy):
         if isinstance(policy, MaskingPolicy):

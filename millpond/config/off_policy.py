@@ -2,8 +2,10 @@
 
 import math
 from collections.abc import Mapping
+from itertools import permutations
 
 from millpond_actor.settings import EnvSettings
+from millpond_core.client.batches.mixing import split_size
 from millpond_core.errors import ConfigError, suggest
 from millpond_core.policies.settings import PolicySettings
 from millpond_learner.settings import DQNSettings, LearnerSettings, OffPolicySettings, TDSettings
@@ -129,3 +131,33 @@ def _check_mix(
                 f"as tables.{learner.table} has"
             )
         _check_transitions(learner.algorithm, name, other)
+    _check_limiters_agree(key, learner, tables)
+
+
+def _check_limiters_agree(
+    key: str, learner: TDSettings, tables: Mapping[str, TableSettings]
+) -> None:
+    """Refuses a mix in which one table could hold the actors while another holds the learner."""
+    if any(each.serves_once for each in tables.values()):
+        return  # A path table sets the actors' pace, and no limiter holds them.
+    assert isinstance(learner.sampled_tables, dict)
+    size = learner.batch_size * learner.batches_per_fetch
+    counts = split_size(learner.sampled_tables, size, shards=1)
+    filled = {
+        name: table
+        for name in counts
+        if isinstance(table := tables[name], WindowSettings) and table.is_written_by_actors
+    }
+    for (name, table), (other_name, other) in permutations(filled.items(), 2):
+        if not (rate := table.samples_per_insert):
+            continue
+        blocks = f"tables.{name} would hold the actors while tables.{other_name} holds {key}"
+        most = table.min_size + int((table.tolerance or counts[name]) / rate)
+        if other.min_size > most:
+            raise ConfigError(f"{blocks}: lower tables.{other_name}.min_size to {most:,} or less")
+        needed = rate * counts[other_name] / counts[name]
+        if other.samples_per_insert and other.samples_per_insert < needed * (1 - 1e-9):
+            raise ConfigError(
+                f"{blocks}, since their samples_per_insert do not match their shares of a batch: "
+                f"set that key, and tolerance, for only one of them"
+            )

@@ -221,3 +221,26 @@ def test_a_batch_that_has_arrived_is_handed_out_while_the_next_is_being_decoded(
     assert stuck.wait(30)
     assert (next(batches)["id"].item(), len(decoded)) == (7, 1)
     release.set()
+
+
+@pytest.mark.parametrize("timeout", [0, 0.001])
+def test_the_shortest_time_out_still_gets_a_batch_that_is_there_or_the_reason(timeout, serve):
+    client = serve()
+    writer, batches = client.writer("paths"), client.sample("paths", timeout=timeout)
+    with pytest.raises(TimeoutError, match="waiting for a closed path"):
+        next(batches)
+    writer.write(chunk(3))
+    writer.flush()
+    assert next(batches)["id"].tolist() == [0, 1, 2]
+
+
+def test_a_writer_with_too_many_lanes_is_refused_as_it_opens(serve):
+    with pytest.raises(MillpondError, match="writer would have 9 lanes, but server.max_lanes is 8"):
+        serve(server={"max_lanes": 8}).writer("paths", lanes=9)
+
+
+@pytest.mark.parametrize(("ours", "side"), [(1, "client"), (3, "server")])
+def test_ends_of_different_protocols_say_which_to_upgrade(ours, side, serve, monkeypatch):
+    monkeypatch.setattr("millpond_core.client.batches.inbox.SAMPLE_PROTOCOL", ours)
+    with pytest.raises(MillpondError, match=f"upgrade the {side}"):
+        serve().sample("paths")

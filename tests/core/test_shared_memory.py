@@ -143,7 +143,7 @@ def test_a_publisher_whose_link_is_cut_goes_on_with_the_next_version(
     client = serve()
     assert [publish_and_fetch(client, each) for each in (10, size)] == [1, 2]
     monkeypatch.setattr(links, "MOST_LINKS", most_links)
-    client._publishers["main"]._stream._link_reader._link.cut()
+    client._publishers["main"]._stream._outgoing._link.cut()
     assert publish_and_fetch(client, size + 1) == 3
 
 

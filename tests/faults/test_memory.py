@@ -53,7 +53,7 @@ def never_reading(address, **opening):
     """A sampler that opens its call, and then reads nothing."""
     token = f"Bearer {made_token.read(Address.parse(address))}"
     requests = queue.SimpleQueue()
-    requests.put(pb.SampleRequest(open=opening))
+    requests.put(pb.SampleRequest(open={"protocol": 2, **opening}))
     with grpc.insecure_channel(address, [("grpc.enable_http_proxy", 0)]) as channel:
         call = ReplayStub(channel).Sample(
             iter(requests.get, None), metadata=[("authorization", token)]

@@ -158,3 +158,13 @@ def test_two_servers_share_neither_a_folder_nor_a_port(server, tmp_path):
     assert (code, output) == (2, f"error: another replay server is writing to {tmp_path}\n")
     code, output = run_command("replay-server", config, "--listen", server.address)
     assert (code, f"cannot listen on {server.address}" in output) == (2, True)
+
+
+def test_versions_that_were_published_ahead_are_not_given_out_again(server):
+    with RunClient(server.address) as client:
+        versions = [client.publish(WEIGHTS)]
+        server.stop()
+        versions += [client.publish_ahead(WEIGHTS, name="main") for _ in range(3)]
+        server.start()
+        eventually(lambda: client.status()["policy_versions"]["main"] >= 4)
+        assert (versions, client.publish(WEIGHTS) > 4) == ([1, 2, 3, 4], True)

@@ -2,6 +2,7 @@ import re
 import subprocess
 import sys
 import tomllib
+from contextlib import nullcontext
 
 import pytest
 
@@ -189,3 +190,21 @@ def test_the_manual_names_every_config_key_and_public_name():
 def test_batches_per_fetch_gives_way_to_the_other_keys(assignment, expected, tmp_path):
     job = parse(assignment, source="cartpole-dqn").job("main", tmp_path)
     assert job.learner.batches_per_fetch == expected
+
+
+@pytest.mark.parametrize(
+    ("recent", "share", "cure"),
+    [
+        ({"min_size": 10_000}, 0.5, "lower tables.recent.min_size to 2,512 or less"),
+        ({"min_size": 2512}, 0.5, None),
+        ({"min_size": 2000, "samples_per_insert": 4}, 0.25, "for only one of them"),
+        ({"min_size": 2000, "samples_per_insert": 2}, 0.5, "for only one of them"),
+        ({"min_size": 2000, "samples_per_insert": 4}, 0.5, None),
+    ],
+)
+def test_a_mix_whose_limiters_would_block_each_other_is_refused(recent, share, cure):
+    sections = sources.read("cartpole-dqn", {"learners.main.mix": {"recent": share}})
+    sections["tables"]["windows"] |= {"min_size": 2000, "samples_per_insert": 4, "tolerance": 2048}
+    sections["tables"]["recent"] = {"kind": "window", "window": 3, **recent}
+    with pytest.raises(ConfigError, match=cure) if cure else nullcontext():
+        assert Config.parse(sections).learners["main"].mix == {"recent": share}

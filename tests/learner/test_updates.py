@@ -1,6 +1,5 @@
 """What the learner does around an algorithm's update."""
 
-from contextlib import closing
 from pathlib import Path
 from unittest.mock import Mock
 
@@ -13,6 +12,7 @@ from slow_link import SlowLink
 from millpond import Algorithm, PathTable, Policy, PolicySettings, WindowTable
 from millpond.config import sources
 from millpond.config.config import Config
+from millpond_core.client.connection import Connection
 from millpond_core.client.run import RunClient
 from millpond_core.policies.base import make_policy
 from millpond_core.policies.normalize import RunningMoments
@@ -22,7 +22,7 @@ from millpond_learner.algorithms.factory import make_algorithm
 from millpond_learner.guard import Guard
 from millpond_learner.optimizer import Optimizer
 from millpond_learner.updates import StepCounter, Updater
-from support import chunk, eventually, lane
+from support import chunk, lane
 
 BOX = spaces.Box(-1, 1, (3,))
 
@@ -50,8 +50,7 @@ def test_padding_is_neither_counted_nor_shown_to_the_normalisers(serve):
     policy.layer = torch.nn.Linear(1, 1)
     algorithm = TakingOne(policy, job.learner)
     sampler = client.sample("paths", 8, length=8)
-    with closing(Updater(client, job, algorithm, Guard(algorithm), sampler, {})) as updater:
-        assert updater.update().env_steps == 3
+    assert Updater(client, job, algorithm, Guard(algorithm), sampler, {}).update().env_steps == 3
     assert algorithm.batch["id"].shape == (8, 1)
     assert seen[0]["id"].equal(torch.tensor([1, 2, 3]))
 
@@ -65,8 +64,7 @@ def test_a_built_in_normaliser_takes_in_censored_steps_of_a_window_but_not_its_p
     policy = make_policy(job.policy, Spaces(BOX, spaces.Discrete(2)))
     algorithm = TakingOne(policy, job.learner)
     sampler = client.sample("windows", 1)
-    with closing(Updater(client, job, algorithm, Guard(algorithm), sampler, {})) as updater:
-        updater.update()
+    Updater(client, job, algorithm, Guard(algorithm), sampler, {}).update()
     assert algorithm.batch.info.mask.tolist() == [[True, True, False, False]]
     (moments,) = (each for each in policy.modules() if isinstance(each, RunningMoments))
     assert moments.count.tolist() == [3, 3, 3]
@@ -80,61 +78,32 @@ def path_updater(client, sampler, **learner):
     policy = Policy(BOX, BOX, PolicySettings())
     policy.layer = torch.nn.Linear(1, 1)
     algorithm = TakingOne(policy, job.learner)
-    return closing(Updater(client, job, algorithm, Guard(algorithm), sampler, {}))
+    return Updater(client, job, algorithm, Guard(algorithm), sampler, {})
 
 
-@pytest.mark.parametrize(
-    ("promises", "seconds", "calls"), [(False, 3600, 5), (True, 3600, 0), (True, 0, 5)]
-)
-def test_an_update_on_paths_reports_counts_that_include_its_own_batch(
-    serve, monkeypatch, promises, seconds, calls
-):
-    """The status that comes with a `LearnerSampler`'s batch saves a call, unless it is too old."""
-    monkeypatch.setattr(updates, "_STATUS_SECONDS", seconds)
-    monkeypatch.setattr(updates, "_FULL_STATUS_SECONDS", 3600)
+def test_an_update_reports_counts_that_include_its_own_batch_and_asks_for_none(serve, monkeypatch):
     client = serve()
-    monkeypatch.setattr(client, "totals", Mock(wraps=client.totals))
-    if promises:
-        client.promise_a_publish_per_batch("paths", "main")
-    with client.writer("paths") as writer, path_updater(client, client.sample("paths", 2)) as ours:
+    monkeypatch.setattr(Connection, "totals", Mock(side_effect=AssertionError))
+    updater = path_updater(client, client.sample("paths", 2))
+    with client.writer("paths") as writer:
         for steps in range(2, 12, 2):
             writer.write(chunk(2))
-            update = ours.update()
+            update = updater.update()
             assert update.env_steps == update.status["tables"]["paths"]["inserted_steps"] == steps
-    assert client.totals.call_count == calls
 
 
-def test_no_count_goes_back_from_a_fetched_status_to_that_of_an_earlier_grant(serve, monkeypatch):
-    monkeypatch.setattr(updates, "_STATUS_SECONDS", 3600)
-    client, found = serve(), []
-    client.promise_a_publish_per_batch("paths", "main")
-    with client.writer("paths") as writer:
-        writer.write(chunk(6))
-        with client.sample("paths", 2) as sampler, path_updater(client, sampler) as updater:
-            updater.update()
-            eventually(lambda: len(sampler._granted) == 2)
-            writer.write(chunk(1))
-            writer.flush()
-            for seconds in (0, 3600):
-                monkeypatch.setattr(updates, "_FULL_STATUS_SECONDS", seconds)
-                found.append(updater.update().status["tables"]["paths"]["inserted_steps"])
-    assert found == [7, 7]
-
-
-def test_over_a_slow_link_a_rank_waits_for_each_publish_that_max_lag_counts(serve):
-    """A rank's sampler does not say which version it trains, so only the wait keeps the order."""
-    near = serve(max_lag=8)
-    with near.writer("paths") as writer:
-        writer.write(chunk(8))
+def test_over_a_slow_link_a_learner_that_waits_for_no_publish_keeps_to_max_lag(serve):
+    near = serve(max_lag=2)
     with (
         SlowLink(near.server.address, 0.025) as link,
         RunClient(link.address, shared_memory=False) as far,
-        far.sample("paths", 2, prefetch=6, group="g", rank=0, world_size=1) as sampler,
-        path_updater(far, sampler, prefetch=6) as updater,
+        near.writer("paths") as writer,
     ):
-        for version in (1, 2, 3):
-            assert updater.update().policy_version == version
-            assert near.status()["policy_versions"] == {"main": version}
+        writer.write(chunk(40), version=far.publish({}))
+        updater = path_updater(far, far.sample("paths", 2, prefetch=16, timeout=0.5))
+        assert [updater.update().policy_lag for _ in range(3)] == [0, 1, 2]
+        with pytest.raises(TimeoutError, match="dropped 34 as stale"):
+            updater.update()
 
 
 def test_the_rate_of_steps_is_measured_from_the_first_batch_to_the_last():
@@ -197,23 +166,29 @@ def test_no_weight_moves_except_by_the_gradients_that_pass_apply(
     assert all(map(torch.equal, before, policy.parameters())) != passes
 
 
-@pytest.mark.parametrize(("steps", "counted"), [(10**12, [2, 4, 4, 4, 10]), (9, [2, 4, 6, 8, 10])])
-def test_quick_updates_share_a_status_unless_the_run_is_about_to_end(
-    serve, monkeypatch, steps, counted
-):
-    client = serve(WindowTable("windows", 100, window=1, device="cpu"))
-    sections = sources.read("cartpole-dqn")
-    sections["run"]["steps"] = steps
-    job = Config.parse(sections).job("main", Path())
+def test_a_learner_of_windows_counts_the_steps_that_are_stored(serve):
+    table = WindowTable("windows", 100, samples_per_insert=0.5, tolerance=1, min_size=4)
+    client = serve(table)
+    job = Config.parse(sources.read("cartpole-dqn")).job("main", Path())
     policy = Policy(BOX, BOX, PolicySettings())
     policy.layer = torch.nn.Linear(1, 1)
     algorithm = TakingOne(policy, job.learner)
     writer, sampler = client.writer("windows"), client.sample("windows", 1)
-    found = []
-    with closing(Updater(client, job, algorithm, Guard(algorithm), sampler, {})) as updater:
-        for seconds in (3600, 3600, 3600, 3600, 0):
-            monkeypatch.setattr(updates, "_STATUS_SECONDS", seconds)
-            writer.write(chunk(2))
-            writer.flush()
-            found.append(updater.update().env_steps)
-    assert found == counted
+    updater = Updater(client, job, algorithm, Guard(algorithm), sampler, {})
+    writer.write(chunk(2))
+    for stored in (4, 6, 8):
+        writer.write(chunk(2))
+        assert updater.update().env_steps == stored
+
+
+def test_a_normaliser_sees_the_first_observation_of_each_transition():
+    table = WindowTable("windows", 100, window=3, stride="episode", device="cpu")
+    obs = np.array([1, 2, 6], np.float32).repeat(3).reshape(3, 1, 3)
+    table.write(chunk(3, obs=obs, next_obs=obs + 1, truncated=lane(0, 0, 1)))
+    job = Config.parse(sources.read("cartpole-dqn")).job("main", Path())
+    algorithm = make_algorithm(job, Spaces(BOX, spaces.Discrete(2)), torch.device("cpu"), None)
+    batch = table.sample(**algorithm.sample_options() | {"size": 5})
+    assert (batch["obs"].shape, batch["next_obs"].unique().tolist()) == ((5, 1, 3), [7])
+    updates.update_normalizers(algorithm.policy, batch)
+    (moments,) = (each for each in algorithm.policy.modules() if isinstance(each, RunningMoments))
+    assert (moments.count.tolist(), moments.mean.tolist()) == ([5, 5, 5], [1, 1, 1])

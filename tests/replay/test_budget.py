@@ -37,31 +37,34 @@ def test_a_path_sampler_that_has_stalled_is_sent_nothing_more():
     rig = Rig()
     stalled, healthy, writer = rig.sampler(2), rig.sampler(2), rig.writer()
     writer.write(chunk(2))
-    stalled.has_stalled = True
+    (wire,) = stalled.wires.values()
+    wire.has_stalled = True
     assert (stalled.prefetched, healthy.next()) == ([[0, 1]], [0, 1])
     for start in (2, 4, 6):
         writer.write(chunk(2, start=start))
         assert healthy.next() == [start, start + 1]
-    assert stalled.said == ["recall"]
+    assert stalled.said == ["rewind"]
 
 
 def test_a_chunk_has_its_turn_between_slow_draws():
     rig = Rig(WindowTable("w", 100, device="cpu"))
     writer = rig.writer()
     sampler = rig.sampler(4, prefetch=8)
-    keep = sampler.batch
+    sampler.is_prompt = False
+    (wire,) = sampler.wires.values()
+    send = wire.send_batch
 
-    def keep_slowly(*batch):
+    def send_slowly(*batch):
         rig.now += draw_feed.TURN_SECONDS * 1.1
-        keep(*batch)
+        send(*batch)
 
-    sampler.batch = keep_slowly
+    wire.send_batch = send_slowly
     writer.write(chunk(4))
     writer.write(chunk(4))
-    assert (writer.answers, len(sampler.held)) == ([1, 2], 2)
+    assert (writer.answers, len(wire.down)) == ([1, 2], 2)
     while rig.broker.pump():
         pass
-    assert len(sampler.held) == 8
+    assert len(wire.down) == 8
 
 
 @pytest.fixture
@@ -103,15 +106,22 @@ def test_a_call_that_stops_in_the_middle_of_a_payload_is_ended(method, serve, by
     eventually(lambda: client.status()["in_flight_bytes"] == 0)
 
 
-def test_a_sampler_that_stops_reading_is_ended_and_its_steps_go_back(serve, by_hand):
+def test_a_sampler_that_stops_reading_is_ended_and_its_steps_go_back_once_it_says_so(
+    serve, by_hand
+):
     client, source = serve(compress="none"), Numbered(8, width=4096)
-    opening = pb.SampleRequest(open={"table": "paths", "size": 512})
-    call = by_hand(client, "Sample", opening)
+    opening = {"protocol": 2, "table": "paths", "size": 512, "sampler_id": "by hand"}
+    call = by_hand(client, "Sample", pb.SampleRequest(open=opening))
     eventually(lambda: table_status(client)["samplers"] == 1)
     with client.writer("paths") as writer:
         writer.write(source.chunk(64))  # These are 33 MB, which is more than gRPC will buffer.
     eventually(lambda: table_status(client)["samplers"] == client.status()["in_flight_bytes"] == 0)
     call.cancel()
+    with grpc.insecure_channel(client.server.address, [("grpc.enable_http_proxy", 0)]) as channel:
+        back = pb.SampleRequest(open=opening | {"size": None}), pb.SampleRequest(leave={})
+        assert [each.WhichOneof("kind") for each in ReplayStub(channel).Sample(iter(back))] == [
+            "opened"
+        ]
     ids = next(client.sample("paths", 512, fields="id"))["id"]
     assert np.array_equal(np.sort(ids), np.sort(source.ids().ravel()))
 

@@ -81,7 +81,7 @@ def test_a_sampler_that_takes_one_batch_and_closes_loses_nothing(serve):
     assert seen == list(range(30))
 
 
-def test_a_killed_client_gives_back_its_batches_and_closes_its_paths(serve):
+def test_a_killed_client_costs_only_its_prefetched_batches_and_closes_its_paths(serve):
     client = serve(whole_episodes=True, server={"writer_grace_seconds": 0.5})
     program = f"""
 import millpond, numpy as np
@@ -97,8 +97,8 @@ input()
         eventually(lambda: table_status(client)["sampled_steps"] == 2)
         eventually(lambda: table_status(client)["prefetched_steps"] == 4)
         other.kill()
-    eventually(lambda: table_status(client)["ready_steps"] == 6)
-    assert ids(next(client.sample("paths"))) == [2, 3, 4, 5, 6, 7]
+    eventually(lambda: table_status(client)["dropped_steps"].get("sampler_lost") == 4)
+    assert ids(next(client.sample("paths"))) == [6, 7]
 
 
 def test_open_paths_without_values_are_dropped_and_counted(serve):
@@ -139,4 +139,4 @@ def test_without_max_lag_nothing_goes_stale(serve):
     for _ in range(50):
         client.publish(WEIGHTS)
     assert ids(next(client.sample("paths", 2))) == [0, 1]
-    assert table_status(client)["policy_lag"] == 50
+    eventually(lambda: table_status(client)["policy_lag"] == 50)

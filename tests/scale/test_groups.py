@@ -1,16 +1,13 @@
 """Samplers that take their batches together, and those at the end of a slow link."""
 
-import math
 import time
 
 import numpy as np
 import pytest
 from slow_link import SlowLink
 
-from flow_rig import FakeSampler, Rig
+from flow_rig import Rig
 from millpond import Client, ConfigError, WindowTable
-from millpond_replay.flow.sessions import SamplerOpening, Seat
-from millpond_replay.tables.store import Request
 from proxy import Proxy
 from support import WEIGHTS, chunk, eventually, table_status
 
@@ -49,21 +46,8 @@ def test_credit_covers_the_sum_of_a_groups_sizes():
     rig = Rig(max_lag=0)
     rig.publish()
     for rank in range(4):
-        FakeSampler(rig, SamplerOpening("paths", Request(64), seat=Seat("g", rank, 4)))
+        rig.sampler(64, seat={"group": "g", "rank": rank, "world_size": 4})
     assert [rig.writer().ask(lanes=4, length=8) for _ in range(9)] == [8] * 8 + [0]
-
-
-def test_a_take_that_crosses_its_grant_does_not_ask_for_a_second_batch():
-    rig = Rig()
-    seats = Seat("g", 0, 2), Seat("g", 1, 2)
-    quick, late = (FakeSampler(rig, SamplerOpening("paths", Request(2), seat=s)) for s in seats)
-    rig.writer().write(chunk(8))
-    quick.take()
-    # Its take, and its use of the batch that was granted meanwhile, arrive in one bundle.
-    rig.broker.samplers.take(late.session, 1, math.inf)
-    late.use()
-    assert [each for each in late.said if each != "again"] == ["granted 1"]
-    assert not late.is_waiting
 
 
 def test_each_member_gets_windows_from_every_source(serve):
@@ -106,6 +90,8 @@ def test_a_group_says_which_rank_it_waits_for(serve):
     assert [ids(next(first)), ids(next(first))] == [[0], [2]]
     with pytest.raises(TimeoutError, match="rank 1 to use the batches that it has"):
         next(first)
+    with pytest.raises(ConfigError, match="group would have 4,097 streams"):
+        client.sample("paths", 1, group="huge", rank=0, world_size=4097)
     with pytest.raises(ConfigError, match="go together"):
         client.sample("paths", 1, group="g")
 
@@ -134,15 +120,18 @@ def test_ranks_stay_in_step_when_one_loses_batches_with_its_connection(serve):
         second = far.sample("paths", 1, rank=1, **seat)
         served = ids(next(first)) + ids(next(second))
         for _ in range(3):
+            eventually(lambda: table_status(client)["sampled_steps"] == len(served))
             proxy.silent = True
             served += ids(next(first))  # the other rank's part of this batch never arrives
             proxy.cut()
             proxy.silent = False
             served += ids(next(second))
-            (of_second,), (of_first,) = ids(next(second)), ids(next(first))
-            assert of_second == of_first + 1  # they are the two parts of one batch
-            served += [of_first, of_second]
-    assert len(served) == len(set(served))
+            served += ids(next(second)) + ids(next(first))
+        eventually(lambda: table_status(client)["sampled_steps"] == len(served))
+        client.finish()
+        rest = [[id for batch in each for id in ids(batch)] for each in (first, second)]
+    assert len(rest[0]) == len(rest[1])
+    assert sorted(served + rest[0] + rest[1]) == list(range(100))
 
 
 # Slow links
@@ -157,16 +146,17 @@ def test_over_a_slow_link_a_deep_prefetch_serves_paths_without_asking_and_loses_
     ):
         with far.sample("paths", 2, prefetch=16) as batches:
             served = ids(next(batches))
-            eventually(lambda: len(batches._granted) >= 15)
+            eventually(lambda: table_status(client)["prefetched_steps"] == 32)
             for _ in range(49):
                 served += ids(next(batches))
         assert served == list(range(100))
     assert ids(next(client.sample("paths"))) == list(range(100, 400))
 
 
-def test_a_batch_that_would_be_stale_in_its_turn_is_not_granted_ahead(serve):
+def test_a_batch_that_would_be_stale_in_its_turn_is_not_sent_ahead(serve):
     client = serve(max_lag=2)
-    write(client, chunk(40), version=client.publish(WEIGHTS))
+    with Client(client.server.address) as first:
+        write(client, chunk(40), version=first.publish(WEIGHTS))
     with (
         SlowLink(client.server.address, 0.025) as link,
         Client(link.address, shared_memory=False) as far,
@@ -174,7 +164,7 @@ def test_a_batch_that_would_be_stale_in_its_turn_is_not_granted_ahead(serve):
     ):
         for _ in range(3):
             next(batches)
-            client.publish(WEIGHTS)
+            far.publish(WEIGHTS)
         with pytest.raises(TimeoutError, match="dropped 34 as stale"):
             next(batches)
 

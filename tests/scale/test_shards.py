@@ -3,6 +3,7 @@
 import pickle
 import signal
 import threading
+import time
 from collections import Counter
 from contextlib import ExitStack
 
@@ -335,3 +336,42 @@ def test_a_learner_learns_through_two_shards(preset, ranks, flags, target, launc
     played = evaluate(tmp_path, episodes=20, seed=0, deterministic=True)
     print(last["env_steps"], last["dropped_steps"], played["mean_return"])
     assert played["mean_return"] > target
+
+
+def test_a_path_sampler_that_gives_up_and_closes_has_used_no_part(shards):
+    client = shards(paths())
+    write_to(client.servers[0], chunk(9), "p")
+    with (
+        client.sample("p", 10, timeout=0.1) as batches,
+        pytest.raises(TimeoutError, match="10 steps"),
+    ):
+        next(batches)
+    assert next(client.sample("p"))["id"].tolist() == list(range(9))
+
+
+def test_every_time_out_holds_while_a_shard_is_frozen(launch, tmp_path):
+    (tmp_path / "c.toml").write_text('[tables.p]\n[tables.w]\nkind = "window"')
+    addresses = free_addresses(2)
+    servers = [
+        launch("replay-server", tmp_path / "c.toml", "--listen", address, "--shard", f"{n}/2")
+        for n, address in enumerate(addresses)
+    ]
+    with Client(addresses, connect_timeout=90) as client:
+        eventually(lambda: all(client.status()["shards"].values()))
+        of_paths, of_windows = (client.sample(table, 4, timeout=0.1) for table in "pw")
+        servers[1].send_signal(signal.SIGSTOP)
+        calls = [
+            lambda: next(of_paths),
+            lambda: next(of_windows),
+            lambda: of_windows.update_fields([1 << 57], {"reward": np.zeros((1, 1))}),
+            lambda: next(client.watch(timeout=0.1)),
+            lambda: next(client.sample("w", 4, timeout=0.1)),
+            lambda: client.writer("p", timeout=0.1).next_policy(),
+            lambda: of_paths.close() or next(iter(of_windows)),
+        ]
+        for call in calls:
+            started = time.monotonic()
+            with pytest.raises(TimeoutError):
+                call()
+            assert time.monotonic() - started < 4  # gRPC would take 12 s to notice.
+        servers[1].send_signal(signal.SIGCONT)

@@ -394,7 +394,9 @@ def test_a_sampler_may_decline_compression(serve, uncompressed):
     assert next(client.sample("w", 1, compress=not uncompressed))["obs"].sum() == 4096
 
     def requests():
-        yield pb.SampleRequest(open={"table": "w", "size": 1, "uncompressed": uncompressed})
+        yield pb.SampleRequest(
+            open={"protocol": 2, "table": "w", "size": 1, "uncompressed": uncompressed}
+        )
         time.sleep(1)
 
     with grpc.insecure_channel(client.server.address, [("grpc.enable_http_proxy", 0)]) as channel:

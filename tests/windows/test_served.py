@@ -176,7 +176,10 @@ def test_bad_priorities_are_refused_by_the_client_and_by_the_server(serve):
     with pytest.raises(MillpondError, match="priority 0 is nan"):
         batches.update_priorities(key, [np.nan])
     raw = {"keys": key.tobytes(), "priorities": np.float32(-1).tobytes()}
-    messages = [pb.SampleRequest(open={"table": "w", "size": 1}), pb.SampleRequest(update=raw)]
+    messages = [
+        pb.SampleRequest(open={"protocol": 2, "table": "w", "size": 1}),
+        pb.SampleRequest(update=raw),
+    ]
     with (
         grpc.insecure_channel(client.server.address, [("grpc.enable_http_proxy", 0)]) as channel,
         pytest.raises(grpc.RpcError, match="priority 0 is -1"),

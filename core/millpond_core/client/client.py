@@ -146,6 +146,7 @@ class Client:
         fields: str | Sequence[str] | None = None,
         shares: Mapping[str, float] | None = None,
         beta: float | None = None,
+        transitions: bool = False,
         device: "str | torch.device" = "cpu",
         prefetch: int = DEFAULT_PREFETCH,
         timeout: float | None = None,
@@ -169,6 +170,9 @@ class Client:
             fields: The dotted names, or prefixes, of the fields to fetch; by default all.
             shares: Replaces a window table's shares of a batch by source.
             beta: Replaces a window table's exponent of importance weights.
+            transitions: Fetches only what an n-step target reads of each pair such as `obs` and
+                `next_obs`: the window's first `obs`, and the `next_obs` of its last unmasked step.
+                Each of the two is then [size, 1, ...].
             device: Where the batches' tensors go.
             prefetch: How many batches the server sends ahead of need, up to 64.
             timeout: How many seconds each `next` may wait. None waits for ever.
@@ -189,6 +193,7 @@ class Client:
         opening = pb.SampleRequest.Open(
             length=length,
             fields=_fields(fields),
+            transitions=bool(transitions),
             prefetch=prefetch,
             uncompressed=not compress,
         )
@@ -451,7 +456,7 @@ class Client:
         with self._lock:
             publisher = self._publishers.get(name)
             if publisher is None or publisher.ended:
-                after_version = max(after_version, publisher.version if publisher else 0)
+                after_version = max(after_version, publisher.answered_version if publisher else 0)
                 if publisher:
                     publisher.close()
                 publisher = self._live_servers().new_publisher(name, after_version, resumes)

@@ -22,13 +22,14 @@ class Publisher:
 
     Attributes:
         version: The version that the server has given, or is to give, to the last weights sent.
+        answered_version: The newest version that it knows to have been given out.
     """
 
     def __init__(
         self, connection: Connection, name: str, after_version: int, resumes: bool
     ) -> None:
         """`resumes` says that its first weights may be those that the server has already."""
-        self.version = after_version
+        self.version = self.answered_version = after_version
         self._resumes = resumes
         self._one_at_a_time = threading.Lock()
         self._name = name
@@ -115,6 +116,7 @@ class Publisher:
 
     def _on_message(self, message: pb.PublishResponse, payload: object) -> None:
         self._unanswered -= 1
+        self.answered_version = message.version
         self.version = message.version + self._unanswered
 
 
@@ -141,6 +143,10 @@ class SharedPublisher:
     @property
     def ended(self) -> bool:
         return any(each.ended for each in self._publishers)
+
+    @property
+    def answered_version(self) -> int:
+        return max(each.answered_version for each in self._publishers)
 
     def publish(self, weights: bytes, most_unanswered: int = 0) -> int:
         """Does what `Publisher.publish` does, on each shard that is up."""

@@ -209,7 +209,7 @@ class WriteResponse(_message.Message):
 class SampleRequest(_message.Message):
     __slots__ = ("open", "ack", "want", "rewind", "leave", "update", "follow_status", "part", "elsewhere", "published", "bundle")
     class Open(_message.Message):
-        __slots__ = ("protocol", "table", "size", "length", "fields", "shares", "beta", "prefetch", "uncompressed", "seat", "sampler_id", "call", "used_through", "in_parts")
+        __slots__ = ("protocol", "table", "size", "length", "fields", "shares", "beta", "transitions", "prefetch", "uncompressed", "seat", "sampler_id", "call", "used_through", "in_parts")
         PROTOCOL_FIELD_NUMBER: _ClassVar[int]
         TABLE_FIELD_NUMBER: _ClassVar[int]
         SIZE_FIELD_NUMBER: _ClassVar[int]
@@ -217,6 +217,7 @@ class SampleRequest(_message.Message):
         FIELDS_FIELD_NUMBER: _ClassVar[int]
         SHARES_FIELD_NUMBER: _ClassVar[int]
         BETA_FIELD_NUMBER: _ClassVar[int]
+        TRANSITIONS_FIELD_NUMBER: _ClassVar[int]
         PREFETCH_FIELD_NUMBER: _ClassVar[int]
         UNCOMPRESSED_FIELD_NUMBER: _ClassVar[int]
         SEAT_FIELD_NUMBER: _ClassVar[int]
@@ -231,6 +232,7 @@ class SampleRequest(_message.Message):
         fields: _containers.RepeatedScalarFieldContainer[str]
         shares: SampleRequest.Shares
         beta: float
+        transitions: bool
         prefetch: int
         uncompressed: bool
         seat: SampleRequest.Seat
@@ -238,7 +240,7 @@ class SampleRequest(_message.Message):
         call: int
         used_through: int
         in_parts: bool
-        def __init__(self, protocol: _Optional[int] = ..., table: _Optional[str] = ..., size: _Optional[int] = ..., length: _Optional[int] = ..., fields: _Optional[_Iterable[str]] = ..., shares: _Optional[_Union[SampleRequest.Shares, _Mapping]] = ..., beta: _Optional[float] = ..., prefetch: _Optional[int] = ..., uncompressed: bool = ..., seat: _Optional[_Union[SampleRequest.Seat, _Mapping]] = ..., sampler_id: _Optional[str] = ..., call: _Optional[int] = ..., used_through: _Optional[int] = ..., in_parts: bool = ...) -> None: ...
+        def __init__(self, protocol: _Optional[int] = ..., table: _Optional[str] = ..., size: _Optional[int] = ..., length: _Optional[int] = ..., fields: _Optional[_Iterable[str]] = ..., shares: _Optional[_Union[SampleRequest.Shares, _Mapping]] = ..., beta: _Optional[float] = ..., transitions: bool = ..., prefetch: _Optional[int] = ..., uncompressed: bool = ..., seat: _Optional[_Union[SampleRequest.Seat, _Mapping]] = ..., sampler_id: _Optional[str] = ..., call: _Optional[int] = ..., used_through: _Optional[int] = ..., in_parts: bool = ...) -> None: ...
     class Seat(_message.Message):
         __slots__ = ("group", "rank", "world_size")
         GROUP_FIELD_NUMBER: _ClassVar[int]

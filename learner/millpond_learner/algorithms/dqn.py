@@ -57,9 +57,14 @@ class DQN(OffPolicyAlgorithm):
         self.target: Any = copy.deepcopy(policy).requires_grad_(False).eval()
         self._target_mover = TargetMover(self.target, policy)
 
+    def sample_options(self) -> dict[str, Any]:
+        options = super().sample_options()
+        return options if self._is_recurrent else self._of_transitions(options)
+
     def loss(self, batch: Batch) -> tuple[Tensor, Metrics]:
         """Returns the loss of a batch of [size, window, ...] windows, and its metrics.
 
+        Without a core, `obs` and `next_obs` are [size, 1, ...]: those at the window's two ends.
         The metric "priority" has each window's error, which goes back to the table.
         """
         errors, loss, value = (self._on_sequences if self._is_recurrent else self._on_steps)(batch)

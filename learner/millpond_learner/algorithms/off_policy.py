@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from millpond_core.data.batch import Batch
+from millpond_core.policies.base import MaskingPolicy, Policy
 from millpond_learner.algorithms.base import Batches
 from millpond_learner.algorithms.gradient import GradientAlgorithm
 from millpond_learner.algorithms.outcomes import OutcomeCollector
@@ -19,6 +20,13 @@ class OffPolicyAlgorithm(GradientAlgorithm):
 
     def sample_options(self) -> dict[str, Any]:
         return {"size": self.settings.batch_size * self.settings.batches_per_fetch}
+
+    def _of_transitions(self, options: dict[str, Any]) -> dict[str, Any]:
+        """Has the sampler fetch only the two observations of each n-step transition."""
+        kind = type(self.policy)
+        # A user's own `observe` is promised whole steps.
+        sees_steps = not issubclass(kind, MaskingPolicy) and kind.observe is not Policy.observe
+        return options | {"transitions": not sees_steps}
 
     def _take_steps(self, batches: Batches, outcomes: OutcomeCollector) -> None:
         count = self.settings.batches_per_fetch

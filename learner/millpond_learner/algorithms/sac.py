@@ -107,9 +107,13 @@ class SAC(OffPolicyAlgorithm):
         self._target_entropy = -len(low) if entropy is None else entropy
         self._target_mover = TargetMover(self.target, self.critics)
 
+    def sample_options(self) -> dict[str, Any]:
+        return self._of_transitions(super().sample_options())
+
     def critic_loss(self, batch: Batch) -> tuple[Tensor, Metrics]:
         """Returns the critics' loss on a batch of [size, window, ...] windows, and its metrics.
 
+        Its `obs` and `next_obs` are [size, 1, ...]: those at the window's two ends.
         The metric "priority" has each window's error, which goes back to the table.
         """
         steps = n_step(batch, self.settings.gamma)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 import torch
 
 from millpond_core.data.batch import Batch, PathInfo, real_steps
-from millpond_core.data.tree import map_tree
+from millpond_core.data.tree import flatten, map_tree
 from millpond_core.tensors.convert import rows_at
 from millpond_learner import ranks
 
@@ -15,6 +15,14 @@ from millpond_learner import ranks
 def joined(batches: Sequence[Batch]) -> Batch:
     """Concatenates batches of single steps."""
     return _map(lambda *parts: torch.cat(parts), *batches)
+
+
+def whole_steps(batch: Batch) -> Batch:
+    """Returns the steps that have all their fields, which of transitions are only the first."""
+    shape = batch.info.mask.shape
+    if all(leaf.shape[: len(shape)] == shape for leaf in flatten(batch).values()):
+        return batch
+    return _map_steps(batch, lambda leaf: leaf[:, :1])
 
 
 def flattened(batch: Batch) -> Batch:

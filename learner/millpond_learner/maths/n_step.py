@@ -38,6 +38,8 @@ def first_steps(batch: Batch) -> tuple[Tree, Tensor]:
 def n_step(batch: Batch, gamma: float) -> Transitions:
     """Sums the discounted rewards of each window of a [size, window, ...] batch.
 
+    The batch may have been sampled with `transitions`, or without.
+
     A window that a truncation or a censored step cuts short bootstraps from where it stops. One
     that does not bootstrap has its own `obs` as `next_obs`, since a final observation may be NaN.
     """
@@ -52,7 +54,8 @@ def n_step(batch: Batch, gamma: float) -> Transitions:
 
     def next_obs(following: Tensor, first: Tensor) -> Tensor:
         rows_that_count = bootstraps.view(-1, *[1] * (first.ndim - 1))
-        return following[rows, last_step].where(rows_that_count, first)
+        last = following[:, 0] if following.shape[1] == 1 else following[rows, last_step]
+        return last.where(rows_that_count, first)
 
     return Transitions(
         obs=obs,

@@ -208,7 +208,9 @@ class Feed(ABC):
             oldest_version = reservation.version if self._limits_lag else None
             for member, batch in zip(lacking, slices, strict=False):
                 member.peer.batch(number, batch, oldest_version)
-                member.sent.append(SentBatch(number, unsent.pop(0), reservation.size, self._clock()))
+                member.sent.append(
+                    SentBatch(number, unsent.pop(0), reservation.size, self._clock())
+                )
             for member in lacking:
                 member.formed = number
                 if member.orders:

@@ -152,6 +152,7 @@ def _decode_request(message: pb.SampleRequest.Open) -> Request:
         fields=list(message.fields) or None,
         shares=dict(message.shares.by_source) if message.HasField("shares") else None,
         beta=message.beta if message.HasField("beta") else None,
+        transitions=message.transitions,
     )
 
 

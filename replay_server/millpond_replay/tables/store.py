@@ -41,6 +41,7 @@ class Request:
     fields: Sequence[str] | None = None
     shares: Mapping[str, float] | None = None
     beta: float | None = None
+    transitions: bool = False
 
     def __post_init__(self) -> None:
         for name, count in (("size", self.size), ("length", self.length)):

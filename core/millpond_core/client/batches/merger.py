@@ -21,12 +21,17 @@ class Merger:
     def __init__(self, sources: Mapping[int, Source]) -> None:
         self.sources = sources
         self.inboxes = [inbox for source in sources.values() for inbox in source.inboxes]
-        self._is_waiting = False
+        self._has_begun = self._is_waiting = False
 
     @property
     def is_over(self) -> bool:
         """Whether the shards of a finished run cannot fill another batch."""
         return any(source.is_over for source in self.sources.values())
+
+    def begin(self) -> None:
+        """Lets it order batches of the shards. Until they have all answered, one would give all."""
+        self._has_begun = True
+        self.update()
 
     def take(self, waited: float = 0.0) -> dict[int, Arrival] | None:
         """Returns each table's part of the next batch, or None if that is not whole yet."""
@@ -62,7 +67,7 @@ class Merger:
 
     def update(self) -> None:
         """Acts on whatever has changed."""
-        for source in self.sources.values():
+        for source in self.sources.values() if self._has_begun else ():
             source.update(self._is_waiting)
 
     def _check_tables(self) -> None:

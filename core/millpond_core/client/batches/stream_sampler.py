@@ -223,6 +223,8 @@ class StreamSampler(Sampler):
                 if self._is_a_mix:
                     table = inbox.opening.table
                     raise ConfigError(f'only window tables can share a batch, unlike "{table}"')
+        with self._changed:
+            self._merger.begin()
 
     def _wait_for_parts(self) -> dict[int, Arrival]:
         merger, started = self._merger, time.monotonic()

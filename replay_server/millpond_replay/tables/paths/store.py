@@ -196,8 +196,10 @@ class PathStore(Store):
 
     def check_request(self, request: Request) -> None:
         size, length = request.size, request.length
-        if request.shares is not None or request.beta is not None:
-            raise ConfigError(f'table "{self.name}" serves paths: shares and beta are for windows')
+        if request.shares is not None or request.beta is not None or request.transitions:
+            raise ConfigError(
+                f'table "{self.name}" serves paths: transitions, shares and beta are for windows'
+            )
         if (steps := max(size or 0, length or 0)) > self.settings.capacity:
             raise ConfigError(
                 f'a batch of {steps} steps cannot come from table "{self.name}", '

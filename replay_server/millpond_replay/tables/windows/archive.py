@@ -1,6 +1,6 @@
 """Copies of marked windows, which outlive the ring. The oldest goes first."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 
 import numpy as np
 
@@ -9,6 +9,7 @@ from millpond_core.data.spec import Field
 from millpond_core.data.tree import KeyPath
 from millpond_replay.tables.rows.base import Backing
 from millpond_replay.tables.windows.part import STEP_INFO, Part, uniform_info
+from millpond_replay.tables.windows.reading import Reading
 from millpond_replay.tables.windows.states import States
 
 
@@ -69,16 +70,16 @@ class Archive:
     def clear(self) -> None:
         self._drop_up_to(self.added)
 
-    def draw(self, count: int, paths: Sequence[KeyPath], generator: np.random.Generator) -> Part:
+    def draw(self, count: int, reading: Reading, generator: np.random.Generator) -> Part:
         """Draws windows uniformly."""
-        return self.get(self.added - 1 - generator.integers(self.held, size=count), paths)
+        return self.get(self.added - 1 - generator.integers(self.held, size=count), reading)
 
-    def get(self, numbers: Array, paths: Sequence[KeyPath]) -> Part:
+    def get(self, numbers: Array, reading: Reading) -> Part:
         """Returns the windows with these numbers."""
         places = numbers % self.capacity
         step_info = {name: stored[places] for name, stored in self._info.items()}
         return Part(
-            columns=self._rows.get(self._slots(places), paths),
+            columns=reading.gather(self._rows.get, self._slots(places), step_info["mask"]),
             state=self._states.get(places) if self._states else {},
             info=uniform_info(step_info, self._keys[places]),
         )

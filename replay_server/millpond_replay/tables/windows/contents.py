@@ -26,6 +26,7 @@ from millpond_replay.tables.windows.archive import Archive
 from millpond_replay.tables.windows.index import Index
 from millpond_replay.tables.windows.keys import Keys
 from millpond_replay.tables.windows.part import STEP_INFO_BYTES, Part
+from millpond_replay.tables.windows.reading import Reading
 from millpond_replay.tables.windows.ring import Ring
 from millpond_replay.tables.windows.settings import WindowSettings
 
@@ -152,33 +153,34 @@ class Contents:
 
         return pieces()
 
-    def draw(self, counts: Mapping[str, int], paths: Sequence[KeyPath], beta: float) -> list[Part]:
+    def draw(self, counts: Mapping[str, int], reading: Reading, beta: float) -> list[Part]:
         """Draws from each source. `counts` has them all, in the order that `info.source` counts."""
         parts = []
         for number, (source, count) in enumerate(counts.items()):
             if count == 0:
                 continue
             if source == RING:
-                part = self.from_ring(self.index.masses.draw(count, self._generator), paths, beta)
+                part = self.from_ring(self.index.masses.draw(count, self._generator), reading, beta)
             elif source == EVENT:
-                part = self.from_ring(self.index.draw_events(count, self._generator), paths)
+                part = self.from_ring(self.index.draw_events(count, self._generator), reading)
                 part.info["probability"].fill(1 / self.index.ready)
             else:
                 archive = self.archives[source]
-                part = archive.draw(count, paths, self._generator)
+                part = archive.draw(count, reading, self._generator)
                 part.info["probability"].fill(1 / archive.held)
             part.info["source"].fill(number)
             parts.append(part)
         return parts
 
-    def from_ring(self, slots: Array, paths: Sequence[KeyPath], beta: float = 0.0) -> Part:
+    def from_ring(self, slots: Array, reading: Reading, beta: float = 0.0) -> Part:
         """Gathers the windows that start at these slots, with their priorities and weights."""
         ring = self.ring
         steps = ring.window_slots(slots, self._settings.history)
         info = ring.step_info(steps) | self.index.describe(slots, beta)
         info["key"] = self._keys.of(ring.numbers(slots))
         info["source"] = np.zeros(len(slots), np.int64)
-        return Part(ring.fields(steps, paths), ring.states.get(slots) if ring.states else {}, info)
+        columns = reading.gather(ring.fields, steps, info["mask"])
+        return Part(columns, ring.states.get(slots) if ring.states else {}, info)
 
     def _find(self, keys: Array) -> tuple[Array, Array]:
         """Returns the slots of the windows that are still here, and a mask of their keys."""
@@ -216,7 +218,7 @@ class Contents:
             lucky = self._generator.random(len(slots)) < self._settings.keep_prob
             kept = slots[marked & lucky][-archive.capacity :]
             if len(kept):
-                archive.add(self.from_ring(kept, self.archived))
+                archive.add(self.from_ring(kept, Reading(self.archived)))
 
     def _claim_memory(self, archived_fields: Mapping[KeyPath, Field], archived: int) -> None:
         """Refuses a table that would not fit when it is full, with `archived` windows."""

@@ -18,6 +18,7 @@ from millpond_replay.tables.frames import Frame, grouped, rows_per_frame
 from millpond_replay.tables.windows.archive import Archive
 from millpond_replay.tables.windows.contents import Contents
 from millpond_replay.tables.windows.part import STEP_INFO
+from millpond_replay.tables.windows.reading import Reading
 
 PATIENCE_SECONDS = 5.0
 """A snapshot that has held writers back for this long without copying a step is given up."""
@@ -110,7 +111,7 @@ class ArchiveCopy:
         while self._next_number < min(oldest_after, self._end):
             archive = self._archive
             stop = min(self._next_number + rows_per_frame(archive.fields), self._end)
-            windows = archive.get(np.arange(self._next_number, stop), [*archive.fields])
+            windows = archive.get(np.arange(self._next_number, stop), Reading([*archive.fields]))
             columns = grouped("fields", windows.columns) | grouped("state", windows.state)
             columns |= {(name,): windows.info[name] for name in (*STEP_INFO, "key")}
             self._made.append(Frame("archive", {"mark": self._mark}, on_host(columns)))

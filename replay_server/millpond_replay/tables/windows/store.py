@@ -42,6 +42,7 @@ from millpond_replay.tables.windows.dataset import Dataset
 from millpond_replay.tables.windows.keys import Keys
 from millpond_replay.tables.windows.limiter import Limiter
 from millpond_replay.tables.windows.part import STEP_INFO, STEP_INFO_BYTES, Part, uniform_info
+from millpond_replay.tables.windows.reading import Reading
 from millpond_replay.tables.windows.settings import WindowSettings, check_shares
 
 log = logging.getLogger("millpond")
@@ -277,7 +278,12 @@ class WindowStore(Store):
     def gather(self, reservation: WindowReservation, request: Request) -> FlatBatch:
         assert self.contents
         beta = self.settings.beta if request.beta is None else request.beta
-        return self._joined(self.contents.draw(reservation.counts, self._fields_for(request), beta))
+        reading = Reading(self._fields_for(request))
+        if request.transitions:
+            reading = Reading.of_transitions(
+                reading.paths, self.contents.spec, self.settings.history
+            )
+        return self._joined(self.contents.draw(reservation.counts, reading, beta))
 
     def consume(self, reservation: WindowReservation) -> None:
         for source, count in reservation.counts.items():
@@ -358,7 +364,7 @@ class WindowStore(Store):
             return self._joined([Part({}, {}, uniform_info(steps, np.zeros(0, np.int64)))])
         slots = self.contents.index.top(request.size or 0)
         paths = self._fields_for(Request(len(slots) or None, fields=request.fields, shares={}))
-        return self._joined([self.contents.from_ring(slots, paths)])
+        return self._joined([self.contents.from_ring(slots, Reading(paths))])
 
     # Snapshots
 

@@ -125,6 +125,7 @@ class WindowTable(Table):
         fields: str | Sequence[str] | None = None,
         shares: Mapping[str, float] | None = None,
         beta: float | None = None,
+        transitions: bool = False,
         device: str | torch.device | None = None,
         timeout: float | None = 0.0,
     ) -> Batch:
@@ -135,6 +136,7 @@ class WindowTable(Table):
             fields: The dotted names, or prefixes, of the fields to return; by default all.
             shares: Replaces the table's shares. With `{}`, all windows come from the ring.
             beta: Replaces the table's exponent of importance weights.
+            transitions: As for `Client.sample`.
             device: Where the batch goes; by default the table's device.
             timeout: How many seconds to wait for another thread to write. None waits for ever.
 
@@ -145,7 +147,9 @@ class WindowTable(Table):
             ConfigError: No such batch could ever be served.
             TimeoutError: The table could not draw in time. The message says what it waits for.
         """
-        request = Request(size, fields=as_list(fields), shares=shares, beta=beta)
+        request = Request(
+            size, fields=as_list(fields), shares=shares, beta=beta, transitions=transitions
+        )
         target = self._device_or_own(device)
         store = self._store
         with self._lock():
