@@ -63,7 +63,8 @@ def migrate_config(sections: Record, is_of_a_run: bool) -> Record:
     if not (isinstance(policy, Mapping) and isinstance(env, Mapping)):
         return sections
     if is_of_a_run and version < 3:
-        env = _with_sorted_keys(env)
+        env = {"clip_as_range": True, "see_into_vectors": False, **_with_sorted_keys(env)}
+        policy = _with_critic_only(policy)
     rules = policy.get("compat_version", 1 if version == 1 and is_of_a_run else 2)
     if rules not in (1, 2):
         return sections
@@ -93,6 +94,12 @@ def _with_mix_as_it_was(learner: Any) -> Any:
     """Releases trained on a dataset's rewards as they were, whatever the run's wrappers."""
     has_a_mix = isinstance(learner, Mapping) and learner.get("mix")
     return {"mix_rewards": "training", **learner} if has_a_mix else learner
+
+
+def _with_critic_only(policy: Mapping[str, Any]) -> Record:
+    """Gives the key to DQN's and SAC's policies, which acted on every entry without it."""
+    is_built_in = {"encoder", "cnn_features", "set_features"} <= policy.keys()
+    return {"critic_only": [], **policy} if is_built_in else dict(policy)
 
 
 def _policy_kind(sections: Record) -> Any:
@@ -147,7 +154,7 @@ def migrate_policy(
         section = _with_rules_as_keys(section, rules, section["kind"])
         if {"encoder", "cnn_features", "set_features"} <= section.keys():
             section |= _image_keys(spaces["observation"], section, rules)
-    return weights, section
+    return weights, _with_critic_only(section)
 
 
 def migrate_checkpoint(

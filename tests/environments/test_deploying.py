@@ -1,7 +1,9 @@
 """`predict`, and the exported files, which must act as it does."""
 
+import re
 import subprocess
 import sys
+import zipfile
 
 import gymnasium
 import numpy as np
@@ -9,14 +11,19 @@ import onnxruntime
 import pytest
 import torch
 from gymnasium import spaces
+from torch import distributions
 
 import millpond
 from in_process import LocalRun, Scripted, registered
 from millpond_core.data.tree import dotted, flatten
+from millpond_core.policies.base import make_policy
 from millpond_core.policies.entries import from_env
 from millpond_core.policies.export import export_policy
 from millpond_core.policies.file import save_policy
-from support import run_command
+from millpond_core.policies.settings import POLICIES as POLICY_KINDS
+from millpond_core.policies.spaces import Spaces
+from millpond_core.system.plugins import load_plugins
+from support import ROOT, run_command
 
 FOUR = spaces.Box(5, 9, (4,))
 CHOICE = spaces.Discrete(3, start=-1)
@@ -188,3 +195,124 @@ def test_a_policy_that_cannot_be_exported_leaves_no_file(tmp_path):
     with pytest.raises(millpond.ConfigError, match="must end in .onnx or .pt2"):
         export_policy(policy, tmp_path / "policy.pt")
     assert not list(tmp_path.iterdir())
+
+
+def test_the_guides_loop_clears_the_memory_on_each_episodes_first_observation():
+    seen = []
+
+    class Counting(millpond.Policy):
+        def initial_state(self, lanes):
+            return torch.zeros(lanes, dtype=torch.int64)
+
+        def act(self, obs, state, *, deterministic=False):
+            seen.append((obs.tolist(), state.tolist()))
+            return 0 * obs, {}, state + 1
+
+    def lasting(length):
+        def step(env, action):
+            return env.steps, 0, env.steps == length, False, {}
+
+        return lambda: Scripted(count, count, lambda env: 0, step)
+
+    count = spaces.Discrete(9)
+    envs = gymnasium.vector.SyncVectorEnv([lasting(length) for length in range(1, 5)])
+    guide = (ROOT / "docs/guides/deploying.md").read_text()
+    loop = re.search(r"obs, _ = envs\.reset.*?(?=```)", guide, re.DOTALL)[0]
+    exec(
+        loop, {"np": np, "envs": envs, "policy": Counting(count, count, millpond.PolicySettings())}
+    )
+    assert len(seen) == 100
+    assert all(steps == remembered for steps, remembered in seen)
+
+
+PIXELS = spaces.Box(0, 255, (2, 2), np.uint8)
+FRAME = np.uint8([[0, 51], [102, 255]])
+
+
+class Echo(millpond.Policy):
+    def act(self, obs, state, *, deterministic=False):
+        return obs, {}, state
+
+
+@pytest.mark.parametrize(
+    ("space", "obs", "is_taken"),
+    [
+        (PIXELS, FRAME.tolist(), True),
+        (PIXELS, np.float32(FRAME), True),
+        (PIXELS, FRAME / 255, False),
+        (PIXELS, (FRAME > 99).astype(float), False),
+        (PIXELS, np.int64(FRAME) + 1, False),
+        (spaces.Box(0, 1, (2, 2)), FRAME / 255, True),
+        (spaces.Box(0, 1, (2, 2)), FRAME, False),
+        (spaces.Box(0, 255, (2, 2)), FRAME, True),
+        (FOUR, np.full(4, 6 + 1j), False),
+        (FOUR, ["6"] * 4, False),
+        (FOUR, torch.full((4,), 6, dtype=torch.bfloat16), True),
+        (CHOICE, 1.0, True),
+        (CHOICE, 0.6, False),
+        (CHOICE, np.nan, False),
+    ],
+)
+def test_predict_takes_another_dtype_only_if_the_numbers_keep_their_meaning(space, obs, is_taken):
+    policy = Echo(space, space, millpond.PolicySettings())
+    if is_taken:
+        np.testing.assert_allclose(policy.predict(obs)[0], torch.as_tensor(obs).float(), rtol=1e-6)
+    else:
+        with pytest.raises(millpond.MillpondError, match="give it with the dtype and the scale"):
+            policy.predict(obs)
+
+
+class Distributed(millpond.Policy):
+    """It has a part for each of the usual distributions, and they all validate their arguments."""
+
+    def __init__(self):
+        unit = spaces.Box(0, 1, (2,))
+        parts = {"pick": spaces.Discrete(4), "push": unit, "aim": unit, "fire": unit}
+        super().__init__(FOUR, spaces.Dict(parts), millpond.PolicySettings())
+        self.layer = torch.nn.Linear(4, 4)
+
+    def act(self, obs, state, *, deterministic=False):
+        secret_features = self.layer(obs - 7)
+        left, right = secret_features.chunk(2, dim=1)
+        normal = distributions.Normal(left, right.exp(), validate_args=True)
+        parts = {
+            "pick": distributions.Categorical(logits=secret_features),
+            "push": distributions.Independent(normal, 1),
+            "aim": distributions.Beta(1 + left.exp(), 1 + right.exp()),
+            "fire": distributions.Bernoulli(logits=left),
+        }
+        action = {
+            name: each.mode if deterministic else each.sample() for name, each in parts.items()
+        }
+        fields = {name: each.log_prob(action[name]) for name, each in parts.items()}
+        return action, fields | {"entropy": parts["aim"].entropy()}, state
+
+
+def own_example():
+    load_plugins([ROOT / "examples/own_policy.py"])
+    settings = POLICY_KINDS.parse({"kind": "shared-trunk"}, "policy")
+    return make_policy(settings, Spaces(FOUR, spaces.Discrete(3)))
+
+
+@pytest.mark.parametrize("make", [Distributed, own_example])
+def test_a_policy_with_distributions_is_exported_with_no_trace_of_its_source(make, tmp_path):
+    policy = make()
+    save_policy(policy, tmp_path / "policy.safetensors")
+    export_policy(policy, tmp_path / "policy.onnx")
+    inputs, _ = export_policy(policy, tmp_path / "policy.pt2")
+    found = torch.export.load(tmp_path / "policy.pt2").module()(inputs)
+    for name, expected in named("action", policy.predict(inputs["obs"])[0]).items():
+        np.testing.assert_allclose(found[name], expected, atol=1e-5)
+    with zipfile.ZipFile(tmp_path / "policy.pt2") as archive:
+        unpacked = b"".join(map(archive.read, archive.namelist()))
+    for data in (unpacked, *(file.read_bytes() for file in tmp_path.iterdir())):
+        for trace in (
+            rb"\w\.py\b",
+            b"secret_features",
+            b"self\\.",
+            b"site-packages",
+            bytes(tmp_path),
+        ):
+            assert not re.search(trace, data)
+    with pytest.raises(ValueError, match="to satisfy the constraint"):
+        distributions.Normal(0, -1)

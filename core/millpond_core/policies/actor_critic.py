@@ -9,15 +9,12 @@ from torch import Tensor
 
 from millpond_core.data.batch import Batch, real_steps
 from millpond_core.data.tree import Tree, flatten, map_tree
-from millpond_core.errors import ConfigError
 from millpond_core.policies.base import Evaluation
 from millpond_core.policies.branching_head import Branches
 from millpond_core.policies.cores import Core
 from millpond_core.policies.encoded_policy import EncodedPolicy
-from millpond_core.policies.encoders import Encoder
 from millpond_core.policies.entries import entries, parts
 from millpond_core.policies.heads import Categoricals, Gaussian, Head
-from millpond_core.policies.inputs import condition_entries, critic_only_entries
 from millpond_core.policies.nested_heads import Alternatives, Independent
 from millpond_core.policies.networks import tower
 from millpond_core.policies.settings import ActorCriticSettings
@@ -41,15 +38,8 @@ class ActorCritic(EncodedPolicy):
         action_space: gymnasium.Space[Any],
         settings: ActorCriticSettings,
     ) -> None:
-        critic_only = {
-            *critic_only_entries(observation_space, settings),
-            *condition_entries(observation_space, settings),
-        }
-        super().__init__(observation_space, action_space, settings, left_out=critic_only)
-        self._critic_only = critic_only
+        super().__init__(observation_space, action_space, settings)
         width = self.encoder.width
-        if width == 0:
-            raise ConfigError("policy.critic_only and conditions leave nothing to act on")
         self.core = None
         if settings.core:
             self.core = Core(settings.core, width, settings.core_size)
@@ -57,10 +47,8 @@ class ActorCritic(EncodedPolicy):
         self.head = make_head(action_space, settings)
         # A small last layer starts the policy close to uniform.
         self.actor = tower(width, self.head.width, settings, gain=0.01)
-        self.critic_encoder = None
-        if critic_only and settings.critic:
-            seen_by_both = entries(observation_space).keys() - critic_only
-            self.critic_encoder = Encoder(observation_space, settings, left_out=seen_by_both)
+        self.critic_encoder = self.make_critic_only_encoder() if settings.critic else None
+        if self.critic_encoder:
             width += self.critic_encoder.width
         self.critic = tower(width, 1, settings, gain=1.0) if settings.critic else None
         if isinstance(action_space, Branching):
@@ -140,7 +128,9 @@ def make_head(space: gymnasium.Space[Any], settings: ActorCriticSettings) -> Hea
         return Categoricals(np.full(space.shape, 2), np.zeros(space.shape))
     if isinstance(space, gymnasium.spaces.Box):
         return Gaussian(space, settings.initial_log_std, settings.scale_actions)
-    inside = (parts(space) or {}).items()
+    inside = [*(parts(space) or {}).items()]
+    if isinstance(space, gymnasium.spaces.Dict):
+        inside.sort(key=lambda pair: pair[0])  # The weights must not depend on the keys' order.
     heads = {name: make_head(part, settings) for name, part in inside if entries(part)}
     return Alternatives(heads) if isinstance(space, gymnasium.spaces.OneOf) else Independent(heads)
 

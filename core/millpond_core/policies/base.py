@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from millpond_core.data.batch import Batch
-from millpond_core.data.tree import Tree, map_tree
+from millpond_core.data.tree import KeyPath, Tree, map_tree
 from millpond_core.policies import deployed
 from millpond_core.policies.entries import placeholder
 from millpond_core.policies.modes import as_when_acting
@@ -73,6 +73,7 @@ class Policy(nn.Module):
     Settings: ClassVar[type[PolicySettings]] = PolicySettings
     static: ClassVar[bool] = False
     reads: tuple[str, ...] = ("obs", "action")
+    _critic_only: frozenset[KeyPath] = frozenset()  # The entries that `act` does without.
 
     def __init__(
         self,
@@ -168,7 +169,8 @@ class Policy(nn.Module):
             obs: One observation as an environment gives it, or a batch as a Gymnasium vector does.
                 Entries that only the critic sees may be missing, and those of `env.drop_obs` there.
             state: What the last call returned, or None at the start of an episode.
-            episode_start: For a batch, [N] flags of the lanes whose memory starts afresh.
+            episode_start: For a batch, [N] flags of the lanes whose `obs` is an episode's first.
+                Their memory starts afresh.
             deterministic: Whether to take the best action instead of exploring.
 
         Returns:
@@ -177,6 +179,7 @@ class Policy(nn.Module):
 
         Raises:
             MillpondError: The observation does not fit its space, or the state the observation.
+                Another dtype is taken only if the numbers keep their meaning.
         """
         return deployed.predict(self, obs, state, episode_start, deterministic)
 

@@ -10,11 +10,19 @@ import torch
 from gymnasium import spaces
 from torch import Tensor
 
-from millpond_core.data.arrays import to_numpy
+from millpond_core.data.arrays import Array, to_numpy, widened
 from millpond_core.data.tree import KeyPath, Tree, at, dotted, flatten, map_tree, nest
 from millpond_core.errors import MillpondError
-from millpond_core.policies.entries import Space, entries, from_env, row_of, to_env, without
-from millpond_core.policies.inputs import condition_entries, critic_only_entries
+from millpond_core.policies.entries import (
+    Space,
+    bounds,
+    entries,
+    fits,
+    from_env,
+    row_of,
+    to_env,
+    without,
+)
 from millpond_core.policies.modes import as_when_acting
 from millpond_core.tensors.convert import device_of, where_lanes
 
@@ -25,10 +33,7 @@ if TYPE_CHECKING:
 def needed_space(policy: "Policy") -> Space:
     """Returns the observation space without the entries that only the critic sees."""
     space = policy.observation_space
-    if not hasattr(policy, "critic_encoder"):  # A user's policy may act on any entry.
-        return space
-    left_out = critic_only_entries(space, policy.settings)
-    left_out += condition_entries(space, policy.settings)
+    left_out = policy._critic_only
     in_a_dict = [path for path in left_out if isinstance(_parent(space, path), spaces.Dict)]
     return without(space, [dotted(path) for path in in_a_dict])
 
@@ -94,7 +99,7 @@ def _as_batch(space: Space, obs: Any) -> tuple[dict[KeyPath, Any], bool]:
                 raise
             continue  # A batch of OneOf values is laid out otherwise than one value.
         try:
-            arrays = {path: to_numpy(at(tree, path)) for path in entries(space)}
+            arrays = {path: widened(to_numpy(at(tree, path))) for path in entries(space)}
         except ValueError:
             raise MillpondError(
                 "predict() needs an observation, and this is no array: reset() returns (obs, info)"
@@ -104,12 +109,33 @@ def _as_batch(space: Space, obs: Any) -> tuple[dict[KeyPath, Any], bool]:
             arrays = {path: array[None] for path, array in arrays.items()}
         count = next(iter(arrays.values())).shape[:1]
         if count and all(arrays[p].shape == (*count, *s.shape) for p, s in entries(space).items()):
-            return {p: arrays[p].astype(s.dtype) for p, s in entries(space).items()}, is_batch
+            return {p: _cast(p, arrays[p], s) for p, s in entries(space).items()}, is_batch
     wanted = {dotted(("obs", *path)): list(entry.shape) for path, entry in entries(space).items()}
     raise MillpondError(
         f"predict() needs one observation with the shapes {wanted}, or a batch of them, "
         f"but this has {shapes}"
     )
+
+
+def _cast(path: KeyPath, values: Array, space: Any) -> Array:
+    """Gives an entry its space's dtype, unless the numbers would then mean something else."""
+    if not fits(values, space.dtype) or _is_on_another_scale(values, space):
+        is_real = values.dtype.kind in "biuf" and values.size
+        span = f" from {values.min():.4g} to {values.max():.4g}" if is_real else ""
+        raise MillpondError(
+            f'predict() got "{dotted(("obs", *path))}" as {values.dtype}{span}, but the policy was '
+            f"trained on {space}: give it with the dtype and the scale that the environment has"
+        )
+    return values.astype(space.dtype)
+
+
+def _is_on_another_scale(values: Array, space: Any) -> bool:
+    """Recognises bytes in place of scaled pixels, and scaled pixels that are all 0 or 1."""
+    low, high = bounds(space)
+    if values.dtype == np.uint8 and space.dtype.kind == "f":
+        return bool(((values < low) | (values > high)).any())
+    has_pixels = space.dtype == np.uint8 and len(space.shape) > 1 and np.all(high == 255)
+    return bool(has_pixels and values.dtype.kind == "f" and values.max(initial=0) == 1)
 
 
 def _inside(space: Any, action: Tensor) -> Tensor:

@@ -29,6 +29,13 @@ EXTREME_BOUND = 1e6
 """People write a bound this large to mean that there is none."""
 
 
+class SafetyClip(spaces.Box):
+    """Actions whose bounds only guard against outliers, and say nothing of their usual size."""
+
+    def __repr__(self) -> str:
+        return f"{super().__repr__()}, as a safety clip"
+
+
 def parts(space: Space) -> dict[str, Space] | None:
     """Returns the spaces directly inside a nested one, by name, or None if it is not nested."""
     if isinstance(space, spaces.Dict):
@@ -75,8 +82,10 @@ def real_bounds(box: spaces.Box) -> tuple[Array, Array]:
     """Returns a Box's bounds as float64, with infinity for those that are extreme.
 
     A bound is extreme if it is a million times as far from zero as the Box is, and at least a
-    million, or if it is the largest number of a float dtype.
+    million, or if it is the largest number of a float dtype. So are those of a `SafetyClip`.
     """
+    if isinstance(box, SafetyClip):
+        return np.full(box.shape, -np.inf), np.full(box.shape, np.inf)
     low = box.low.astype(np.float64)
     high = box.high.astype(np.float64)
     distance = np.abs(np.clip(0, low, high))
@@ -84,6 +93,16 @@ def real_bounds(box: spaces.Box) -> tuple[Array, Array]:
     if box.dtype.kind == "f":
         extreme = np.minimum(extreme, float(np.finfo(box.dtype.name).max))
     return np.where(low <= -extreme, -np.inf, low), np.where(high >= extreme, np.inf, high)
+
+
+def fits(values: Array, dtype: np.dtype[Any]) -> bool:
+    """Tells whether values can take a dtype. Only a float may be rounded on the way."""
+    if values.dtype == dtype:
+        return True
+    if dtype.kind == "f":
+        return np.can_cast(values.dtype, dtype, "same_kind")
+    with np.errstate(invalid="ignore"):
+        return values.dtype.kind in "biuf" and bool((values.astype(dtype) == values).all())
 
 
 def placeholder(space: Space) -> Tree:

@@ -6,6 +6,8 @@ Inputs and outputs are named, and each has a leading axis of any size for the ba
 | --- | --- |
 | `obs`, or `obs.NAME` for each entry | `action`, or `action.NAME` for each part |
 | With memory: `state.NAME`, and the flags `episode_start` | With memory: `next_state.NAME` |
+
+Torch's exporters record the file and the line that each operation came from. Both are removed.
 """
 
 import copy
@@ -22,6 +24,7 @@ import numpy as np
 import torch
 from gymnasium import spaces
 from torch import Tensor, nn
+from torch.distributions import Distribution
 
 from millpond_core.data.tree import KeyPath, dotted, flatten, nest
 from millpond_core.errors import ConfigError, MillpondError
@@ -34,6 +37,7 @@ Tensors = dict[str, Tensor]
 
 _EPISODE_START = "episode_start"
 _ONNX_PACKAGES = ("onnx", "onnxscript", "onnxruntime")
+_ORIGINS = ("stack_trace", "nn_module_stack", "source_fn_stack", "from_node")
 
 
 class _Deployed(nn.Module):
@@ -52,6 +56,19 @@ class _Deployed(nn.Module):
         return _named("action", action) | _named("next_state", state)
 
 
+@contextmanager
+def _without_validation() -> Iterator[None]:
+    """Stops every distribution from checking its arguments, which branches on their values."""
+    default = Distribution._validate_args
+    # Unlike torch's own switch, a property also overrides an explicit validate_args=True.
+    Distribution._validate_args = property(lambda _: False, lambda *_: None)  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        Distribution._validate_args = default
+
+
+@_without_validation()
 def export_policy(policy: Policy, path: Path) -> tuple[Tensors, Tensors]:
     """Writes a .onnx or a .pt2 file, once it has given the policy's own results on a trial batch.
 
@@ -98,7 +115,13 @@ def export_policy(policy: Policy, path: Path) -> tuple[Tensors, Tensors]:
 def _as_program(module: _Deployed, example: Tensors) -> torch.export.ExportedProgram:
     batch = torch.export.Dim("batch")
     shapes = {name: {0: batch} for name in example}
-    return torch.export.export(module, (example,), dynamic_shapes=(shapes,))
+    program = torch.export.export(module, (example,), dynamic_shapes=(shapes,))
+    for graph in program.graph_module.modules():
+        if isinstance(graph, torch.fx.GraphModule):
+            for node in graph.graph.nodes:
+                node.meta = {key: each for key, each in node.meta.items() if key not in _ORIGINS}
+            graph.recompile()
+    return program
 
 
 def _to_pt2(module: _Deployed, example: Tensors) -> tuple[bytes, Callable[[Tensors], Any]]:
@@ -109,12 +132,14 @@ def _to_pt2(module: _Deployed, example: Tensors) -> tuple[bytes, Callable[[Tenso
 
 def _to_onnx(module: _Deployed, example: Tensors) -> tuple[bytes, Callable[[Tensors], Any]]:
     import onnxruntime
+    from onnxscript.ir.passes.common import ClearMetadataAndDocStringPass
 
     outputs = list(module(example))
     exported = torch.onnx.export(
         _as_program(module, example), input_names=list(example), output_names=outputs, verbose=False
     )
     assert exported is not None
+    ClearMetadataAndDocStringPass()(exported.model)
     data = exported.model_proto.SerializeToString()
     session = onnxruntime.InferenceSession(data, providers=["CPUExecutionProvider"])
 

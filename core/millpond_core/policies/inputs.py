@@ -11,7 +11,12 @@ from millpond_core.data.tree import KeyPath, dotted
 from millpond_core.errors import ConfigError, suggest
 from millpond_core.policies.entries import entries
 from millpond_core.policies.images import Image, find_images, is_standardized, sizes
-from millpond_core.policies.settings import ACTION_MASK, NetworkSettings, PolicySettings
+from millpond_core.policies.settings import (
+    ACTION_MASK,
+    PRIVILEGED_GROUPS,
+    NetworkSettings,
+    PolicySettings,
+)
 from millpond_core.policies.spaces import KIND, Branching, Spaces
 
 
@@ -33,9 +38,17 @@ class MaskedChoice(NamedTuple):
     kind: int | None
 
 
+def critic_only_names(space: spaces.Space[Any], settings: PolicySettings) -> tuple[str, ...]:
+    """Returns `policy.critic_only`, if the policy has it. Its default names may be absent."""
+    names: tuple[str, ...] = getattr(settings, "critic_only", ())
+    if names == PRIVILEGED_GROUPS:
+        return tuple(name for name in names if _under(entries(space), name))
+    return names
+
+
 def critic_only_entries(space: spaces.Space[Any], settings: PolicySettings) -> list[KeyPath]:
-    """Returns the entries that `policy.critic_only` names, if the policy has that setting."""
-    return _entries(space, getattr(settings, "critic_only", ()), "policy.critic_only")
+    """Returns the entries that `policy.critic_only` names."""
+    return _entries(space, critic_only_names(space, settings), "policy.critic_only")
 
 
 def condition_entries(space: spaces.Space[Any], settings: PolicySettings) -> list[KeyPath]:

@@ -33,8 +33,6 @@ class OwnEncoder(nn.Module):
     ) -> None:
         super().__init__()
         seen = {path: entry for path, entry in entries(space).items() if path not in left_out}
-        if not seen:
-            raise ConfigError("policy.critic_only and conditions leave nothing to act on")
         self._paths = list(seen)
         self._standardized = sorted(standardized_entries(space, settings) & seen.keys())
         moments = [RunningMoments(seen[path].shape) for path in self._standardized]

@@ -12,6 +12,9 @@ from millpond_core.system.plugins import PLUGIN_HINT, Named, Registry
 from millpond_core.system.settings import Settings
 
 ACTION_MASK = "action_mask"
+PRIVILEGED_GROUPS = ("critic", "privileged")
+"""What simulators call the observations that only a critic may see."""
+
 FLAT = "flat"
 """In `policy.images`, this stands for an entry that is not read as an image."""
 
@@ -61,6 +64,7 @@ class NetworkSettings(PolicySettings):
     encoder_kwargs: dict[str, Any] = Field(default_factory=dict)
     cnn_features: int = Field(512, ge=1)
     normalize_obs: bool = False
+    critic_only: tuple[str, ...] = PRIVILEGED_GROUPS
     sets: dict[str, str] = Field(default_factory=dict)
     set_features: int = Field(64, ge=1)
     images: dict[str, str] = Field(default_factory=dict)
@@ -121,7 +125,6 @@ class ActorCriticSettings(NetworkSettings):
     scale_actions: bool = True
     core: Literal["gru", "lstm"] | None = None
     core_size: int = Field(64, ge=1)
-    critic_only: tuple[str, ...] = ()
     conditions: tuple[str, ...] = ()
 
 

@@ -10,7 +10,7 @@ from gymnasium import spaces
 from millpond_core.data.arrays import Array
 from millpond_core.data.tree import KeyPath, dotted
 from millpond_core.errors import ConfigError
-from millpond_core.policies.entries import Space, entries
+from millpond_core.policies.entries import SafetyClip, Space, entries
 
 KIND = "kind"
 _MOST_BOUNDS_OF_AN_OBSERVATION = 4096
@@ -67,18 +67,19 @@ class Spaces(NamedTuple):
     observation: spaces.Space[Any]
     action: spaces.Space[Any]
 
-    def to_json(self, dtypes: bool = True) -> str:
+    def to_json(self, details: bool = True) -> str:
         """Returns text that is equal for equal spaces.
 
         Args:
-            dtypes: Whether to give the dtype of a Discrete or MultiDiscrete that is not int64.
+            details: Whether to give what does not decide if a saved policy fits: the dtype of a
+                discrete space, the order of an action's keys, and whether a Box is a safety clip.
 
         Raises:
             ConfigError: Millpond cannot use one of the spaces. The message names the entry.
         """
         described = {}
         for noun, space in self._asdict().items():
-            described[noun] = _Describer(noun, dtypes).describe(space)
+            described[noun] = _Describer(noun, details).describe(space)
             if not entries(space):
                 raise ConfigError(f"the {noun} space, {space}, holds nothing")
         return json.dumps(described, sort_keys=True)
@@ -94,15 +95,15 @@ class Spaces(NamedTuple):
         return cls(_build(described["observation"]), _build(described["action"]))
 
     def match(self, other: Self) -> bool:
-        """Tells whether one policy fits both. The dtype of a discrete space shapes no network."""
-        return self.to_json(dtypes=False) == other.to_json(dtypes=False)
+        """Tells whether one policy fits both."""
+        return self.to_json(details=False) == other.to_json(details=False)
 
 
 class _Describer(NamedTuple):
     """Turns a space into plain values. `noun` is "observation" or "action"."""
 
     noun: str
-    dtypes: bool
+    details: bool
 
     def describe(self, space: Space, path: KeyPath = (), in_dict: bool = False) -> dict[str, Any]:
         if isinstance(space, Branching):
@@ -121,7 +122,9 @@ class _Describer(NamedTuple):
                 str(key): self.describe(part, (*path, str(key)), in_dict=True)
                 for key, part in space.items()
             }
-            return {"type": "dict", "spaces": inside}
+            # An environment gets its actions with the keys in its own order, also from `predict`.
+            has_order = self.details and self.noun == "action" and [*inside] != sorted(inside)
+            return {"type": "dict", "spaces": inside} | ({"order": [*inside]} if has_order else {})
         if isinstance(space, spaces.Tuple | spaces.OneOf):
             listed = [self.describe(part, (*path, str(n))) for n, part in enumerate(space.spaces)]
             kind = "tuple" if isinstance(space, spaces.Tuple) else "one-of"
@@ -133,10 +136,11 @@ class _Describer(NamedTuple):
                 "high": self._bound(space.high, widest=np.max),
                 "shape": space.shape,
                 "dtype": str(space.dtype),
+                **({"safety_clip": True} if self.details and isinstance(space, SafetyClip) else {}),
             }
         if isinstance(space, spaces.MultiBinary):
             return {"type": "multi-binary", "n": np.asarray(space.n).tolist()}
-        dtype = {"dtype": str(space.dtype)} if self.dtypes and space.dtype != np.int64 else {}
+        dtype = {"dtype": str(space.dtype)} if self.details and space.dtype != np.int64 else {}
         if isinstance(space, spaces.Discrete):
             return {"type": "discrete", "n": int(space.n), "start": int(space.start), **dtype}
         if isinstance(space, spaces.MultiDiscrete):
@@ -188,7 +192,8 @@ def _build(described: dict[str, Any]) -> Space:
                 branches[name] = None if branch is None else _build(branch)
             return Branching(branches)
         case "dict":
-            return spaces.Dict({key: _build(each) for key, each in described["spaces"].items()})
+            keys = described.get("order") or sorted(described["spaces"])
+            return spaces.Dict([(key, _build(described["spaces"][key])) for key in keys])
         case "tuple":
             return spaces.Tuple([_build(each) for each in described["spaces"]])
         case "one-of":
@@ -196,7 +201,7 @@ def _build(described: dict[str, Any]) -> Space:
         case "box":
             low = np.full(described["shape"], described["low"], **dtype)
             high = np.full(described["shape"], described["high"], **dtype)
-            return spaces.Box(low, high, **dtype)
+            return (SafetyClip if "safety_clip" in described else spaces.Box)(low, high, **dtype)
         case "discrete":
             return spaces.Discrete(described["n"], start=described["start"], **dtype)
         case "multi-discrete":

@@ -47,7 +47,8 @@ class SquashedGaussian(EncodedPolicy):
         if not (settings.allow_extreme_bounds or np.isfinite(real_bounds(action_space)).all()):
             raise ConfigError(
                 f'policy "{settings.kind}" needs a bounded Box, and the bounds of {action_space} '
-                "are so extreme that they count as none: declare the range that is of use"
+                "count as none: declare the range that is of use. To explore all that lies between "
+                "them, set policy.allow_extreme_bounds = true"
             )
         super().__init__(observation_space, action_space, settings)
         low = torch.tensor(action_space.low).float()

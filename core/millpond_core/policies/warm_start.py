@@ -8,6 +8,7 @@ from torch import Tensor
 
 from millpond_core.errors import ConfigError
 from millpond_core.policies.base import Policy
+from millpond_core.policies.entries import SafetyClip
 from millpond_core.policies.file import read_policy
 from millpond_core.policies.settings import IMAGE_KEYS
 from millpond_core.policies.spaces import Spaces
@@ -45,6 +46,9 @@ def start_from(policy: Policy, source: str) -> None:
     faults += [
         f"policy.{k} is {saved.section[k]!r} there, {settings[k]!r} here" for k in explaining
     ]
+    if isinstance(saved.spaces.action, SafetyClip) != isinstance(ours.action, SafetyClip):
+        actions = f"the actions are {saved.spaces.action} there, {ours.action} here"
+        faults.append(f"{actions}: env.clip_as_range decides that")
     if faults:
         heading = f"cannot start from {source}, whose policy does not fit this run's:"
         cure = "Give this run the same [policy] section, and an environment with the same spaces."

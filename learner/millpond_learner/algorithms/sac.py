@@ -12,6 +12,7 @@ from millpond_core.data.batch import Batch
 from millpond_core.data.tree import Tree
 from millpond_core.errors import ConfigError, MillpondError
 from millpond_core.policies.base import Policy, has_state
+from millpond_core.policies.encoded_policy import JoinedEncoders
 from millpond_core.policies.encoders import Encoder
 from millpond_core.policies.modes import as_when_acting, own_copy
 from millpond_core.policies.networks import tower
@@ -38,10 +39,10 @@ class Critics(nn.Module):
 
     def __init__(self, policy: Policy, action_size: int) -> None:
         super().__init__()
-        self.encoder: Encoder | OwnEncoder
+        self.encoder: Encoder | OwnEncoder | JoinedEncoders
         if isinstance(policy, SquashedGaussian):
             settings = policy.settings
-            self.encoder = copy.deepcopy(policy.encoder)
+            self.encoder = policy.make_full_encoder()
         else:
             settings = _CRITICS_OF_A_USERS_POLICY
             self.encoder = Encoder(policy.observation_space, settings)
