@@ -8,6 +8,7 @@ from millpond_actor.adapters.tensor_vector import TensorVector
 from millpond_actor.driver import Driver, call_env, to_tensors
 from millpond_actor.recorder import Recorder
 from millpond_actor.vectors.base import Step
+from millpond_actor.vectors.info import RAW_REWARD
 from millpond_core.data.tree import Tree, map_tree, nest
 from millpond_core.errors import EnvError
 from millpond_core.tensors.transfer import start_copy_to_host
@@ -36,6 +37,8 @@ class DeviceDriver(Driver):
     def finish_chunk(self, columns: Tree) -> dict[str, Tree]:
         if not np.isfinite(columns["action"]).all():
             raise EnvError("the policy gave an action that is not finite")
+        if RAW_REWARD in columns:  # It has the dtype that it would have with no wrappers.
+            columns[RAW_REWARD] = columns[RAW_REWARD].astype(columns["reward"].dtype)
         ended = columns["terminated"] | columns["truncated"]
         self._info_recorder.start(len(ended))
         for extras, lanes in zip(self._extras, ended, strict=True):
@@ -58,7 +61,7 @@ class DeviceDriver(Driver):
             truncated=step.truncated,
             skip=None,
             obs=step.obs,
-            info={},
+            info={} if step.score is None else {RAW_REWARD: step.score},
             episode_id=self._unnumbered,
             seed=self._unnumbered,
         )

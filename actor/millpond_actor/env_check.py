@@ -10,12 +10,12 @@ import numpy as np
 from gymnasium import spaces
 
 from millpond_actor.chunk_checks import ChunkChecks
-from millpond_actor.deployment_checks import check_outside_state, warn_of_privileged_groups
 from millpond_actor.driver import call_env
 from millpond_actor.heartbeat import Heartbeat
-from millpond_actor.observation_checks import ObservationChecks, name_of
+from millpond_actor.observation_checks import ObservationChecks
 from millpond_actor.recorder import Recorder
 from millpond_actor.rollout import check_field_names, step_fields
+from millpond_actor.simulator_checks import StepChecks, check_before_steps
 from millpond_actor.vectors.base import (
     Flags,
     Snapshot,
@@ -34,14 +34,13 @@ from millpond_core.data.seeding import seed_globals
 from millpond_core.data.tree import KeyPath, Tree, at, flatten, nest
 from millpond_core.errors import ConfigError, MillpondError
 from millpond_core.policies.base import make_policy
-from millpond_core.policies.entries import bounds, entries, real_bounds
+from millpond_core.policies.entries import entries, real_bounds
 from millpond_core.policies.inputs import (
     condition_entries,
     describe_inputs,
     masked_choices,
-    set_masks,
 )
-from millpond_core.policies.settings import ACTION_MASK, PolicySettings
+from millpond_core.policies.settings import PolicySettings
 
 _PLAYS = 4
 _SEED_SPACING = 2**24  # The seeds of two plays lie this far apart.
@@ -58,14 +57,12 @@ class _Play:
     Attributes:
         digests: For each lane that is compared, a hash of the first steps of each of its episodes.
         returns: The game's own returns of the episodes that have ended.
-        reward_sums: All the rewards that would be trained on, and all the game's own.
         positions: How many steps each lane has taken in its present episode.
     """
 
     def __init__(self, lanes: int, length: int) -> None:
         self.digests: list[list[bytes]] = [[] for _ in range(min(lanes, _COMPARED_LANES))]
         self.returns: list[float] = []
-        self.reward_sums = np.zeros(2)
         self.positions: Array = np.zeros(lanes, int)
         self._last_compared = min(length, _COMPARED_STEPS) - 1
         self._hashes = [hashlib.sha256() for _ in self.digests]
@@ -76,7 +73,6 @@ class _Play:
         ended = step.terminated | step.truncated
         self._hash(obs, step, real, ended)
         self._running_returns += raw_rewards(step)
-        self.reward_sums += step.reward[real].sum(), raw_rewards(step)[real].sum()
         over = games_over(step)
         self.returns += self._running_returns[over].tolist()
         self._running_returns[over] = 0
@@ -118,11 +114,10 @@ class EnvCheck:
         self._step_bytes = 0
         self._ticks = 0
         self._seconds = 0.0
-        vector.spaces.to_json()  # This refuses spaces that Millpond does not support.
         self._choices = masked_choices(vector.spaces, policy.action_mask)
         self._conditions = condition_entries(vector.spaces.observation, policy)
         self._inputs = describe_inputs(vector.spaces, policy)
-        self._set_masks = set_masks(vector.spaces.observation, policy)
+        self._step_checks = StepChecks(vector, policy, self._note)
         self._observation_checks = ObservationChecks(vector.spaces.observation, policy, self._note)
         self._recorder = Recorder()
         self._heartbeat = Heartbeat()
@@ -139,28 +134,11 @@ class EnvCheck:
             vector.spaces.action, max(steps, _COMPARED_STEPS)
         )
         try:
-            check_outside_state(vector, self._allows_obs_statistics, self._note)
-            warn_of_privileged_groups(vector, self._policy, self._note)
+            check_before_steps(vector, self._policy, self._allows_obs_statistics, self._note)
             make_policy(self._policy, vector.spaces)  # This refuses spaces that do not suit it.
             plays = [self._play(n * _SEED_SPACING, length) for n, length in enumerate(lengths)]
             self._look_for_repeats(plays)
             self.notes += vector.info_log.describe_missing()
-            if vector.lacks_final_obs:
-                self._note(
-                    'it gives no extras["final_obs"], so a truncation bootstraps from the '
-                    "observation that was acted on, as in rsl_rl"
-                )
-            if vector.lacks_time_outs:
-                self._note(
-                    'it gives no extras["time_outs"], so every end of an episode is a termination: '
-                    "if it has a time limit, give that entry"
-                )
-            if ACTION_MASK in (vector.info_log.first_keys or ()) and not self._choices:
-                self._note(
-                    f'info has "{ACTION_MASK}", but only an entry of the observation masks '
-                    "actions: move it there with a wrapper"
-                )
-            self._note_changed_rewards(*plays[0].reward_sums)
             if self._play(seed=0, length=short).first_digests() != plays[0].first_digests():
                 self._note(
                     "the same seeds and actions gave different episodes; if the environment learns "
@@ -211,7 +189,7 @@ class EnvCheck:
             if (t + 1) % _COMPARED_STEPS == 0 or t + 1 == length:
                 columns = self._recorder.columns()
                 self._observation_checks.check_chunk(columns)
-                self._note_what_leaves_a_box(columns)
+                self._step_checks.check_chunk(columns)
                 chunk = Chunk.of(columns)  # This makes the checks that hold for every writer.
                 self._step_bytes = chunk.spec.step_bytes
                 checks.check(columns, states={})
@@ -231,28 +209,6 @@ class EnvCheck:
             for n, (mask, start) in enumerate(zip(masks, choice.starts, strict=True)):
                 chosen[:, n] = _next_allowed(chosen[:, n] - start, mask) + start
         return nest(action)
-
-    def _note_what_leaves_a_box(self, columns: Tree) -> None:
-        """Notes an observation outside its bounds. Training takes it, but it may be a mistake."""
-        real = ~columns.get("skip", np.zeros_like(columns["terminated"]))
-        for path, space in entries(self._vector.spaces.observation).items():
-            if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
-                continue  # `ObservationChecks` covers discrete entries.
-            values = at(columns["obs"], path)
-            used = real
-            if path in self._set_masks:  # The padding of a set may hold anything.
-                used = real[..., None] & (at(columns["obs"], self._set_masks[path]) != 0)
-            low, high = bounds(space)
-            if ((values < low) | (values > high))[used].any():
-                self._note(f"{name_of(path)} leaves its space, {space}")
-
-    def _note_changed_rewards(self, trained_on: float, own: float) -> None:
-        if self._vector.wraps_rewards and not np.isclose(trained_on, own, rtol=1e-3):
-            self._note(
-                f"the rewards that are trained on added up to {trained_on:.4g}, and the game's own "
-                f"to {own:.4g}. Returns and until_return count the game's own. If a wrapper "
-                "defines your task's reward, put RecordEpisodeStatistics round it"
-            )
 
     def _note(self, note: str) -> None:
         if note not in self.notes:

@@ -18,6 +18,7 @@ from millpond_actor.adapters import cartpole, library
 from millpond_actor.adapters.envpool_vector import EnvPoolVector, import_envpool
 from millpond_actor.adapters.gymnasium_env import GymnasiumLane, stated_version_and_hash
 from millpond_actor.adapters.gymnasium_vector import GymnasiumVector
+from millpond_actor.adapters.internals.vector_lanes import wrapping_async_lanes
 from millpond_actor.adapters.named_wrappers import Wrapper, find_wrappers, wrapped
 from millpond_actor.adapters.pettingzoo_game import ParallelGame, is_game
 from millpond_actor.settings import ActorSettings, EnvSettings
@@ -116,7 +117,7 @@ def open_vector(
         env: The environment's settings.
         actor: Names the runner and the number of workers. By default the fastest runner is used.
         to_render: Whether to ask the environment for frames, which may make it slower.
-        to_record: Whether its steps go into a table, where each entry of `info` keeps one dtype.
+        to_record: Whether each entry of `info` must keep one dtype, as it does in a table.
         seed: Seeds the global random generators of any worker processes.
 
     Raises:
@@ -125,7 +126,7 @@ def open_vector(
     """
     check_exists(env)
     vector = _open(env, actor or ActorSettings(), to_render, to_record, seed)
-    vector.whole_games = env.whole_games or not to_record
+    vector.whole_games = env.whole_games
     return vector
 
 
@@ -283,7 +284,8 @@ def _open_native(
     def make() -> Any:
         assert source.vector
         try:
-            made = source.vector(env.lanes, **_keywords(source.vector, env, to_render))
+            with wrapping_async_lanes(picker.float_keys if env.see_into_vectors else ()):
+                made = source.vector(env.lanes, **_keywords(source.vector, env, to_render))
         except gymnasium.error.DependencyNotInstalled as error:
             raise ConfigError(f'cannot make environment "{env.id}": {error}') from None
         return wrapped(made, find_wrappers(env.wrappers))
@@ -299,7 +301,8 @@ def _open_native(
         version, config_hash = stated_version_and_hash(lambda name: getattr(inner, name, None))
         identity = as_stated(identity, version, config_hash)
         if isinstance(envs, VectorEnv):
-            return GymnasiumVector(envs, identity, picker, env.options, env.drop_obs)
+            sees_lives = env.see_into_vectors
+            return GymnasiumVector(envs, identity, picker, env.options, env.drop_obs, sees_lives)
         return _open_tensor_vector(env, envs, make, identity)
     except BaseException:
         if hasattr(envs, "close"):
@@ -317,4 +320,5 @@ def _open_tensor_vector(
     if env.options:
         raise ConfigError("a tensor vector takes no env.options: its settings are env.kwargs")
     picker = InfoPicker(env.record_info, timed=False, logged=env.log_info)
-    return TensorVector(TensorSimulator(envs, remake, picker.keys, env.drop_obs), identity, picker)
+    simulator = TensorSimulator(envs, remake, picker.keys, env.drop_obs, env.clip_as_range)
+    return TensorVector(simulator, identity, picker)

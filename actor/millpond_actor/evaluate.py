@@ -10,16 +10,15 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from millpond_actor.deployment_checks import outside_state
 from millpond_actor.driver import Driver, call_env
 from millpond_actor.environments import open_vector, steps_as_a_whole
 from millpond_actor.heartbeat import Heartbeat
 from millpond_actor.settings import MAX_EVALUATED_STEPS, ActorSettings, EnvSettings
-from millpond_actor.vectors.base import Vector, games_over, raw_rewards, real_lanes
+from millpond_actor.simulator_checks import check_obs_statistics
+from millpond_actor.vectors.base import Flags, Vector, games_over, raw_rewards, real_lanes
 from millpond_actor.vectors.info_log import means
 from millpond_actor.vectors.seeds import first_evaluation_seed
 from millpond_actor.video import check_target, save_video
-from millpond_core.data.arrays import Array
 from millpond_core.data.seeding import seed_globals
 from millpond_core.errors import ConfigError
 from millpond_core.policies.base import Policy
@@ -30,6 +29,10 @@ log = logging.getLogger("millpond")
 
 _LONG_EPISODE_STEPS = 5000  # After this many, a warning says why there is no result yet.
 _MOST_VIDEO_BYTES = 2 << 30
+# A run may turn these off to keep its fields, but scores are always of whole games, with fractions.
+_WHATEVER_THE_RUN_RECORDS = dict.fromkeys(
+    ("whole_games", "see_into_vectors", "ints_as_floats"), True
+)
 
 
 class _Episode(NamedTuple):
@@ -78,14 +81,15 @@ class Player:
 
         In a multi-agent game, each agent's episode counts in the statistics.
         """
-        seed_globals(self.seed)
         played: list[_Episode] = []
-        seed: int | None = first_evaluation_seed(self.seed)
-        # A lane whose episode was cut cannot start another until the whole vector is reset.
-        while games:
+        copies = vector.lanes // vector.agents
+        # The whole vector is reset for each round. If a lane went on to its next game by itself,
+        # that game's seed would depend on when the policy had ended the others.
+        for first in range(0, games, copies):
+            seed = first_evaluation_seed(self.seed) + first * vector.agents
+            seed_globals(seed)
             driver = Driver(vector, self.policy, torch.device("cpu"), seed, self.heartbeat)
-            games -= self._play(driver, _quotas(games, vector.lanes // vector.agents), played)
-            seed = None
+            played += self._play_round(driver, np.arange(copies) < games - first)
         for warning in vector.info_log.describe_missing():
             log.warning("%s", warning)
         returns, lengths, cuts = zip(*played, strict=True)
@@ -99,8 +103,8 @@ class Player:
             "episodes": len(returns),
             "mean_return": float(np.mean(returns)),
             "std_return": float(np.std(returns)),
-            "min_return": min(returns),
-            "max_return": max(returns),
+            "min_return": float(np.min(returns)),
+            "max_return": float(np.max(returns)),
             "mean_length": float(np.mean(lengths)),
             "cut_episodes": sum(cuts),
             "info": means(vector.info_log.take()),
@@ -131,11 +135,12 @@ class Player:
     @contextmanager
     def opened(self, to_render: bool = False) -> Iterator[Vector]:
         """Yields a vector of the environment, or raises `ConfigError` if it does not suit."""
-        env = self.env
-        seed_globals(self.seed)
+        env = self.env.model_copy(update=_WHATEVER_THE_RUN_RECORDS)
+        # A simulator that cannot be reset plays its first round as it is made.
+        seed_globals(first_evaluation_seed(self.seed))
 
         def make() -> Vector:
-            return open_vector(env, self.actor, to_render, seed=self.seed)
+            return open_vector(env, self.actor, to_render, to_record=True, seed=self.seed)
 
         with call_env(self.heartbeat, make) as vector:
             trained_on = Spaces(self.policy.observation_space, self.policy.action_space)
@@ -143,23 +148,19 @@ class Player:
                 raise ConfigError(
                     f'the policy is for {trained_on}, but "{env.id}" has {vector.spaces}'
                 )
-            if fault := outside_state(vector).observations:
-                log.warning("%s", fault)
+            check_obs_statistics(vector, is_allowed=True, warn=log.warning)
             yield vector
 
-    def _play(self, driver: Driver, quotas: Array, played: list[_Episode]) -> int:
-        """Has each copy of the environment play its quota of games, or stop at one that is cut.
-
-        Their episodes are added to `played`. Returns how many games that was.
-        """
+    def _play_round(self, driver: Driver, playing: Flags) -> list[_Episode]:
+        """Has each copy of the environment that is `playing` finish one game, or be cut."""
         vector = driver.vector
         score = np.zeros(vector.lanes)
         length = np.zeros(vector.lanes, int)
-        games = 0
+        played = []
         has_warned = False
-        while quotas.any():
+        while playing.any():
             step = driver.move(self.deterministic).step
-            counted = np.repeat(quotas > 0, vector.agents)
+            counted = np.repeat(playing, vector.agents)
             score += raw_rewards(step)
             length += real_lanes(step) & counted
             over = games_over(step)
@@ -168,9 +169,7 @@ class Player:
             cut = np.repeat(is_cut, vector.agents) & ~over & (length > 0)
             for lane in np.flatnonzero((over | cut) & counted):
                 played.append(_Episode(float(score[lane]), int(length[lane]), bool(cut[lane])))
-            has_ended = (vector.finished_games(step) | is_cut) & (quotas > 0)
-            games += int(has_ended.sum())
-            quotas = np.where(is_cut, 0, quotas - has_ended)
+            playing = playing & ~(vector.finished_games(step) | is_cut)
             score[over] = 0
             length[over | cut] = 0
             if not has_warned and length.max() >= _LONG_EPISODE_STEPS:
@@ -179,15 +178,7 @@ class Player:
                     "an episode has taken %s steps, and will be cut at %s (--max-steps)",
                     *(f"{_LONG_EPISODE_STEPS:,}", f"{self.max_steps:,}"),
                 )
-        return games
-
-
-def _quotas(episodes: int, lanes: int) -> Array:
-    """Gives each lane a fixed number of episodes, as the first to end would be the short ones."""
-    playing = min(episodes, lanes)
-    quotas = np.zeros(lanes, int)
-    quotas[:playing] = (episodes + np.arange(playing)) // playing
-    return quotas
+        return played
 
 
 def _warn_of_changes(vector: Vector, trained_in: Environment) -> None:

@@ -12,13 +12,13 @@ import torch
 from prometheus_client import CollectorRegistry, Counter, Gauge
 
 from millpond_actor.adapters.tensor_vector import TensorVector
-from millpond_actor.deployment_checks import check_outside_state, warn_of_privileged_groups
 from millpond_actor.device_driver import DeviceDriver
 from millpond_actor.driver import Driver, call_env
 from millpond_actor.environments import open_vector
 from millpond_actor.heartbeat import Heartbeat
 from millpond_actor.rollout import Rollout
 from millpond_actor.settings import Assignment
+from millpond_actor.simulator_checks import check_before_steps
 from millpond_actor.vectors.base import Vector
 from millpond_actor.vectors.info_log import InfoLog
 from millpond_actor.vectors.seeds import Numbering, first_training_seed
@@ -137,8 +137,7 @@ class _Actor:
                 vector = self._open(seed)
                 stack.callback(self._close, vector)
                 vector.numbering = numbering
-                self._report(vector)
-                policy, rollout = self._prepare(vector, seed)
+                policy, rollout = self._prepare(vector, self._report(vector), seed)
                 stack.enter_context(suppress(RunFinishedError))
                 writer = self._client.actor_writer(
                     job.tables,
@@ -163,18 +162,19 @@ class _Actor:
         make = partial(open_vector, to_record=True, seed=seed)
         return call_env(self._heartbeat, make, job.env, job.actor)
 
-    def _report(self, vector: Vector) -> None:
-        """Describes the environment to the server, or refuses one whose wrappers keep state."""
-        check_outside_state(vector, self._job.env.allow_obs_statistics, log.warning)
-        warn_of_privileged_groups(vector, self._job.policy, log.warning)
+    def _report(self, vector: Vector) -> Spaces:
+        """Checks the environment, and describes it to the server. Returns the learner's spaces."""
+        job = self._job
+        check_before_steps(vector, job.policy, job.env.allow_obs_statistics, log.warning)
         spaces = vector.spaces.to_json().encode()
         # The server compares the text, which can differ for spaces that one policy fits.
         if self._spaces_of_run and vector.spaces.match(Spaces.from_json(self._spaces_of_run)):
             spaces = self._spaces_of_run
         environment = Environment(**vector.identity._asdict(), lanes=vector.lanes)
         self._client.report_environment(spaces, environment)
+        return Spaces.from_json(spaces)
 
-    def _prepare(self, vector: Vector, seed: int) -> tuple[Policy, Rollout]:
+    def _prepare(self, vector: Vector, spaces: Spaces, seed: int) -> tuple[Policy, Rollout]:
         job = self._job
         torch.manual_seed(seed)
         kind = DeviceDriver if isinstance(vector, TensorVector) else Driver
@@ -182,8 +182,6 @@ class _Actor:
             device = vector.simulator.device
         else:
             device = resolve_device(job.actor.device)
-        # The learner knows the spaces only from their JSON, so the policy is built from that too.
-        spaces = Spaces.from_json(vector.spaces.to_json())
         policy = make_policy(job.policy, spaces).to(device).eval()
         log.info("stepping %d lanes of %s, seeded from %d", vector.lanes, job.env.id, seed)
         log.info("the policy acts on %s", device)

@@ -9,8 +9,8 @@ from gymnasium import spaces
 from millpond_actor.vectors.base import Flags
 from millpond_core.data.arrays import Array
 from millpond_core.data.tree import KeyPath, Tree, at, dotted
-from millpond_core.errors import ChunkError
-from millpond_core.policies.entries import Space, bounds, entries
+from millpond_core.errors import ChunkError, ConfigError
+from millpond_core.policies.entries import Space, bounds, entries, fits
 from millpond_core.policies.inputs import set_masks, standardized_entries
 from millpond_core.policies.settings import NetworkSettings, PolicySettings
 
@@ -37,6 +37,12 @@ class ObservationChecks:
             for path, entry in self._entries.items()
             if isinstance(entry, spaces.Discrete | spaces.MultiDiscrete)
         ]
+        # These have bounds that their dtype does not keep by itself.
+        self._boxes = [
+            path
+            for path, entry in self._entries.items()
+            if path not in self._discrete and _can_be_left(entry)
+        ]
         self._standardized = None  # It is not known what a user's policy does with its input.
         if isinstance(settings, NetworkSettings) and not settings.has_own_encoder:
             self._standardized = standardized_entries(space, settings)
@@ -46,9 +52,11 @@ class ObservationChecks:
 
         Raises:
             ChunkError: The built-in policy would be given a number that is not finite.
+            ConfigError: An observation has numbers that its space's dtype cannot hold.
         """
         real = ~columns.get("skip", np.zeros_like(columns["terminated"]))
         self.check_acted_on(columns["obs"], real)
+        self._check_against_spaces(columns["obs"], real)
         # `next_obs` is checked where a value bootstraps from it. Elsewhere it is the following
         # step's `obs`, or is never used.
         bootstrapped = columns["truncated"].copy()
@@ -79,6 +87,21 @@ class ObservationChecks:
         for flags in wrong:
             unusable |= flags.any(axis=tuple(range(1, flags.ndim)))
         return unusable
+
+    def _check_against_spaces(self, obs: Tree, used: Flags) -> None:
+        for path, space in self._entries.items():
+            values = at(obs, path)
+            is_box_of_another_dtype = isinstance(space, spaces.Box) and values.dtype != space.dtype
+            if is_box_of_another_dtype and not fits(values[used], space.dtype):
+                raise ConfigError(
+                    f"{name_of(path)} is {values.dtype}, with numbers that its space, {space}, "
+                    "cannot hold: declare the space that the observations have"
+                )
+        for path in self._boxes:
+            # Training takes it, but it may be a mistake.
+            if self._first(path, self._outside(obs, path), obs, used) is not None:
+                message = f"{name_of(path)} leaves its space, {self._entries[path]}"
+                self._warn_once(path, "outside", message)
 
     def _outside(self, obs: Tree, path: KeyPath) -> Flags:
         low, high = bounds(self._entries[path])
@@ -116,6 +139,14 @@ class ObservationChecks:
         if (path, fault) not in self._warned:
             self._warned.add((path, fault))
             self._warn(message)
+
+
+def _can_be_left(space: Any) -> bool:
+    low, high = bounds(space)
+    if space.dtype.kind in "iu":
+        whole = np.iinfo(space.dtype)
+        return bool(np.any(low > whole.min) or np.any(high < whole.max))
+    return bool(np.isfinite(low).any() or np.isfinite(high).any())
 
 
 def name_of(path: KeyPath) -> str:

@@ -10,6 +10,7 @@ from millpond_actor.chunk_checks import ChunkChecks
 from millpond_actor.driver import Driver, Move, to_tensors
 from millpond_actor.observation_checks import ObservationChecks
 from millpond_actor.recorder import Recorder
+from millpond_actor.simulator_checks import StepChecks
 from millpond_actor.vectors.base import Flags, Step
 from millpond_core.data.arrays import Array, to_numpy, widened
 from millpond_core.data.chunk import UNSCALED_REWARD
@@ -73,6 +74,7 @@ class Rollout:
         settings = driver.policy.settings
         self._keeps_unscaled_reward = replays and settings.scale_rewards_when == "drawn"
         self._observation_checks = ObservationChecks(spaces.observation, settings, log.warning)
+        self._step_checks = StepChecks(driver.vector, settings, log.warning)
         self._checks = ChunkChecks(
             choices=masked_choices(spaces, settings.action_mask),
             conditions=condition_entries(spaces.observation, settings),
@@ -110,6 +112,7 @@ class Rollout:
         check_field_names(of_policy=policy_fields, of_info=info.keys())
         columns |= info
         self._checks.check(columns, flatten(map_tree(widened, states_after)))
+        self._step_checks.check_chunk(columns)
 
         ended = columns["terminated"] | columns["truncated"]
         columns.setdefault("raw_reward", columns["reward"])

@@ -37,7 +37,9 @@ class EnvSettings(Settings):
     prefer_vector: bool = False
     ints_as_floats: bool = True
     whole_games: bool = True
+    see_into_vectors: bool = True
     allow_obs_statistics: bool = False
+    clip_as_range: bool = False
 
     @field_validator("wrappers", mode="before")
     @classmethod

@@ -107,7 +107,8 @@ def _serve(connection: Connection, task: Task) -> None:
     from millpond_core.policies.file import load_policy
 
     settings = task.evaluation
-    enough = task.env.lanes if steps_as_a_whole(task.env) else settings.episodes
+    is_one_simulator = steps_as_a_whole(task.env)
+    enough = task.env.lanes if is_one_simulator else settings.episodes
     env = task.env.model_copy(update={"lanes": settings.lanes or min(task.env.lanes, enough)})
     heartbeat = Heartbeat()
     if seconds := task.actor.hang_seconds:
@@ -115,7 +116,7 @@ def _serve(connection: Connection, task: Task) -> None:
         watching.daemon = True
         watching.start()
     with ExitStack() as stack:
-        vector = None  # It stays open, because some simulators can be made only once in a process.
+        vector = None
         while True:
             with tempfile.NamedTemporaryFile() as file:
                 Path(file.name).write_bytes(connection.recv())
@@ -123,6 +124,11 @@ def _serve(connection: Connection, task: Task) -> None:
             player = Player(policy, env, task.actor, task.seed, True, settings.max_steps, heartbeat)
             vector = vector or stack.enter_context(player.opened())
             connection.send(player.play(vector, settings.episodes))
+            # New environments remember nothing of the last evaluation. A whole vector stays open,
+            # because some simulators can be made only once in a process.
+            if not is_one_simulator:
+                stack.close()
+                vector = None
 
 
 def _report_a_hang(heartbeat: Heartbeat, seconds: float, connection: Connection) -> None:

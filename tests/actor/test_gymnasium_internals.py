@@ -7,8 +7,8 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from gymnasium.wrappers import TimeLimit
 
 from millpond_actor.adapters.internals.cartpole_vector import MaskedResets
-from millpond_actor.adapters.internals.sync_vector import wrap_lanes
-from millpond_actor.adapters.internals.time_limits import TimeLimits
+from millpond_actor.adapters.internals.vector_lanes import wrap_lanes
+from millpond_actor.adapters.internals.wrapper_states import restore_wrappers, save_wrappers
 
 
 class Counting(gymnasium.Env):
@@ -43,9 +43,7 @@ def test_a_time_limit_whose_clock_was_set_ends_when_one_that_took_those_steps_do
     stepped.reset()
     restored.reset()
     truncations(stepped, 3)
-    clocks = TimeLimits(stepped).clocks()
-    assert clocks == [3, 3]
-    TimeLimits(restored).set_clocks(clocks)
+    restore_wrappers(restored, save_wrappers(stepped))
     assert truncations(restored, 2) == truncations(stepped, 2) == [False, True]
 
 
@@ -54,7 +52,7 @@ def final_observation(reuse, protect):
         [lambda: TimeLimit(Counting(reuse), 1)], autoreset_mode=AutoresetMode.SAME_STEP
     )
     if protect:
-        wrap_lanes(vector, copies_obs=True, float_keys=())
+        wrap_lanes(vector, float_keys=())
     vector.reset()
     info = vector.step([0])[4]
     return info["final_obs"][0].tolist()

@@ -10,10 +10,10 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 from in_process import LocalRun, Scripted, registered
 from millpond import Batch, ConfigError, make_vector
 from millpond.cli import env_report
-from millpond_actor.deployment_checks import check_outside_state
 from millpond_actor.environments import open_vector
 from millpond_actor.evaluate import Player
 from millpond_actor.settings import ActorSettings, EnvSettings
+from millpond_actor.simulator_checks import check_obs_statistics
 from millpond_core.policies.normalize import RunningMoments
 from millpond_core.system.plugins import load_plugins
 from millpond_learner.reward_scale import RewardScale
@@ -191,6 +191,17 @@ def test_info_may_be_typed_as_loosely_as_python_types_it(vector):
     assert (second["won"].dtype, second["level"].dtype) == (bool, np.int32)
 
 
+@pytest.mark.parametrize("kind", [SyncVectorEnv, AsyncVectorEnv])
+def test_a_fraction_in_one_lanes_info_outlives_a_whole_number_in_the_first(kind):
+    games = [lambda: game(lambda _: {"raw_reward": 0}), lambda: game(lambda _: {"raw_reward": 0.5})]
+    name = registered(lambda lanes: kind(games), vector=True)
+    run = LocalRun(name, env__lanes=2)
+    with run.vector:
+        assert run.collect()["raw_reward"][0].tolist() == [0, 0.5]
+    player = Player(run.policy, EnvSettings(id=name, lanes=2), ActorSettings(), 0, True)
+    assert player.evaluate(2)["max_return"] == 3
+
+
 def test_a_vector_of_your_own_widens_an_entry_only_when_it_must():
     name = registered(lambda: game(lambda env: {"x": [1, 0.5, None][env.steps - 1]}))
     with make_vector(name, 1, record_info=["x"]) as vector:
@@ -217,7 +228,7 @@ def test_a_wrapper_that_normalises_observations_is_refused_with_the_key_to_use(m
     assert problem.endswith("remove that wrapper, and set policy.normalize_obs = true")
     with make_vector(name, 1) as opened:
         warnings = []
-        check_outside_state(opened, is_allowed=True, warn=warnings.append)
+        check_obs_statistics(opened, is_allowed=True, warn=warnings.append)
     assert warnings == [problem]
 
 

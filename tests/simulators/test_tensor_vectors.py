@@ -146,7 +146,7 @@ def test_check_env_says_what_a_truncation_bootstraps_from(final_obs, is_noted):
     report = env_report.try_env("VecEnv", {"env.kwargs.final_obs": final_obs, "env.lanes": 1}, 9)
     notes = "\n".join(report["notes"])
     assert ("bootstraps from the observation that was acted on" in notes) == is_noted
-    assert 'policy.critic_only = ["critic"]' in notes
+    assert report["observation"]["obs.critic"].endswith("for the critic only")
     assert (report["mean_return"], report["problems"]) == (3, [])
 
 

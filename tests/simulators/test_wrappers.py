@@ -60,3 +60,22 @@ def test_wrappers_are_part_of_what_the_actors_of_a_run_must_agree_on():
 def test_a_wrong_wrapper_is_refused(keywords, message):
     with pytest.raises(millpond.ConfigError, match=message):
         millpond.make_vector("CartPole-v1", 1, **keywords)
+
+
+def test_a_list_serves_where_a_wrapper_declares_a_tuple_or_an_array():
+    given = []
+
+    @millpond.register_wrapper("Noting")
+    def noting(env, crop: tuple[tuple[int, int], ...], keys: list[str], plain, size=(1, 1)):
+        given.extend([crop, keys, plain, size])
+        return env
+
+    wrappers = [
+        {"name": "ReshapeObservation", "shape": [3, 1]},
+        {"name": "RescaleAction", "min_action": [0.0], "max_action": [1.0]},
+        {"name": "Noting", "crop": [[0, 1]], "keys": ["a"], "plain": [2], "size": [3, 4]},
+    ]
+    with millpond.make_vector("Pendulum-v1", 1, wrappers=wrappers) as vector:
+        assert vector.reset(0).shape == (1, 3, 1)
+        assert vector.spaces.action == gymnasium.spaces.Box(0, 1, (1,))
+    assert given == [((0, 1),), ["a"], [2], (3, 4)]

@@ -62,6 +62,8 @@ def test_evaluations_are_logged_and_the_last_is_of_the_final_policy(darts_run):
 def souring(marker, slow):
     """Returns a maker of `Dart` whose evaluations pay less each time, and may be slow."""
 
+    resets = []  # It outlasts an environment, which each evaluation makes anew.
+
     def make():
         from dart import Dart
 
@@ -70,7 +72,8 @@ def souring(marker, slow):
             reset = env.reset
 
             def reset_for_less(**keywords):
-                env.prize -= 1
+                resets.append(keywords)
+                env.prize = 1 - len(resets)
                 while slow and not Path(marker).exists():
                     time.sleep(0.05)
                 return reset(**keywords)

@@ -40,6 +40,11 @@ class EnvPoolVector(Vector):
     ) -> None:
         envpool = import_envpool()
         spec = envpool.make_spec(identity.id, **kwargs)
+        if (players := spec.config.max_num_players) > 1:
+            raise ConfigError(
+                f'EnvPool\'s "{identity.id}" has {players} players, and Millpond steps only its '
+                "tasks for one: register a PettingZoo ParallelEnv for a game of several agents"
+            )
         observation = without(spec.gymnasium_observation_space, drop_obs)
         spaces = Spaces(observation, spec.gymnasium_action_space)
         super().__init__(lanes, spaces, identity._replace(version=envpool.__version__), picker.log)
@@ -48,7 +53,7 @@ class EnvPoolVector(Vector):
         self._pool: Any = None
         self._last_actions: Any = None
         # Atari's `info` has the score and the game's end from before any clipping or lost life.
-        self._is_atari = hasattr(spec.config, "episodic_life")
+        self._is_atari = hasattr(spec.config, "reward_clip")
         if self._is_atari and spec.config.episodic_life:
             self._game_continues = np.zeros(lanes, bool)
 

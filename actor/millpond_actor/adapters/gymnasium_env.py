@@ -8,9 +8,10 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from millpond_actor.adapters.internals.time_limits import TimeLimits
+from millpond_actor.adapters.internals.wrapper_states import restore_wrappers, save_wrappers
+from millpond_actor.adapters.meters import EnvMeter, insert_meter
 from millpond_actor.adapters.observations import ObservationWriter
-from millpond_actor.adapters.wrappers import insert_meter, running_statistics
+from millpond_actor.adapters.wrappers import traits_of
 from millpond_actor.vectors.info import RAW_REWARD
 from millpond_actor.vectors.lanes import ABILITIES, Description
 from millpond_actor.vectors.shared_arrays import SharedArrays
@@ -37,8 +38,7 @@ class GymnasiumLane:
             )
         self._env = env
         self._info_keys = info_keys
-        self._time_limits = TimeLimits(self._env)
-        self._meter = insert_meter(self._env)
+        self._meter: EnvMeter | None = insert_meter(self._env, EnvMeter)
         self._action_space = self._env.action_space
         self._observations = ObservationWriter(env.observation_space, drop_obs)
 
@@ -54,8 +54,7 @@ class GymnasiumLane:
             version=version,
             config_hash=config_hash,
             abilities=frozenset(abilities),
-            running_statistics=running_statistics(env),
-            wraps_rewards=self._meter is not None,
+            traits=traits_of(env, wraps_rewards=self._meter is not None),
         )
 
     def attach(self, arrays: SharedArrays, row: int) -> None:
@@ -64,12 +63,16 @@ class GymnasiumLane:
         self._outcomes: Any = arrays.outcomes
         self._observations.arrays = arrays.obs
 
-    def reset(self, seed: int, options: dict[str, Any]) -> bool:
-        result = self._env.reset(seed=seed, options=copy.deepcopy(options) if options else None)
+    def reset(self, seed: int, options: dict[str, Any], new_game: bool) -> bool:
+        keywords: Any = {"seed": seed, "options": copy.deepcopy(options) if options else None}
+        if self._meter:
+            result, continues = self._meter.reset_through(self._env, new_game, **keywords)
+        else:
+            result, continues = self._env.reset(**keywords), False
         if not (isinstance(result, tuple) and len(result) == 2):
             raise MillpondError("reset() must return (obs, info)")
         self._observations.write(result[0], self._row)
-        return self._meter is not None and not self._meter.was_reset_since_last_asked()
+        return continues
 
     def generator_seed(self) -> int | None:
         return int(self._env.unwrapped.np_random_seed)
@@ -88,16 +91,15 @@ class GymnasiumLane:
             info = {RAW_REWARD: self._meter.take_score(), **info}
         return kept_info(info, self._info_keys)
 
-    def clone_state(self) -> tuple[Any, list[int]]:
-        clocks = self._time_limits.clocks()
+    def clone_state(self) -> tuple[Any, Any]:
         clone = self._attribute("clone_state")
         # The Arcade Learning Environment leaves out its generator unless it is asked for it.
         keywords = {"include_rng": True} if "include_rng" in signature(clone).parameters else {}
-        return copy.deepcopy(clone(**keywords)), clocks
+        return copy.deepcopy(clone(**keywords)), save_wrappers(self._env)
 
-    def restore_state(self, state: Any, clocks: list[int]) -> None:
+    def restore_state(self, state: Any, of_wrappers: Any) -> None:
+        restore_wrappers(self._env, of_wrappers)
         self._attribute("restore_state")(copy.deepcopy(state))
-        self._time_limits.set_clocks(clocks)
 
     def state_hash(self) -> Any:
         return self._attribute("state_hash")()

@@ -162,7 +162,7 @@ class LibraryLane:
             else:
                 self._parameters.append((column, None))
 
-    def reset(self, seed: int, options: dict[str, Any]) -> bool:
+    def reset(self, seed: int, options: dict[str, Any], new_game: bool) -> bool:
         _check(self._call["reset"](self._sim, seed, _strings(options), self._obs))
         return False
 
@@ -175,14 +175,14 @@ class LibraryLane:
         choice = 0 if choices is None else choices.item(self._row)
         _check(self._call["step"](self._sim, kind, choice, coordinates, self._obs, self._outcome))
 
-    def clone_state(self) -> tuple[bytes, list[int]]:
+    def clone_state(self) -> tuple[bytes, None]:
         size = self._call["clone_state"](self._sim, None, 0)
         state = ctypes.create_string_buffer(size)
         if (again := self._call["clone_state"](self._sim, state, size)) != size:
             raise MillpondError(f"millpond_clone_state gave a size of {size}, and then of {again}")
-        return state.raw, []
+        return state.raw, None
 
-    def restore_state(self, state: Any, clocks: list[int]) -> None:
+    def restore_state(self, state: Any, of_wrappers: None) -> None:
         if not isinstance(state, bytes | bytearray):
             raise MillpondError(f"its state must be bytes, not {type(state).__name__}")
         aligned = ctypes.create_string_buffer(bytes(state))

@@ -1,10 +1,12 @@
 """Puts the wrappers that `env.wrappers` names round an environment."""
 
 import inspect
+import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import gymnasium
+import numpy as np
 from gymnasium import wrappers
 from gymnasium.vector import VectorEnv
 
@@ -41,11 +43,32 @@ def wrapped(env: Any, chain: Sequence[Wrapper]) -> Any:
     for name, keywords, own in chain:
         wrap = own or _of_gymnasium(name, env)
         try:
-            inspect.signature(wrap).bind(env, **keywords)
+            signature = inspect.signature(wrap)
+            signature.bind(env, **keywords)
         except TypeError as error:
             raise ConfigError(f'env.wrappers cannot make "{name}": {error}') from None
-        env = wrap(env, **keywords)
+        declared = signature.parameters
+        env = wrap(env, **{k: _as_declared(v, declared.get(k)) for k, v in keywords.items()})
     return env
+
+
+def _as_declared(value: Any, parameter: inspect.Parameter | None) -> Any:
+    """Makes a tuple or an array of a list, if the parameter takes that and no list.
+
+    TOML has only lists. Annotations are read as text, since many cannot be evaluated at run time.
+    """
+    if not (isinstance(value, list) and parameter):
+        return value
+    declared = f"{parameter.annotation} {type(parameter.default).__name__}".lower()
+    if re.search(r"\b(list|sequence|iterable)\b", declared):
+        return value
+    if "tuple" in declared:
+        return _as_tuples(value)
+    return np.array(value) if "ndarray" in declared else value
+
+
+def _as_tuples(value: Any) -> Any:
+    return tuple(map(_as_tuples, value)) if isinstance(value, list) else value
 
 
 def _of_gymnasium(name: str, env: Any) -> Any:

@@ -8,7 +8,7 @@ import numpy as np
 from millpond_core.data.arrays import Array
 from millpond_core.data.tree import KeyPath, dotted, flatten
 from millpond_core.errors import MillpondError
-from millpond_core.policies.entries import Space, from_env, is_plain, without
+from millpond_core.policies.entries import Space, fits, from_env, is_plain, without
 
 
 class ObservationWriter:
@@ -33,20 +33,10 @@ class ObservationWriter:
             raise MillpondError(f"its observation has the entries {found}, but its space {wanted}")
         for path, array in self.arrays.items():
             leaf = np.asarray(leaves[path])
-            if leaf.shape != array.shape[1:] or not _fits(leaf, array.dtype):
+            if leaf.shape != array.shape[1:] or not fits(leaf, array.dtype):
                 entry = f' "{dotted(path)}"' if path else ""
                 raise MillpondError(
                     f"its observation{entry} is {leaf.dtype}{list(leaf.shape)}, "
                     f"but its space has {array.dtype}{list(array.shape[1:])}"
                 )
             array[row] = leaf
-
-
-def _fits(values: Array, dtype: np.dtype[Any]) -> bool:
-    """Tells whether values can take a dtype. Only a float may be rounded on the way."""
-    if values.dtype == dtype:
-        return True
-    if dtype.kind == "f":
-        return np.can_cast(values.dtype, dtype, "same_kind")
-    with np.errstate(invalid="ignore"):
-        return values.dtype.kind in "biuf" and bool((values.astype(dtype) == values).all())

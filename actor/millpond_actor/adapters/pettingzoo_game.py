@@ -1,6 +1,7 @@
 """A PettingZoo `ParallelEnv` as the lanes of its agents. PettingZoo itself is never imported."""
 
 import copy
+import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -8,7 +9,10 @@ from millpond_actor.adapters.gymnasium_env import (
     kept_info,
     stated_version_and_hash,
 )
+from millpond_actor.adapters.meters import GameMeter, insert_meter
 from millpond_actor.adapters.observations import ObservationWriter
+from millpond_actor.adapters.wrappers import traits_of
+from millpond_actor.vectors.info import RAW_REWARD
 from millpond_actor.vectors.lanes import Description
 from millpond_actor.vectors.multi_agent import AgentsStep
 from millpond_actor.vectors.shared_arrays import SharedArrays
@@ -20,7 +24,7 @@ from millpond_core.policies.spaces import Spaces
 
 def is_game(env: object) -> bool:
     """Tells whether an environment is PettingZoo's."""
-    return hasattr(env, "possible_agents")
+    return hasattr(env, "possible_agents") or inspect.ismethod(getattr(env, "action_space", None))
 
 
 class ParallelGame:
@@ -34,7 +38,7 @@ class ParallelGame:
         drop_obs: The entries of the observation to leave out.
 
     Raises:
-        ConfigError: Its agents take turns, or have different spaces.
+        ConfigError: Its agents take turns, are not known beforehand, or have different spaces.
     """
 
     def __init__(self, env: Any, info_keys: frozenset[str], drop_obs: Sequence[str] = ()) -> None:
@@ -45,9 +49,13 @@ class ParallelGame:
             )
         self._env = env
         self._info_keys = info_keys
-        self._agents = list(env.possible_agents)
+        self._agents = list(getattr(env, "possible_agents", ()))
         if not self._agents:
-            raise ConfigError("this PettingZoo game has no possible_agents")
+            raise ConfigError(
+                "this PettingZoo game has no possible_agents, but each agent needs a lane of its "
+                "own: list there all that may play, and use their names again for those that join"
+            )
+        self._meter: GameMeter | None = insert_meter(env, GameMeter)
         observation_space = self._shared_space("observation", env.observation_space)
         self._action_space = self._shared_space("action", env.action_space)
         self._observations = ObservationWriter(observation_space, drop_obs)
@@ -61,6 +69,7 @@ class ParallelGame:
             version=version,
             config_hash=config_hash,
             abilities=frozenset({"render"} if renders else ()),
+            traits=traits_of(self._env, wraps_rewards=self._meter is not None),
             agents=len(self._agents),
         )
 
@@ -77,6 +86,8 @@ class ParallelGame:
         result = self._env.reset(seed=seed, options=copy.deepcopy(options) if options else None)
         if not (isinstance(result, tuple) and len(result) == 2):
             raise MillpondError("reset() must return (observations, infos)")
+        if self._meter:
+            self._meter.take_scores()  # A wrapper's reset may have taken steps.
         self._playing = []
         self._admit(self._env.agents, result[0])
         if not self._playing:
@@ -93,6 +104,7 @@ class ParallelGame:
         obs, rewards, terminations, truncations, infos = result
         remaining = set(self._env.agents)
         self._playing = []
+        lacks_final_obs = False
         for agent in actions:
             if agent not in rewards:
                 raise MillpondError(f"step() gave no reward to {agent!r}, which acted")
@@ -103,14 +115,20 @@ class ParallelGame:
                 self._observations.write(obs[agent], self._rows[agent])
             elif not (terminated or truncated):
                 raise MillpondError(f"step() gave no observation to {agent!r}, which plays on")
+            elif not terminated:
+                lacks_final_obs = True
             outcome = float(rewards[agent]), 0, 1, terminated, truncated, 0
             self._outcomes[self._rows[agent]] = outcome
             if not (terminated or truncated):
                 self._playing.append(agent)
         done = {agent for agent in remaining if terminations.get(agent) or truncations.get(agent)}
         self._admit(remaining - done - actions.keys(), obs)
-        kept = [kept_info(infos.get(agent, {}), self._info_keys) for agent in self._agents]
-        return AgentsStep(playing=self._flags(), infos=kept)
+        infos = {agent: infos.get(agent, {}) for agent in self._agents}
+        if self._meter:
+            scores = self._meter.take_scores()
+            infos = {agent: {RAW_REWARD: scores[agent], **info} for agent, info in infos.items()}
+        kept = [kept_info(info, self._info_keys) for info in infos.values()]
+        return AgentsStep(self._flags(), kept, lacks_final_obs)
 
     def render(self) -> Any:
         return self._env.render()

@@ -17,10 +17,13 @@ import torch
 from gymnasium import spaces
 from torch import Tensor
 
+from millpond_actor.adapters.final_obs import final_obs_in
+from millpond_actor.adapters.meters import LanesMeter, insert_meter
+from millpond_actor.adapters.wrappers import layers, traits_of
 from millpond_core.data.seeding import seed_globals
 from millpond_core.data.tree import KeyPath, Tree, dotted, flatten, map_tree, nest
 from millpond_core.errors import ConfigError, EnvError
-from millpond_core.policies.entries import ARRAY_SPACES, Space, entries, without
+from millpond_core.policies.entries import ARRAY_SPACES, SafetyClip, Space, entries, without
 from millpond_core.policies.spaces import Spaces
 from millpond_core.tensors.convert import where_lanes
 
@@ -35,7 +38,7 @@ class TensorStep(NamedTuple):
         truncated: [lanes] flags.
         next_obs: What the actions led to. Where an episode has ended and the simulator gives no
             final observation, it is the one that was acted on.
-        has_final_obs: Whether the simulator gave final observations.
+        score: [lanes] rewards from under the wrappers, or None if it has none.
         extras: The simulator's extras. A key that was not asked for has None, so that messages can
             still suggest it.
     """
@@ -45,7 +48,7 @@ class TensorStep(NamedTuple):
     terminated: Tensor
     truncated: Tensor
     next_obs: Tree
-    has_final_obs: bool
+    score: Tensor | None
     extras: dict[str, Any]
 
 
@@ -57,10 +60,13 @@ class TensorSimulator:
         remake: Makes another. That is how one with no `reset` starts again.
         extra_keys: The keys of its extras whose values are passed on.
         drop_obs: The entries of the observation to leave out.
+        clip_as_range: Whether a wrapper's `clip_actions` is the range of the actions.
 
     Attributes:
         device: Where its tensors are.
         spaces: The spaces of one lane. Observation groups are the entries of a Dict.
+        traits: What its attributes and its wrappers show.
+        has_given_final_obs: Whether any step has had final observations.
         has_told_of_time_outs: Whether any step has said which of its ends are truncations.
 
     Raises:
@@ -73,8 +79,11 @@ class TensorSimulator:
         remake: Callable[[], Any],
         extra_keys: Collection[str] = (),
         drop_obs: Sequence[str] = (),
+        clip_as_range: bool = False,
     ) -> None:
         self._env = env
+        self._meter: LanesMeter | None = insert_meter(env, LanesMeter)
+        self.traits = traits_of(env, wraps_rewards=self._meter is not None)
         self._remake = remake
         self._extra_keys = extra_keys
         self.lanes = int(attribute(env, "num_envs"))
@@ -84,6 +93,7 @@ class TensorSimulator:
         # With auto_reset off, mjlab's step returns final observations, and leaves the resets to us.
         auto_reset = getattr(attribute(env, "cfg"), "auto_reset", True)
         self._restarts_lanes = auto_reset is not False
+        self.has_given_final_obs = not self._restarts_lanes
         if self._is_vec_env and not self._restarts_lanes:
             raise ConfigError("a VecEnv must reset its own lanes: set auto_reset, or unwrap it")
 
@@ -95,7 +105,8 @@ class TensorSimulator:
             )
         declared = attribute(env, "single_observation_space")
         observation = without(_observation_space(first, declared, self.lanes), drop_obs)
-        self.spaces = Spaces(observation, _action_space(env))
+        action = _action_space(env)
+        self.spaces = Spaces(observation, action if clip_as_range else _marked(action, env))
         self._entries = entries(observation)
         self.device: torch.device = next(iter(flatten(first).values())).device
         self._action_bounds = None
@@ -104,19 +115,24 @@ class TensorSimulator:
             self._action_bounds = [torch.tensor(b, device=self.device) for b in (box.low, box.high)]
         self._obs: Tree = None
 
-    def reset(self, seed: int) -> Tree:
-        """Starts an episode in every lane, and returns the observations."""
+    def reset(self, seed: int, keeps_first_state: bool) -> Tree:
+        """Starts an episode in every lane, and returns the observations.
+
+        With `keeps_first_state`, a new VecEnv stays as it was made, as it does under rsl_rl.
+        """
         seed_globals(seed)
         if not self._is_vec_env:
             self._obs = self._copied(self._env.reset(seed=seed)[0])
             return self._obs
-        if self._has_started and not hasattr(self._env, "reset"):
+        can_reset = hasattr(self._env, "reset")
+        if self._has_started and not can_reset:
             self.close()
             self._env = self._remake()
-            self._has_started = False
+            self._meter = insert_meter(self._env, LanesMeter)
+            seed_globals(seed)
         if callable(getattr(self._env, "seed", None)):
             self._env.seed(seed)
-        if self._has_started:
+        if can_reset and (self._has_started or not keeps_first_state):
             self._env.reset()
         self._has_started = True
         self._obs = self._copied(self._env.get_observations())
@@ -144,18 +160,24 @@ class TensorSimulator:
         obs = self._copied(given_obs)
         reward = self._column("reward", reward, torch.float32)
         terminated, truncated = self._ends(flags, given_extras)
+        terminated = self.traits.terminated(terminated, truncated)
         ended = terminated | truncated
+        score = None
+        if self._meter:
+            self._meter.check_final_obs(obs, given_extras)
+            if isinstance(own := self._meter.take_score(), Tensor):
+                score = self._column("reward", own, torch.float32)
         extras = self._kept(given_extras)
 
         if not self._restarts_lanes:
-            next_obs, has_final_obs = obs, True
+            next_obs = obs
             obs = self._restart(ended, obs, extras)
         else:
-            has_final_obs = given_extras.get("final_obs") is not None
-            final = self._copied(given_extras["final_obs"]) if has_final_obs else self._obs
-            next_obs = where_lanes(ended, final, obs)
+            final = final_obs_in(given_extras)
+            self.has_given_final_obs |= final is not None
+            next_obs = where_lanes(ended, self._obs if final is None else self._copied(final), obs)
         self._obs = obs
-        return TensorStep(obs, reward, terminated, truncated, next_obs, has_final_obs, extras)
+        return TensorStep(obs, reward, terminated, truncated, next_obs, score, extras)
 
     def render(self) -> Any:
         """Returns one frame for all the lanes, or None."""
@@ -257,6 +279,15 @@ def _observation_space(obs: Tree, declared: Any, lanes: int, path: KeyPath = ())
     if dtype.kind == "f":
         return spaces.Box(-np.inf, np.inf, shape, dtype)
     return spaces.Box(np.iinfo(dtype).min, np.iinfo(dtype).max, shape, dtype)
+
+
+def _marked(action: Space, env: Any) -> Space:
+    """Recognises the bounds that an rsl_rl wrapper makes of `clip_actions`, which is often 100."""
+    clip = next(filter(None, (attribute(each, "clip_actions") for each in layers(env))), None)
+    if not (isinstance(action, spaces.Box) and isinstance(clip, int | float) and clip > 1):
+        return action
+    is_the_clip = np.allclose(action.low, -clip) and np.allclose(action.high, clip)
+    return SafetyClip(action.low, action.high, dtype=action.dtype.type) if is_the_clip else action
 
 
 def _action_space(env: Any) -> Space:

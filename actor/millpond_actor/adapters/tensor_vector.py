@@ -4,6 +4,7 @@ Evaluation, check-env and `make_vector` step it as they do any vector. Training 
 `DeviceDriver`, which steps its simulator directly and leaves the steps on the device.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ from torch import Tensor
 
 from millpond_actor.adapters.tensor_simulator import TensorSimulator
 from millpond_actor.vectors.base import Flags, Identity, Transition, Vector
-from millpond_actor.vectors.info import InfoPicker
+from millpond_actor.vectors.info import RAW_REWARD, InfoPicker
 from millpond_actor.vectors.seeds import Ids, Seeds, one_seed
 from millpond_core.data.arrays import Array, to_numpy
 from millpond_core.data.tree import KeyPath, Tree, map_tree
@@ -24,12 +25,20 @@ class TensorVector(Vector):
     def __init__(self, simulator: TensorSimulator, identity: Identity, picker: InfoPicker) -> None:
         super().__init__(simulator.lanes, simulator.spaces, identity, picker.log)
         self.simulator = simulator
+        self.traits = simulator.traits
         self._picker = picker
         self._all_lanes = np.ones(self.lanes, bool)
         self._obs_after_reset: Tree = None
+        self._was_given_seeds = False
+
+    def reset(self, seed: int | Sequence[int] | None = None) -> Tree:
+        self._was_given_seeds = seed is not None
+        return super().reset(seed)
 
     def pick(self, extras: dict[str, Any]) -> dict[KeyPath, Array]:
         """Returns the entries to record of one step's extras, and shows those to `info_log`."""
+        self.lacks_final_obs = not self.simulator.has_given_final_obs
+        self.lacks_time_outs = not self.simulator.has_told_of_time_outs
         return self._picker.pick((map_tree(_on_host, extras), self._all_lanes))
 
     def number_episodes(self, ended: Flags) -> tuple[Ids, Seeds]:
@@ -42,20 +51,21 @@ class TensorVector(Vector):
         return ids, np.tile(self._seeds, (len(ended), 1))
 
     def _reset(self, seeds: Seeds) -> Tree:
-        return map_tree(to_numpy, self.simulator.reset(one_seed(seeds)))
+        obs = self.simulator.reset(one_seed(seeds), keeps_first_state=not self._was_given_seeds)
+        return map_tree(to_numpy, obs)
 
     def _step(self, actions: Tree) -> Transition:
         step = self.simulator.step(to_tensor(actions).to(self.simulator.device))
         self._obs_after_reset = map_tree(to_numpy, step.obs)
-        truncated = to_numpy(step.truncated)
-        self.lacks_final_obs |= bool(truncated.any()) and not step.has_final_obs
-        self.lacks_time_outs = not self.simulator.has_told_of_time_outs
+        info = self.pick(step.extras)
+        if step.score is not None:
+            info.setdefault((RAW_REWARD,), to_numpy(step.score).astype(np.float64))
         return Transition(
             next_obs=map_tree(to_numpy, step.next_obs),
             reward=to_numpy(step.reward),
             terminated=to_numpy(step.terminated),
-            truncated=truncated,
-            info=self.pick(step.extras),
+            truncated=to_numpy(step.truncated),
+            info=info,
         )
 
     def _restart(self, ended: Flags, seeds: Seeds, next_obs: Tree) -> Tree:

@@ -1,139 +1,86 @@
-"""Seeing past an environment's Gymnasium wrappers, to the game's own score and to their state.
+"""Sees past the wrappers of any simulator: Gymnasium's, a PettingZoo game or a tensor vector."""
 
-Wrappers may clip or shape the rewards that are trained on, and end an episode at each lost life.
-The returns that Millpond reports are still the game's own, over whole games.
-"""
-
-from collections.abc import Iterator
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import gymnasium
-import numpy as np
-from gymnasium import vector, wrappers
+from gymnasium import vector
 
-from millpond_actor.timed import TimedActions
-from millpond_core.data.arrays import Array
+from millpond_actor.vectors.traits import Traits
 
-Env = gymnasium.Env[Any, Any]
-VectorEnv = vector.VectorEnv[Any, Any, Any]
-
-OBSERVATION_STATISTICS = "obs_rms"
-REWARD_STATISTICS = "return_rms"
-STATISTICS = (OBSERVATION_STATISTICS, REWARD_STATISTICS)
-"""The attributes in which NormalizeObservation, NormalizeReward and their like keep their state."""
-
-# A wrapper with one of these as its `step` changes no reward, or gives `raw_reward` in its info.
-_STEPS_THAT_KEEP_THE_SCORE = {
-    each.step
-    for each in (
-        *(gymnasium.Wrapper, gymnasium.ObservationWrapper, gymnasium.ActionWrapper),
-        *(wrappers.TimeLimit, wrappers.OrderEnforcing, wrappers.PassiveEnvChecker, TimedActions),
-        *(vector.VectorWrapper, vector.VectorObservationWrapper, vector.VectorActionWrapper),
-    )
-}
-_SCOREKEEPERS = (wrappers.RecordEpisodeStatistics, wrappers.vector.RecordEpisodeStatistics)
+# NormalizeObservation, NormalizeReward and their like keep their statistics in these attributes.
+_OBS_STATISTICS = ("obs_rms", "ob_rms")
+_REWARD_STATISTICS = ("return_rms", "ret_rms")
+_IS_UPDATING = "update_running_mean"
 
 
-class Transparent:
-    """Lets a wrapper of ours stand among a user's, by passing attributes on to the inner one."""
-
-    env: Any
-
-    def __getattr__(self, name: str) -> Any:
-        if "env" not in vars(self) or name.startswith("__"):
-            raise AttributeError(name)
-        return getattr(self.env, name)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        is_ours = name in vars(self) or hasattr(type(self), name) or "env" not in vars(self)
-        if is_ours or name.startswith("_"):
-            super().__setattr__(name, value)
-        else:
-            setattr(self.env, name, value)
+def layers(env: Any) -> list[Any]:
+    """Returns a simulator's wrappers, outermost first, and then the simulator itself."""
+    found = [env]
+    while name := inner_name(found[-1]):
+        found.append(getattr(found[-1], name))
+    return found
 
 
-class ScoreMeter(Transparent, gymnasium.Wrapper[Any, Any, Any, Any]):
-    """Adds up the rewards of the environment inside it, and notices when that is reset."""
+def inner_name(env: Any) -> str | None:
+    """Returns the attribute in which a wrapper has what it wraps, or None if this is no wrapper.
 
-    _score = 0.0
-    _was_reset = False
-
-    def step(self, action: Any) -> Any:
-        result = self.env.step(action)
-        self._score += np.asarray(result[1]).item()
-        return result
-
-    def reset(self, **keywords: Any) -> Any:
-        self._score = 0.0
-        self._was_reset = True
-        return self.env.reset(**keywords)
-
-    def take_score(self) -> float:
-        """Returns the rewards since the last call. A wrapper may take several steps for one."""
-        score, self._score = self._score, 0.0
-        return score
-
-    def was_reset_since_last_asked(self) -> bool:
-        """Tells whether a new game has started since the last call."""
-        was_reset, self._was_reset = self._was_reset, False
-        return was_reset
-
-
-class VectorScoreMeter(Transparent, vector.VectorWrapper):
-    """Adds up the rewards of each lane of the vector inside it."""
-
-    _score: Any = 0.0
-
-    def step(self, actions: Any) -> Any:
-        result = self.env.step(actions)
-        self._score = self._score + np.asarray(result[1], np.float64)
-        return result
-
-    def take_score(self) -> Array:
-        score, self._score = self._score, 0.0
-        return np.asarray(score)
-
-
-def insert_meter(env: Any) -> Any:
-    """Puts a meter under the wrappers of an environment or a vector, and returns it.
-
-    A `RecordEpisodeStatistics` shows which rewards its author takes for the score, so the meter
-    goes under the innermost of those if there is one. If no wrapper could change the score, there
-    is no need for a meter, and the result is None.
+    Outside Gymnasium, a wrapper is known by holding a simulator of the same lanes or agents.
     """
-    chain = list(_wrappers_of(env))
-    marked = [n for n, each in enumerate(chain) if isinstance(each, _SCOREKEEPERS)]
-    if marked:
-        chain = chain[: marked[-1] + 1]
-    changing = [each for each in chain if not isinstance(each, _SCOREKEEPERS)]
-    if all(type(each).step in _STEPS_THAT_KEEP_THE_SCORE for each in changing):
-        return None
-    meter_class = VectorScoreMeter if isinstance(env, vector.VectorEnv) else ScoreMeter
-    chain[-1].env = meter_class(chain[-1].env)
-    return chain[-1].env
+    if isinstance(env, gymnasium.Env | vector.VectorEnv):
+        return "env" if isinstance(env, gymnasium.Wrapper | vector.VectorWrapper) else None
+    for name in ("env", "aec_env"):
+        inner = getattr(env, "__dict__", {}).get(name)
+        if hasattr(inner, "step") and _players(inner) is not None:
+            return name if _players(env) in (None, _players(inner)) else None
+    return None
 
 
-def running_statistics(env: Env | VectorEnv) -> frozenset[str]:
-    """Returns those of `STATISTICS` that a wrapper keeps and is still updating."""
-    found = {
-        name
-        for wrapper in _wrappers_of(env)
-        for name in STATISTICS
-        if name in vars(wrapper) and getattr(wrapper, "update_running_mean", True)
-    }
-    inner: Any = env.unwrapped
+def _players(env: Any) -> Any:
+    """Returns the agents of a game or the number of lanes of a vector, or else None."""
+    if hasattr(env, "possible_agents"):
+        return list(env.possible_agents)
+    return getattr(env, "num_envs", getattr(getattr(env, "unwrapped", None), "num_envs", None))
+
+
+def traits_of(env: Any, wraps_rewards: bool) -> Traits:
+    """Looks at a simulator, at its wrappers, and at the environments of a Gymnasium vector."""
+    found = [_traits(getter) for getter in _attribute_getters(env)]
+    return Traits(*map(any, zip(*found, strict=True)))._replace(wraps_rewards=wraps_rewards)
+
+
+def _traits(get: Callable[[str], Any]) -> Traits:
+    def keeps(names: tuple[str, ...]) -> bool:
+        has_any = any(get(name) is not None for name in names)
+        return has_any and get(_IS_UPDATING) in (None, True)
+
+    # Isaac Lab and mjlab have this setting, but leave it to their trainers to apply it.
+    finite_horizon = bool(getattr(get("cfg"), "is_finite_horizon", False))
+    return Traits(keeps(_OBS_STATISTICS), keeps(_REWARD_STATISTICS), finite_horizon)
+
+
+def _attribute_getters(env: Any) -> list[Callable[[str], Any]]:
+    """Returns a function for each layer, which gives one of its attributes or None."""
+    inner = getattr(env, "unwrapped", env)
+    getters: list[Callable[[str], Any]] = [partial(_own, each) for each in (*layers(env), inner)]
     if isinstance(inner, vector.SyncVectorEnv):
-        found |= running_statistics(inner.envs[0])
+        getters += _attribute_getters(inner.envs[0])
     elif isinstance(inner, vector.AsyncVectorEnv):
-        # Its environments are in other processes, and can only be asked for their attributes.
-        can_freeze = inner.call("has_wrapper_attr", "update_running_mean")[0]
-        if not can_freeze or inner.get_attr("update_running_mean")[0]:
-            found |= {name for name in STATISTICS if inner.call("has_wrapper_attr", name)[0]}
-    return frozenset(found)
+        getters.append(partial(_in_another_process, inner))
+    return getters
 
 
-def _wrappers_of(env: Any) -> Iterator[Any]:
-    """Yields the wrappers of an environment or a vector, outermost first."""
-    while isinstance(env, gymnasium.Wrapper | vector.VectorWrapper):
-        yield env
-        env = env.env
+def _own(layer: Any, name: str) -> Any:
+    """Returns a layer's attribute, but not one that its `__getattr__` fetches from another."""
+    try:
+        return object.__getattribute__(layer, name)
+    except AttributeError:
+        return None
+
+
+def _in_another_process(envs: Any, name: str) -> Any:
+    """Fetches only the one flag, since any other attribute may not survive being pickled."""
+    if not all(envs.call("has_wrapper_attr", name)):
+        return None
+    return envs.get_attr(name)[0] if name == _IS_UPDATING else True

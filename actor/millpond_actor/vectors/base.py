@@ -2,9 +2,8 @@
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any, NamedTuple, NoReturn, Self, TypeAlias
 
 import numpy as np
@@ -13,6 +12,7 @@ import numpy.typing as npt
 from millpond_actor.vectors.actions import action_checker
 from millpond_actor.vectors.info_log import InfoLog
 from millpond_actor.vectors.seeds import Ids, Numbering, Seeds
+from millpond_actor.vectors.traits import Traits
 from millpond_core.data.arrays import Array
 from millpond_core.data.chunk import GAME_CONTINUES
 from millpond_core.data.tree import KeyPath, Tree, map_tree, nest
@@ -86,7 +86,7 @@ class _VectorState(NamedTuple):
     """What a snapshot holds besides the states of the environments."""
 
     identity: Identity
-    clocks: list[Any]
+    of_wrappers: list[Any]
     obs: Tree
     ids: Ids
     seeds: Seeds
@@ -97,7 +97,7 @@ class _VectorState(NamedTuple):
 class Snapshot:
     """A moment of a vector, from `Vector.clone_state`, to which `Vector.restore_state` returns.
 
-    It also holds the observations, the coming seeds and the clocks of `TimeLimit` wrappers.
+    It also holds the observations, the coming seeds and what its wrappers remember.
 
     Attributes:
         states: What each lane's environment gave as its state.
@@ -130,11 +130,10 @@ class Vector(ABC):
         numbering: The source of its episodes' numbers and seeds.
         reseeds: Whether each episode gets a seed of its own. If not, a lane keeps one random
             generator for all its episodes.
-        running_statistics: The names of any running statistics that its wrappers keep.
+        traits: What the attributes and the wrappers of its simulator show.
         info_log: Reads the entries of `env.log_info` on every step.
-        lacks_final_obs: Whether an episode has been truncated with no final observation.
+        lacks_final_obs: Whether its truncations have come with no final observation.
         lacks_time_outs: Whether it has no way to tell a truncation from a termination.
-        wraps_rewards: Whether a wrapper may change the rewards that the game itself gives.
         whole_games: Whether its steps say which episodes end only a life, and not the game.
     """
 
@@ -142,8 +141,7 @@ class Vector(ABC):
     reseeds = False
     lacks_final_obs = False
     lacks_time_outs = False
-    running_statistics: frozenset[str] = frozenset()
-    wraps_rewards = False
+    traits = Traits()
     whole_games = True
     # A vector whose games may outlast their episodes has flags here, which `_restart` sets.
     _game_continues: Flags | None = None
@@ -151,7 +149,8 @@ class Vector(ABC):
     def __init__(self, lanes: int, spaces: Spaces, identity: Identity, info_log: InfoLog) -> None:
         self.info_log = info_log
         self.lanes = lanes
-        self.spaces = spaces
+        # Observations come in the order of the stored space, which learners and `predict` have.
+        self.spaces = spaces._replace(observation=Spaces.from_json(spaces.to_json()).observation)
         self.identity = identity
         self.numbering = Numbering()
         self._ids: Ids = np.zeros(lanes, np.int64)
@@ -159,6 +158,7 @@ class Vector(ABC):
         # This is None while a simulator is being called, so it stays None if the call fails.
         self._obs: Tree = None
         self._closed = False
+        self._check_actions = action_checker(spaces.action, lanes)
 
     def reset(self, seed: int | Sequence[int] | None = None) -> Tree:
         """Starts a new episode in every lane.
@@ -200,6 +200,7 @@ class Vector(ABC):
         seeds = self._seeds
         self._obs = None
         next_obs, reward, terminated, truncated, info, skip = self._step(actions)
+        terminated = self.traits.terminated(terminated, truncated)
         obs = next_obs
         ended = terminated | truncated
         if count := int(np.count_nonzero(ended)):
@@ -230,10 +231,10 @@ class Vector(ABC):
             ConfigError: The environment cannot clone and restore its state.
         """
         self._check_running()
-        states, clocks = self._clone()
+        states, of_wrappers = self._clone()
         own_state = _VectorState(
             identity=self.identity,
-            clocks=clocks,
+            of_wrappers=of_wrappers,
             obs=copied(self._obs),
             ids=self._ids,
             seeds=self._seeds,
@@ -264,7 +265,7 @@ class Vector(ABC):
             self._reset(saved.seeds)
         backup = self._clone()
         try:
-            self._restore(snapshot.states, saved.clocks)
+            self._restore(snapshot.states, saved.of_wrappers)
         except EnvError:
             self._restore(*backup)
             self._obs = obs_before
@@ -348,10 +349,10 @@ class Vector(ABC):
     # What it may define
 
     def _clone(self) -> tuple[list[Any], list[Any]]:
-        """Returns each lane's state, and the clocks of each lane's time limits."""
+        """Returns each lane's state, and that of each lane's wrappers."""
         self._refuse("clone_state")
 
-    def _restore(self, states: list[Any], clocks: list[Any]) -> None:
+    def _restore(self, states: list[Any], of_wrappers: list[Any]) -> None:
         self._refuse("restore_state")
 
     def _hashes(self) -> list[Any]:
@@ -369,11 +370,6 @@ class Vector(ABC):
         raise ConfigError(message)
 
     # Checks
-
-    @cached_property
-    def _check_actions(self) -> Callable[[Tree], Tree]:
-        # It is made on first use, so that `Spaces.to_json` gets to name an unsupported space.
-        return action_checker(self.spaces.action, self.lanes)
 
     def _check_fits(self, snapshot: Snapshot) -> None:
         if not isinstance(snapshot, Snapshot):

@@ -84,6 +84,12 @@ class LanePool:
                 raise result.as_error(prefix, lane)
         return results
 
+    def seed_workers(self, seed: int) -> None:
+        """Seeds the global random generators of each worker process, all differently."""
+        for worker, lanes in self._workers.items():
+            if isinstance(worker, ProcessWorker):
+                worker.seed_globals(_seed_of_worker(seed, lanes))
+
     def close(self) -> None:
         for worker in self._workers:
             worker.stop()
@@ -105,7 +111,7 @@ class LanePool:
             return lambda size: mmap.mmap(-1, size)
         memory = _open_memory_file(files)
         for group in groups:
-            own_seed = None if seed is None else mixed_seed([seed, group.start + 1])
+            own_seed = None if seed is None else _seed_of_worker(seed, group)
             self._workers[ProcessWorker(make_lane, memory, own_seed)] = group
 
         def allocate(size: int) -> mmap.mmap:
@@ -125,6 +131,10 @@ class LanePool:
                         f'lanes 0 and {lane} of "{self.identity.id}" differ in their {name}'
                     )
         return first
+
+
+def _seed_of_worker(seed: int, lanes: range) -> int:
+    return mixed_seed([seed, lanes.start + 1])
 
 
 def _open_memory_file(files: ExitStack) -> int:

@@ -8,7 +8,7 @@ from millpond_actor.vectors.base import Flags, Transition, Vector
 from millpond_actor.vectors.info import InfoPicker, batched
 from millpond_actor.vectors.lane_pool import LanePool
 from millpond_actor.vectors.lanes import SNAPSHOT_ABILITIES
-from millpond_actor.vectors.seeds import Seeds
+from millpond_actor.vectors.seeds import Seeds, one_seed
 from millpond_actor.vectors.shared_arrays import BLANK_OUTCOME
 from millpond_core.data.tree import Tree, flatten, nest
 
@@ -30,18 +30,20 @@ class LaneVector(Vector):
         self._arrays = pool.arrays
         self._picker = picker
         self._options = options
-        self.running_statistics = pool.description.running_statistics
-        self.wraps_rewards = pool.description.wraps_rewards
-        if self.wraps_rewards:  # Such a wrapper may also end an episode at each lost life.
+        self.traits = pool.description.traits
+        if self.traits.wraps_rewards:  # Such a wrapper may also end an episode at each lost life.
             self._game_continues = np.zeros(self.lanes, bool)
 
     def _reset(self, seeds: Seeds) -> Tree:
-        return self._restart(np.ones(self.lanes, bool), seeds, next_obs=None)
+        self._pool.seed_workers(one_seed(seeds))
+        return self._reset_lanes(list(range(self.lanes)), seeds, new_game=True)
 
     def _restart(self, ended: Flags, seeds: Seeds, next_obs: Tree) -> Tree:
-        lanes = np.flatnonzero(ended).tolist()
+        return self._reset_lanes(np.flatnonzero(ended).tolist(), seeds, new_game=False)
+
+    def _reset_lanes(self, lanes: list[int], seeds: Seeds, new_game: bool) -> Tree:
         continues = self._pool.call(
-            "reset", {lane: (seeds.item(lane), self._options) for lane in lanes}
+            "reset", {lane: (seeds.item(lane), self._options, new_game) for lane in lanes}
         )
         if self._game_continues is not None:
             self._game_continues[lanes] = list(continues.values())
@@ -65,13 +67,13 @@ class LaneVector(Vector):
 
     def _clone(self) -> tuple[list[Any], list[Any]]:
         self._require(*SNAPSHOT_ABILITIES)
-        states, clocks = zip(
+        states, of_wrappers = zip(
             *self._pool.call("clone_state", self._pool.every_lane).values(), strict=True
         )
-        return list(states), list(clocks)
+        return list(states), list(of_wrappers)
 
-    def _restore(self, states: list[Any], clocks: list[Any]) -> None:
-        self._pool.call("restore_state", dict(enumerate(zip(states, clocks, strict=True))))
+    def _restore(self, states: list[Any], of_wrappers: list[Any]) -> None:
+        self._pool.call("restore_state", dict(enumerate(zip(states, of_wrappers, strict=True))))
 
     def _hashes(self) -> list[Any]:
         self._require("state_hash")

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from millpond_actor.vectors.failure import Failure
 from millpond_actor.vectors.shared_arrays import SharedArrays
+from millpond_actor.vectors.traits import Traits
 
 SNAPSHOT_ABILITIES = ("clone_state", "restore_state")
 ABILITIES = (*SNAPSHOT_ABILITIES, "state_hash", "render")
@@ -23,8 +24,7 @@ class Description(NamedTuple):
         version: The version that the environment states, or "".
         config_hash: The hash that the environment states, or 0.
         abilities: Those of `ABILITIES` that it supports.
-        running_statistics: The names of any running statistics that its wrappers keep.
-        wraps_rewards: Whether a wrapper may change the game's own rewards and ends.
+        traits: What its attributes and its wrappers show.
         agents: How many agents a multi-agent game has, or 0 for any other environment.
     """
 
@@ -32,8 +32,7 @@ class Description(NamedTuple):
     version: str
     config_hash: int
     abilities: frozenset[str]
-    running_statistics: frozenset[str] = frozenset()
-    wraps_rewards: bool = False
+    traits: Traits = Traits()
     agents: int = 0
 
 
@@ -47,8 +46,11 @@ class Lane(Protocol):
 
     def attach(self, arrays: SharedArrays, row: int) -> None: ...
 
-    def reset(self, seed: int, options: dict[str, Any]) -> bool:
-        """Starts an episode, and writes its first observation. Returns whether a game goes on."""
+    def reset(self, seed: int, options: dict[str, Any], new_game: bool) -> bool:
+        """Starts an episode, and writes its first observation.
+
+        Returns whether its game goes on after a lost life, which it must not for a `new_game`.
+        """
 
     def generator_seed(self) -> int | None:
         """Returns the seed of Gymnasium's `np_random`, or None if it is not known."""
@@ -56,10 +58,10 @@ class Lane(Protocol):
     def step(self) -> dict[str, Any] | None:
         """Writes the observation and outcome. Returns the info, or None if the outcome has it."""
 
-    def clone_state(self) -> tuple[Any, list[int]]:
-        """Returns the environment's state, and the steps that each time limit has counted."""
+    def clone_state(self) -> tuple[Any, Any]:
+        """Returns the environment's state, and that of its wrappers."""
 
-    def restore_state(self, state: Any, clocks: list[int]) -> None: ...
+    def restore_state(self, state: Any, of_wrappers: Any) -> None: ...
 
     def state_hash(self) -> Any: ...
 

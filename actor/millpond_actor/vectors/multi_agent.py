@@ -11,7 +11,7 @@ import numpy as np
 from millpond_actor.vectors.base import Flags, Step, Transition, Vector
 from millpond_actor.vectors.info import InfoPicker, batched
 from millpond_actor.vectors.lane_pool import LanePool
-from millpond_actor.vectors.seeds import Seeds
+from millpond_actor.vectors.seeds import Seeds, one_seed
 from millpond_actor.vectors.shared_arrays import BLANK_OUTCOME
 from millpond_core.data.tree import Tree, flatten, nest
 from millpond_core.policies.entries import placeholder
@@ -23,10 +23,12 @@ class AgentsStep(NamedTuple):
     Attributes:
         playing: Whether the agent is to act on the next step.
         infos: The agent's info.
+        lacks_final_obs: Whether any agent was truncated with no observation.
     """
 
     playing: list[bool]
     infos: list[dict[str, Any]]
+    lacks_final_obs: bool
 
 
 class MultiAgentVector(Vector):
@@ -41,6 +43,7 @@ class MultiAgentVector(Vector):
     def __init__(self, pool: LanePool, picker: InfoPicker, options: dict[str, Any]) -> None:
         super().__init__(len(pool.arrays.outcomes), pool.spaces, pool.identity, picker.log)
         self.agents = pool.description.agents
+        self.traits = pool.description.traits
         self._pool = pool
         self._picker = picker
         self._options = options
@@ -52,6 +55,7 @@ class MultiAgentVector(Vector):
         return self._finished
 
     def _reset(self, seeds: Seeds) -> Tree:
+        self._pool.seed_workers(one_seed(seeds))
         return self._start_games(np.arange(len(self._playing)), seeds[:: self.agents].copy())
 
     def _step(self, actions: Tree) -> Transition:
@@ -64,6 +68,7 @@ class MultiAgentVector(Vector):
         games: list[AgentsStep] = list(self._pool.call("step", self._pool.every_lane).values())
         self._playing = np.array([game.playing for game in games])
         self._finished = ~np.asarray(self._playing.any(axis=1))
+        self.lacks_final_obs |= any(game.lacks_final_obs for game in games)
         info = batched([info for game in games for info in game.infos])
         return Transition(
             next_obs=nest(arrays.obs),

@@ -48,6 +48,9 @@ def serve(pipe: Connection, memory: int) -> None:
                 allocate = functools.partial(mmap.mmap, memory)
                 group.attach(SharedArrays(Spaces.from_json(spaces_json), lanes, allocate))
                 continue
+            if method == "seed_globals":
+                seed_globals(arguments)
+                continue
             results = group.call(method, arguments)
             try:
                 answer = cloudpickle.dumps(results)

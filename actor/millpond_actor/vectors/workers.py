@@ -153,6 +153,9 @@ class ProcessWorker:
     def attach(self, arrays: SharedArrays, spaces: Spaces) -> None:
         self._post(("attach", (spaces.to_json(), len(arrays.outcomes))))
 
+    def seed_globals(self, seed: int) -> None:
+        self._post(("seed_globals", seed))
+
     def stop(self) -> None:
         self._pipe.close()
 

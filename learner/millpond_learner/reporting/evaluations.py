@@ -2,6 +2,7 @@
 
 import json
 import logging
+import math
 from concurrent.futures import Future
 from itertools import takewhile
 from pathlib import Path
@@ -60,7 +61,8 @@ class Evaluations:
         comparable = takewhile(
             lambda line: line.get("conditions") == evaluator.conditions, reversed(earlier)
         )
-        self._best_return = max((line["mean_return"] for line in comparable), default=None)
+        kept = (line["mean_return"] for line in comparable if line["best"])
+        self._best_return = max(filter(math.isfinite, kept), default=-math.inf)
 
     def after_update(self) -> None:
         if self._trial and self._trial.result.done():
@@ -92,12 +94,14 @@ class Evaluations:
         steps = f"{when['env_steps']:,}"
         try:
             line = {"format": FORMAT_VERSION, **when, **result.result()}
+            if not math.isfinite(line["mean_return"]):
+                raise MillpondError("the environment gave a reward that is not finite")
         except MillpondError as error:
             log.warning("the evaluation after %s steps failed: %s", steps, error)
             return
         line["conditions"] = self._evaluator.conditions
         # Of two policies that score alike, the later has been trained for longer.
-        line["best"] = self._best_return is None or line["mean_return"] >= self._best_return
+        line["best"] = line["mean_return"] >= self._best_return
         with self._report.trying_to_write(EVALUATIONS):
             if line["best"]:
                 write_atomically(self._folder / BEST_POLICY, policy_file)
