@@ -3,7 +3,9 @@
 import copy
 from collections import Counter
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from functools import lru_cache
+from itertools import chain
 from numbers import Integral
 from typing import Any, NamedTuple, Self, TypeAlias
 
@@ -14,13 +16,20 @@ from millpond_core.data.arrays import (
     DTYPE_NAMES,
     DTYPES,
     Array,
-    as_words,
     constant,
     frozen,
-    to_numpy,
     widen_bfloat16,
 )
 from millpond_core.data.compression import Packed, is_packed, pack, probe
+from millpond_core.data.placed import (
+    Placed,
+    beside,
+    fetched,
+    is_on_gpu,
+    picked,
+    rows_differ,
+    to_placed,
+)
 from millpond_core.data.priorities import checked_first_priorities
 from millpond_core.data.spec import MAY_BE_VECTORS, RESERVED, Field, Spec, base_of, refuse
 from millpond_core.data.tree import KeyPath, Tree, dotted, flatten
@@ -33,6 +42,7 @@ GAME_CONTINUES = "game_continues"
 UNSCALED_REWARD = "reward_before_scaling"
 """With `policy.normalize_reward`, this field lets a learner scale old and new steps alike."""
 
+_READ_ON_THE_HOST: set[KeyPath] = {(name,) for name in (*RESERVED, GAME_CONTINUES, "raw_reward")}
 _RESERVED_DTYPES = [((name,), DTYPES[dtype]) for name, dtype in RESERVED.items()]
 
 # The key path, dtype and shape of each array: all that decides whether arrays fit together.
@@ -48,24 +58,28 @@ class Sparse(NamedTuple):
     """
 
     steps: Array
-    values: Array
+    values: Placed
 
     @classmethod
-    def between(cls, base: Array, following: Array) -> Self:
+    def between(cls, base: Placed, following: Placed) -> Self:
         """Compares X (`base`) with next_X (`following`) bit for bit. Both are [T, B, ...]."""
         length, lanes, *shape = base.shape
         base = base.reshape(length * lanes, *shape)
         following = following.reshape(base.shape)
         if length == 1:
-            return cls(np.arange(lanes), following.copy())
-        differs = np.ones(length * lanes, bool)
-        differs[:-lanes] = (as_words(following[:-lanes]) != as_words(base[lanes:])).any(axis=1)
-        steps = np.flatnonzero(differs)
-        return cls(steps, following.take(steps, axis=0))
+            steps = np.arange(lanes)
+        else:
+            differs = np.ones(length * lanes, bool)
+            differs[:-lanes] = rows_differ(following[:-lanes], base[lanes:])
+            steps = np.flatnonzero(differs)
+        return cls(steps, picked(following, steps))
 
 
 class Chunk:
     """T consecutive steps of B lanes. A chunk that exists has passed every check here.
+
+    Tensors on a GPU stay there, except for the priorities and the fields that a server reads. A
+    next_X goes where its X is.
 
     Args:
         columns: Each field as [T, B, ...], or if it is compressed as [T, B] blocks.
@@ -74,7 +88,8 @@ class Chunk:
         version: The version of the policy that acted, if it is known.
         packed: What one block holds, for each field that is compressed.
         priority: The first priority of the window that starts at each step, [T, B], if any is
-            given. A step may have `NOT_GIVEN`.
+            given.
+        may_have_gaps: Whether a step's priority may be `NOT_GIVEN`.
 
     Attributes:
         real: [T, B], false on the rows that `skip` marks as no transition.
@@ -82,6 +97,7 @@ class Chunk:
         steps: The number of real steps.
         skips: Whether any row is skipped.
         packed: The key paths of the columns that are compressed.
+        is_on_host: Whether it holds nothing but NumPy arrays.
 
     Raises:
         ChunkError: The arrays do not fit together, or a reserved field has a wrong value.
@@ -89,24 +105,28 @@ class Chunk:
 
     def __init__(
         self,
-        columns: Mapping[KeyPath, Array],
+        columns: Mapping[KeyPath, Placed],
         sparse: Mapping[KeyPath, Sparse],
-        state: Mapping[KeyPath, Array],
+        state: Mapping[KeyPath, Placed],
         version: int | None,
         packed: Mapping[KeyPath, Field] | None = None,
-        priority: Array | None = None,
+        priority: Any = None,
+        may_have_gaps: bool = True,
     ) -> None:
         self.columns = dict(columns)
         self.sparse = dict(sparse)
         self.state = dict(state)
         self.packed = [path for path in packed if path in columns] if packed else []
+        self.is_on_host = _are_arrays(*columns.values(), *state.values(), *chain(*sparse.values()))
+        if not self.is_on_host:
+            priority = self._settle_tensors(priority, packed or ())
         is_whole = version is None or isinstance(version, int | Integral)
         if not (is_whole and 0 <= (version or 0) < 2**63):
             refuse(f"version must be a whole number from 0 up, not {version!r}")
         self.version = None if version is None else int(version)
         self.length, self.lanes, self.spec = _measure(
             _outline(self.columns, packed),
-            _outline({path: each.values for path, each in sparse.items()}, packed)
+            _outline({path: each.values for path, each in self.sparse.items()}, packed)
             if sparse
             else (),
             _outline(self.state, None) if state else (),
@@ -133,7 +153,7 @@ class Chunk:
             self._keep_pairs_sparse()
         self.priority = None
         if priority is not None:
-            self.priority = checked_first_priorities(priority, self.real, may_have_gaps=True)
+            self.priority = checked_first_priorities(priority, self.real, may_have_gaps)
 
     @classmethod
     def of(
@@ -145,22 +165,32 @@ class Chunk:
     ) -> Self:
         """Makes a chunk from a user's nested arrays or tensors, whose memory it may share."""
         fields = fields_of(columns)
-        chunk = cls(fields, {}, {} if state is None else leaves(state, "state"), version)
-        if priority is not None:
-            chunk.priority = checked_first_priorities(priority, chunk.real, may_have_gaps=False)
-        return chunk
+        states = {} if state is None else leaves(state, "state")
+        return cls(fields, {}, states, version, priority=priority, may_have_gaps=False)
+
+    def on_host(self) -> Self:
+        """Returns the same steps as NumPy arrays, which takes one download if any are on a GPU."""
+        if self.is_on_host:
+            return self
+        other = copy.copy(self)
+        values = {path: each.values for path, each in self.sparse.items()}
+        other.columns, values, other.state = _fetched_together(self.columns, values, self.state)
+        other.sparse = {path: Sparse(self.sparse[path].steps, values[path]) for path in values}
+        other.is_on_host = True
+        return other
 
     def __getitem__(self, name: str) -> Array:
-        return self.columns[name,]
+        column: Array = self.columns[name,]
+        return column
 
     def __contains__(self, name: str) -> bool:
         return (name,) in self.columns
 
-    def rows(self, path: KeyPath) -> Array:
+    def rows(self, path: KeyPath) -> Placed:
         """Returns a column's real steps as [steps, ...], in the order of t * B + b."""
         column = self.columns[path]
         if self.skips:
-            return np.asarray(column[self.real])
+            return picked(column, *self.real.nonzero())
         return column.reshape(self.steps, *column.shape[2:])
 
     def places(self, steps: Array) -> Array:
@@ -177,15 +207,17 @@ class Chunk:
 
     def probe(self, path: KeyPath) -> float:
         """Estimates a field's compression ratio."""
-        return probe(self.columns[path], self.spec.fields[path])
+        return probe(fetched({path: self.columns[path]})[path], self.spec.fields[path])
 
     def packed_as(self, paths: Collection[KeyPath]) -> Self:
-        """Returns the same steps, with exactly these fields compressed."""
+        """Returns the same steps, with exactly these fields compressed, which the host does."""
         if not (paths or self.packed):
             return self
         changed = [path for path in self.columns if (path in self.packed) != (path in paths)]
         if not changed:
             return self
+        if paths and not self.is_on_host:
+            return self.on_host().packed_as(paths)
 
         def toggled(path: KeyPath, steps: Array) -> Array:
             field = self.spec.fields[path]
@@ -201,9 +233,30 @@ class Chunk:
         }
         return other
 
+    def _settle_tensors(self, priority: Any, packed: Collection[KeyPath]) -> Any:
+        """Fetches what the host reads in one download, and returns the priorities from it."""
+        columns = {path: _checked(each, "field", path) for path, each in self.columns.items()}
+        values = {path: _checked(each.values, "field", path) for path, each in self.sparse.items()}
+        listed = {path: _checked(each.steps, "field", path) for path, each in self.sparse.items()}
+        self.state = {path: _checked(each, "state", path) for path, each in self.state.items()}
+        for path, each in (columns | values).items():
+            if path in packed and not is_packed(each):
+                refuse(f'field "{dotted(path)}" is a tensor, so it cannot be compressed')
+        read = {path: each for path, each in columns.items() if path in _READ_ON_THE_HOST}
+        given: dict[KeyPath, Placed] = {}
+        with suppress(TypeError, ValueError, RuntimeError):  # Its own check will say what is wrong.
+            given = {} if priority is None else {(): to_placed(priority)}
+        read, listed, given = _fetched_together(read, listed, given)
+        self.columns = columns | read
+        self.sparse = {path: Sparse(listed[path], values[path]) for path in values}
+        self.is_on_host = _are_arrays(
+            *self.columns.values(), *values.values(), *self.state.values()
+        )
+        return given.get((), priority)
+
     def _convert(self, name: str) -> Array:
         """Returns a reserved field in its own dtype. Rows that are skipped may hold anything."""
-        given, dtype = self.columns[name,], RESERVED[name]
+        given, dtype = self[name], RESERVED[name]
         if is_packed(given):  # Only a long vector is ever compressed.
             return self._checked_blocks(name)
         if given.dtype == BFLOAT16:
@@ -252,6 +305,8 @@ class Chunk:
                 name = dotted(base_of(path) or ("X",))
                 refuse(f'field "{dotted(path)}" cannot be sent sparsely against "{name}"')
             steps = sparse.steps
+            if steps.dtype != np.int64 or steps.shape != sparse.values.shape[:1]:
+                refuse(f'field "{dotted(path)}" must list one int64 step for each of its values')
             last_row = np.arange(total - self.lanes, total)
             in_range = np.array_equal(steps[-self.lanes :], last_row) and steps.min() >= 0
             if not in_range or (steps[1:] <= steps[:-1]).any():
@@ -259,9 +314,21 @@ class Chunk:
         for path, base_path in pairs.items():
             base = self.columns[base_path]
             if path not in self.sparse and not (is_packed(base) or is_packed(self.columns[path])):
-                self.sparse[path] = Sparse.between(base, self.columns.pop(path))
+                self.sparse[path] = Sparse.between(base, beside(self.columns.pop(path), base))
             if path not in self.sparse or is_packed(self.sparse[path].values) != is_packed(base):
                 refuse(f'field "{dotted(path)}" must be sparse, and compressed as its X is')
+            if not self.is_on_host:
+                steps, values = self.sparse[path]
+                self.sparse[path] = Sparse(steps, beside(values, base))
+
+
+def _are_arrays(*values: Any) -> bool:
+    return {*map(type, values)} <= {np.ndarray}
+
+
+def _fetched_together(*groups: Mapping[KeyPath, Placed]) -> list[dict[KeyPath, Placed]]:
+    arrays = fetched({(n, path): group[path] for n, group in enumerate(groups) for path in group})
+    return [{path: arrays[n, path] for path in group} for n, group in enumerate(groups)]
 
 
 def _spread(flags: Array, like: Array) -> Array:
@@ -338,15 +405,15 @@ def _measure(columns: _Outline, sparse: _Outline, state: _Outline) -> tuple[int,
     return length, lanes, Spec(fields, {path: Field(d, shape[1:]) for path, d, shape in state})
 
 
-def fields_of(columns: Tree, new_axes: tuple[None, ...] = ()) -> dict[KeyPath, Array]:
+def fields_of(columns: Tree, new_axes: tuple[None, ...] = ()) -> dict[KeyPath, Placed]:
     """Does what `leaves` does, for a chunk's fields."""
     if not isinstance(columns, dict | Mapping):
         refuse(f"a chunk is a mapping of field names to arrays, not {type(columns).__name__}")
     return leaves(columns, "field", new_axes)
 
 
-def leaves(tree: Tree, noun: str, new_axes: tuple[None, ...] = ()) -> dict[KeyPath, Array]:
-    """Flattens a user's tree into NumPy arrays, and refuses what cannot travel.
+def leaves(tree: Tree, noun: str, new_axes: tuple[None, ...] = ()) -> dict[KeyPath, Placed]:
+    """Flattens a user's tree into arrays and tensors on a GPU, and refuses what cannot travel.
 
     Each array gets a leading axis for each None in `new_axes`.
     """
@@ -355,11 +422,15 @@ def leaves(tree: Tree, noun: str, new_axes: tuple[None, ...] = ()) -> dict[KeyPa
         for key in path:
             if not isinstance(key, str):
                 refuse(f'{noun} "{dotted(path)}" has a name that is not a string')
-        try:
-            array = to_numpy(leaf)
-        except (TypeError, ValueError, RuntimeError) as error:
-            refuse(f'{noun} "{dotted(path)}" is not an array ({error})')
-        if array.dtype not in DTYPE_NAMES:
+        array = _checked(leaf, noun, path)
+        if array.dtype not in DTYPE_NAMES and not is_on_gpu(array):
             refuse(f'{noun} "{dotted(path)}" has dtype {array.dtype}, which is no number')
         arrays[path] = array[new_axes] if new_axes else array
     return arrays
+
+
+def _checked(leaf: Any, noun: str, path: KeyPath) -> Placed:
+    try:
+        return to_placed(leaf)
+    except (TypeError, ValueError, RuntimeError) as error:
+        refuse(f'{noun} "{dotted(path)}" is not an array ({error})')

@@ -71,7 +71,7 @@ class Packed(NamedTuple):
 
 def is_packed(array: Array) -> bool:
     """Says whether the array holds compressed blocks."""
-    return array.dtype.hasobject
+    return isinstance(array, np.ndarray) and array.dtype.hasobject
 
 
 def pack(steps: Array, field: Field) -> Array:

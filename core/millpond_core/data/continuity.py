@@ -46,6 +46,7 @@ class Continuity:
 
 
 def _digest(steps: Chunk) -> bytes:
+    steps = steps.on_host()
     digest = hashlib.sha256()
     for path in sorted(steps.columns):
         digest.update(steps.columns[path].tobytes())

@@ -7,6 +7,7 @@ import numpy as np
 
 from millpond_core.data.arrays import DTYPE_NAMES, Array, to_numpy, widened
 from millpond_core.data.chunk import leaves
+from millpond_core.data.placed import fetched
 from millpond_core.data.spec import MAY_BE_VECTORS, RESERVED, Spec
 from millpond_core.data.tree import KeyPath, Tree, dotted
 from millpond_core.errors import ChunkError, MillpondError, suggest
@@ -30,7 +31,7 @@ class FieldUpdate(NamedTuple):
         if not (isinstance(columns, Mapping) and columns):
             _refuse("the new values are a mapping of one or more field names to arrays")
         try:
-            arrays = leaves(columns, "field")
+            arrays = fetched(leaves(columns, "field"))
         except ChunkError as error:
             raise MillpondError(str(error)) from None
         for path, array in arrays.items():

@@ -61,6 +61,7 @@ class PendingSteps:
 
     def add(self, step: Chunk) -> None:
         """Copies a chunk of length 1. It must have the spec and the lanes of those before it."""
+        step = step.on_host()
         if not self._count:
             self._begin_like(step)
         if self._count == self._room:

@@ -71,6 +71,7 @@ class Payload:
 
 def encode_chunk(chunk: Chunk, compress: Choice = "auto") -> tuple[pb.Envelope, Payload]:
     """Encodes a chunk, with the fields that `compress` chooses compressed."""
+    chunk = chunk.on_host()
     chunk = chunk.packed_as(choose(chunk.spec, compress, chunk.probe))
     spec, payload = chunk.spec, Payload()
     packed = {path: Packed(chunk.columns[path], spec.fields[path]) for path in chunk.packed}

@@ -5,6 +5,7 @@ import numpy as np
 from millpond_core.data.arrays import Array
 from millpond_core.data.batch import Column
 from millpond_core.data.chunk import Chunk
+from millpond_core.data.placed import picked
 from millpond_core.data.spec import Spec
 from millpond_core.data.tree import KeyPath
 from millpond_replay.tables.rows.base import PADDING, Backing, grown
@@ -51,7 +52,7 @@ class StepStorage:
 
     def put(self, chunk: Chunk) -> Array:
         """Stores a chunk's real steps. Returns their slots as [T, B], with PADDING for a skip."""
-        chunk = chunk.packed_as(self.backing.packed)
+        chunk = self.backing.storable(chunk)
         slots = self._steps.take(chunk.steps)
         self._steps.rows.put(slots, {path: chunk.rows(path) for path in self._dense})
         if chunk.skips:
@@ -64,7 +65,9 @@ class StepStorage:
         if chunk.state:
             lanes = np.flatnonzero(chunk.real.any(axis=0))
             first_steps = grid[chunk.real.argmax(axis=0)[lanes], lanes]
-            self.put_states(first_steps, {path: each[lanes] for path, each in chunk.state.items()})
+            self.put_states(
+                first_steps, {p: picked(each, lanes) for p, each in chunk.state.items()}
+            )
         self.backing.flush()
         return grid
 

@@ -11,6 +11,7 @@ import torch
 
 from millpond_core.data.arrays import Array
 from millpond_core.data.batch import Column
+from millpond_core.data.chunk import Chunk
 from millpond_core.data.spec import Field
 from millpond_core.data.tree import KeyPath
 
@@ -60,6 +61,10 @@ class Backing(ABC):
 
     @abstractmethod
     def rows(self, fields: Mapping[KeyPath, Field], size: int) -> Rows: ...
+
+    def storable(self, chunk: Chunk) -> Chunk:
+        """Returns the chunk in the form that its rows take."""
+        return chunk.packed_as(self.packed)
 
     @abstractmethod
     def flush(self) -> None:

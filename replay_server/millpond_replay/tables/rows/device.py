@@ -10,6 +10,7 @@ from millpond_core.data.arrays import Array, as_bytes, word_size
 from millpond_core.data.batch import Column
 from millpond_core.data.spec import Field
 from millpond_core.data.tree import KeyPath
+from millpond_core.tensors.gpu_steps import as_words
 from millpond_core.tensors.transfer import needing_gpu_memory, upload
 from millpond_replay.tables.rows.base import PADDING, Backing, Rows
 
@@ -41,7 +42,7 @@ class DeviceBacking(Backing):
         for words, _, columns in puts:
             index = next(sent)
             for path, column in columns.items():
-                steps = column if isinstance(column, Tensor) else next(sent)
+                steps = column.to(self.device) if isinstance(column, Tensor) else next(sent)
                 if words[path].numel():
                     words[path].index_copy_(0, index, _as_rows_of(words[path], steps))
 
@@ -100,5 +101,5 @@ class DeviceRows(Rows):
 
 
 def _as_rows_of(words: Tensor, steps: Tensor) -> Tensor:
-    """Views steps as rows of the same integers as `words`."""
-    return steps.view(-1).view(words.dtype).view(-1, words.shape[1])
+    """Returns steps as rows of the same integers as `words`. A column from `get` is viewed."""
+    return as_words(steps, words.shape[1] * words.element_size())

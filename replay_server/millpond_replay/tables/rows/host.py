@@ -12,6 +12,7 @@ import torch
 
 from millpond_core.data.arrays import DTYPES, Array, aligned, as_bytes
 from millpond_core.data.batch import Column
+from millpond_core.data.chunk import Chunk
 from millpond_core.data.compression import BLOCK_OVERHEAD, Packed, is_packed, pack
 from millpond_core.data.spec import Field
 from millpond_core.data.tree import KeyPath
@@ -38,6 +39,9 @@ class HostBacking(Backing):
 
     def rows(self, fields: Mapping[KeyPath, Field], size: int) -> Rows:
         return HostRows(fields, size, self)
+
+    def storable(self, chunk: Chunk) -> Chunk:
+        return chunk.on_host().packed_as(self.packed)
 
     def flush(self) -> None:
         """Does nothing, since each put is done when it returns."""

@@ -8,6 +8,7 @@ import numpy as np
 from millpond_core.data.arrays import Array, constant, frozen
 from millpond_core.data.batch import Column
 from millpond_core.data.chunk import Chunk, Sparse
+from millpond_core.data.placed import assign, picked
 from millpond_core.data.spec import Field, Spec
 from millpond_core.data.tree import KeyPath
 from millpond_core.tensors.kernel import kernel
@@ -99,11 +100,11 @@ class NextField:
         """Picks the real steps whose next_X differs from the following X, or that none follows."""
         sent = chunk.sparse[self.path]
         steps, place_in_sent, unsent = _needing_own(frozen(sent.steps), chunk.real, chunk.ended)
-        values = sent.values.take(place_in_sent, axis=0)
+        values = picked(sent.values, place_in_sent)
         if len(unsent):
             # These equal the X in the next row. But that row is skipped, or starts another episode.
             time, lane = np.divmod(steps[unsent], chunk.lanes)
-            values[unsent] = chunk.columns[self.base][time + 1, lane]
+            assign(values, unsent, picked(chunk.columns[self.base], time + 1, lane))
         return Sparse(steps, values)
 
 

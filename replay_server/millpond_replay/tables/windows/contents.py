@@ -96,7 +96,7 @@ class Contents:
 
     def insert(self, writer: Hashable, chunk: Chunk) -> int:
         """Stores a chunk, and returns how many windows became ready."""
-        added = self.ring.append(writer, chunk.packed_as(self.backing.packed))
+        added = self.ring.append(writer, self.backing.storable(chunk))
         given = None if chunk.priority is None else chunk.priority[chunk.real]
         self.index.note_given(added.slots, given)
         if self._may_warn_of_long_episodes and added.longest_episode > self._settings.window:

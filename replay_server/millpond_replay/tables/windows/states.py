@@ -7,6 +7,7 @@ import numpy as np
 from millpond_core.data.arrays import Array
 from millpond_core.data.batch import Column
 from millpond_core.data.chunk import Chunk
+from millpond_core.data.placed import picked
 from millpond_core.data.spec import Field
 from millpond_core.data.tree import KeyPath
 from millpond_replay.tables.rows.base import PADDING, Backing
@@ -58,7 +59,8 @@ class States:
         places = chunk.places(times * chunk.lanes + lanes)
         # An episode that starts after skipped rows starts afresh, whatever came before those.
         kept = (times == 0) | ~is_first[places]
-        self.put(slots[places[kept]], {p: each[lanes[kept]] for p, each in chunk.state.items()})
+        state = {path: picked(each, lanes[kept]) for path, each in chunk.state.items()}
+        self.put(slots[places[kept]], state)
 
     def free(self, slots: Array) -> None:
         rows = self._rows[slots]

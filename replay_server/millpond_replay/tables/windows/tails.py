@@ -2,9 +2,10 @@
 
 import numpy as np
 
-from millpond_core.data.arrays import Array, as_words, constant
+from millpond_core.data.arrays import Array, constant
 from millpond_core.data.chunk import Chunk, Sparse
 from millpond_core.data.compression import is_packed
+from millpond_core.data.placed import Placed, assign, beside, is_on_gpu, picked, rows_differ
 from millpond_core.data.tree import KeyPath
 from millpond_core.tensors.kernel import kernel
 
@@ -16,20 +17,21 @@ class Tails:
     one step a chunk would have every observation stored twice.
     """
 
-    def __init__(self, like: Array) -> None:
+    def __init__(self, like: Placed) -> None:
         self._numbers = np.full(like.shape[1], -1)  # A lane whose episode has ended has -1.
-        self._values = np.zeros_like(like[0])
+        self._values = picked(like[0], np.arange(like.shape[1]))
 
     def continued_by(self, chunk: Chunk, base: KeyPath) -> Array:
         """Returns the numbers of the tails whose next_X is the X that the chunk goes on with."""
         numbers, times, lanes = _take_continued(self._numbers, chunk.real)
-        arrived = chunk.columns[base][times, lanes]
-        remembered = self._values.take(lanes, axis=0)
+        arrived = picked(chunk.columns[base], times, lanes)
+        self._values = beside(self._values, arrived)  # A writer's chunks may be in several places.
+        remembered = picked(self._values, lanes)
         if is_packed(arrived):
             return np.asarray(numbers[arrived == remembered])
-        if arrived.tobytes() == remembered.tobytes():
+        if not is_on_gpu(arrived) and arrived.tobytes() == remembered.tobytes():
             return numbers
-        return np.asarray(numbers[(as_words(arrived) == as_words(remembered)).all(axis=1)])
+        return np.asarray(numbers[~rows_differ(arrived, remembered)])
 
     def note(self, chunk: Chunk, own: Sparse, first_number: int) -> None:
         """Finds the new tails among the chunk's steps that have a next_X of their own."""
@@ -37,7 +39,7 @@ class Tails:
         lanes, among_own = _note(
             self._numbers, own.steps, places, first_number, chunk.real, chunk.ended
         )
-        self._values[lanes] = own.values.take(among_own, axis=0)
+        assign(self._values, lanes, picked(own.values, among_own))
 
 
 def compile_now() -> None:

@@ -1,0 +1,89 @@
+"""Operations on steps that stay where they are: in a NumPy array, or in a tensor on a GPU.
+
+Indices and flags are always NumPy arrays. Torch is imported only once a tensor has turned up.
+"""
+
+import sys
+from collections.abc import Mapping
+from typing import Any, TypeAlias, TypeVar
+
+import numpy as np
+
+from millpond_core.data.arrays import DTYPES, Array, as_words, to_numpy
+
+Placed: TypeAlias = Any
+"""A NumPy array, or a tensor on a GPU."""
+
+K = TypeVar("K")
+
+
+def to_placed(value: Any) -> Placed:
+    """Does what `to_numpy` does, except that a tensor on a GPU stays there."""
+    if type(value) is not np.ndarray and _can_stay(value):
+        return value.detach().resolve_conj().resolve_neg()
+    return to_numpy(value)
+
+
+def is_on_gpu(steps: Placed) -> bool:
+    return not isinstance(steps, np.ndarray)
+
+
+def gpu_of(steps: Placed) -> Any:
+    """Returns the device of a tensor, and None for an array."""
+    return steps.device if is_on_gpu(steps) else None
+
+
+def fetched(values: Mapping[K, Placed]) -> dict[K, Array]:
+    """Returns every value on the host, at the cost of one download from each GPU."""
+    arrays = dict(values)
+    for gpu in {gpu_of(each) for each in values.values()} - {None}:
+        there = {key: each for key, each in values.items() if gpu_of(each) == gpu}
+        arrays.update(zip(there, _gpu().fetched([*there.values()]), strict=True))
+    return arrays
+
+
+def beside(steps: Placed, other: Placed) -> Placed:
+    """Returns `steps` in the place where `other` is."""
+    if gpu_of(steps) == gpu_of(other):
+        return steps
+    return _gpu().moved(steps, other.device) if is_on_gpu(other) else to_numpy(steps)
+
+
+def picked(steps: Placed, *index: Array) -> Placed:
+    """Returns a copy of `steps[index]`, given an array of integers for each leading axis."""
+    if is_on_gpu(steps):
+        return _gpu().picked(steps, index)
+    return steps.take(index[0], axis=0) if len(index) == 1 else steps[index]
+
+
+def assign(steps: Placed, index: Array, values: Placed) -> None:
+    """Does `steps[index] = values`. The two are in one place."""
+    if is_on_gpu(steps):
+        _gpu().assign(steps, index, values)
+    else:
+        steps[index] = values
+
+
+def rows_differ(these: Placed, those: Placed) -> Array:
+    """Compares two [N, ...] in one place bit for bit, and returns [N] flags."""
+    if is_on_gpu(these):
+        return np.asarray(_gpu().rows_differ(these, those))
+    return np.asarray((as_words(these) != as_words(those)).any(axis=1))
+
+
+def _can_stay(value: Any) -> bool:
+    torch: Any = sys.modules.get("torch")
+    tensor_type: Any = getattr(torch, "Tensor", ())
+    return (
+        isinstance(value, tensor_type)
+        and value.is_cuda
+        and value.layout == torch.strided
+        and not value.is_nested
+        and str(value.dtype).removeprefix("torch.") in DTYPES
+    )
+
+
+def _gpu() -> Any:
+    from millpond_core.tensors import gpu_steps
+
+    return gpu_steps
