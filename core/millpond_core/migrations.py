@@ -154,7 +154,8 @@ def migrate_policy(
         section = _with_rules_as_keys(section, rules, section["kind"])
         if {"encoder", "cnn_features", "set_features"} <= section.keys():
             section |= _image_keys(spaces["observation"], section, rules)
-    return weights, _with_critic_only(section)
+        section = _with_critic_only(section)
+    return weights, section
 
 
 def migrate_checkpoint(

@@ -71,6 +71,11 @@ class Counting:
         assert np.array_equal(steps["next_obs"], ids + 1)
 
 
+def joined(episodes):
+    """The steps on both sides of the gaps that the interrupts have left."""
+    return {name: np.concatenate([each[name] for each in episodes]) for name in episodes[0]}
+
+
 def test_a_window_table_stays_whole_if_add_is_interrupted():
     table = WindowTable("t", 8, window=3)
     source = Counting(table)
@@ -78,12 +83,15 @@ def test_a_window_table_stays_whole_if_add_is_interrupted():
         source.add()
     for _ in ctrl_c_at_each_line(source.add):
         source.add()
-        (episode,) = table.episodes()
-        source.check(episode)
-        assert len(table) == len(episode["id"]) == 8
-        ids = episode["id"].tolist()
-        drawn = {tuple(window) for window in table.sample(256)["id"].tolist()}
-        assert drawn == {tuple(ids[start : start + 3]) for start in range(6)}
+        episodes = list(table.episodes())
+        source.check(joined(episodes))
+        assert len(table) == len(joined(episodes)["id"]) == 8
+        parts = [each["id"].tolist() for each in episodes]
+        windows = [ids[start : start + 3] for ids in parts for start in range(len(ids))]
+        ready = windows[: len(windows) - min(len(parts[-1]), 2)]  # The last part may go on.
+        batch = table.sample(256)
+        drawn = zip(batch["id"], batch.info.mask, strict=True)
+        assert {tuple(ids[mask].tolist()) for ids, mask in drawn} == set(map(tuple, ready))
 
 
 def test_a_path_table_stores_no_step_twice_if_add_is_interrupted():
@@ -127,9 +135,9 @@ def test_a_writer_sends_each_step_once_if_add_or_flush_is_interrupted(client):
         add_and_flush()
         for _ in ctrl_c_at_each_line(add_and_flush):
             add_and_flush()
-    (episode,) = client.episodes("windows")
-    assert episode["id"][0] == 1
-    source.check(episode)
+    steps = joined(list(client.episodes("windows")))
+    assert steps["id"][0] == 1
+    source.check(steps)
 
 
 def test_a_writer_still_gets_credit_if_next_policy_is_interrupted(client):

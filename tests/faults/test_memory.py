@@ -77,11 +77,13 @@ def test_a_path_sampler_that_reads_nothing_costs_only_its_share(client):
         client.writer("paths", timeout=60) as writer,
         client.sample("paths", 1024, fields="id", timeout=60) as batches,
     ):
-        for _ in range(200):  # These are 4 MB each, and the other sampler is offered every one.
+        for _ in range(4):  # These are 4 MB each. The other sampler may keep its prefetch.
+            writer.write(source.chunk(128))
+        for _ in range(200):
             writer.write(source.chunk(128))
             served.append(next(batches)["id"].numpy())
         assert client.status()["in_flight_bytes"] < 32_000_000
-    assert np.array_equal(np.sort(np.concatenate(served)), np.sort(source.ids().ravel()))
+    assert len(np.intersect1d(np.concatenate(served), source.ids())) == 200 * 1024
     assert client.growth() < 200
 
 

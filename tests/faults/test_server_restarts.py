@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from millpond import Client
+from millpond_core.client.run import RunClient
 from numbered import LANE, Numbered, every_id, stored_windows, whole_lengths
 from service import ServerProcess
 from support import WEIGHTS, eventually, run_command, table_status

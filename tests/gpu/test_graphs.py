@@ -1,7 +1,5 @@
 """What steps and actions cost the host under CUDA graphs, and captures that fail."""
 
-from contextlib import closing
-
 import pytest
 import torch
 
@@ -61,12 +59,13 @@ def test_an_update_waits_twice_with_its_normalisers_its_checks_and_its_publish(
     training = Training(*CASES[case], "cuda", "auto")
     algorithm = training.algorithm
     client = serve((PathTable if training.job.serves_once else WindowTable)("t", device="cpu"))
-    updater = Updater(client, training.job, algorithm, Guard(algorithm), Prepared(training), {})
-    with closing(updater):
-        for _ in range(3):
-            updater.update()
-        machine.waits = []
-        update = updater.update()
+    batches = Prepared(training)
+    batches.status, batches.policy_lag = client.totals, None
+    updater = Updater(client, training.job, algorithm, Guard(algorithm), batches, {})
+    for _ in range(3):
+        updater.update()
+    machine.waits = []
+    update = updater.update()
     assert (update.execution, len(machine.waits)) == ("cuda-graph", 2)
 
 

@@ -120,7 +120,7 @@ def test_ranks_stay_in_step_when_one_loses_batches_with_its_connection(serve):
         second = far.sample("paths", 1, rank=1, **seat)
         served = ids(next(first)) + ids(next(second))
         for _ in range(3):
-            eventually(lambda: table_status(client)["sampled_steps"] == len(served))
+            eventually(lambda n=served: table_status(client)["sampled_steps"] == len(n))
             proxy.silent = True
             served += ids(next(first))  # the other rank's part of this batch never arrives
             proxy.cut()
