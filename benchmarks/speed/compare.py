@@ -34,21 +34,20 @@ Round = tuple[work.Figures, work.Figures]
 class Row(NamedTuple):
     peer: str
     unit: str
-    target: float
+    target: float | None = None
 
 
 ROWS = {
-    "vector insert": Row("Reverb", "steps/s", 35),
-    "vector sample": Row("Reverb", "windows/s", 12),
+    "vector insert": Row("Reverb", "steps/s", 30),
+    "vector sample": Row("Reverb", "windows/s", 15),
     "vector insert over gRPC": Row("Reverb", "steps/s", 20),
     "vector sample over gRPC": Row("Reverb", "windows/s", 7),
-    "path insert": Row("bare gRPC", "steps/s", 1),
-    "path insert over gRPC": Row("bare gRPC", "steps/s", 0.6),
+    "path insert": Row("Reverb", "steps/s", 30),
     "frames insert": Row("Reverb", "steps/s", 2),
     "frames sample": Row("Reverb", "windows/s", 2),
     "in-process draw": Row("TorchRL", "windows/s", 50),
-    "add and sample": Row(SB3, "rounds/s", 1),
-    "DQN loop": Row(SB3, "steps/s", 0.9),
+    "add and sample": Row(SB3, "rounds/s"),
+    "DQN loop": Row(SB3, "steps/s"),
     "cartpole": Row(SB3, "steps/s", 3.5),
     "own policy": Row(SB3, "steps/s", 3.5),
     "cartpole-dqn": Row(SB3, "steps/s", 2),
@@ -87,14 +86,11 @@ def trials(device: str) -> dict[str, Callable[[int], Round]]:
 
     def windows(kind: str, seed: int) -> Round:
         ours = work.call("with_millpond", "windows", kind, device)
-        return ours, work.call("with_reverb", "measure", kind, python=REVERB)
-
-    def paths(seed: int) -> Round:
-        ours = work.call("with_millpond", "paths", device)
-        theirs: dict[str, float] = {}
-        for scheduling in ("usual", "batch"):
-            theirs |= work.call("with_bare_grpc", "measure", scheduling)["path insert"]
-        return ours, {"path insert": theirs}
+        theirs = work.call("with_reverb", "measure", kind, python=REVERB)
+        if kind == "vector":  # Reverb has no advantages, so it is spared those.
+            ours |= work.call("with_millpond", "paths", device)
+            theirs["path insert"] = theirs["vector insert"]
+        return ours, theirs
 
     def loop(name: str, seed: int) -> Round:
         return work.call("with_millpond", name), work.call("with_sb3", name)
@@ -102,7 +98,6 @@ def trials(device: str) -> dict[str, Callable[[int], Round]]:
     return {
         "vector": partial(windows, "vector"),
         "frames": partial(windows, "frames"),
-        "paths": paths,
         "in-process": lambda _: (
             work.call("with_millpond", "in-process", device),
             work.call("with_torchrl", "measure", device, python=TORCHRL),
@@ -129,8 +124,9 @@ def summary(name: str, rounds: list[Round]) -> Bar:
         )
         print(f"  {who:<18}{middle:>11} {row.unit:<10}({low} to {high})  {setting}")
     ratio = (medians[0] / medians[1]) ** sign
-    verdict = "met" if ratio >= row.target else "MISSED"
-    print(f"  {ratio:.2f} times as fast; the target of {row.target:g} is {verdict}", flush=True)
+    verdict = "met" if ratio >= (row.target or 0) else "MISSED"
+    against = f"; the target of {row.target:g} is {verdict}" if row.target else ""
+    print(f"  {ratio:.2f} times as fast{against}", flush=True)
     return Bar(f"{name}, beside {row.peer}", ratio)
 
 

@@ -80,20 +80,15 @@ def paths(device: str) -> Figures:
     """Fills a table, and empties it off the clock. The first time warms it up."""
     source = itertools.cycle(work.chunks("vector"))
     stored = work.STORED["vector"]
-    figures = {}
-    with served("paths", stored, device) as (_, addresses, _):
-        for suffix, shared_memory in TRANSPORTS.items():
-            client = millpond.Client(addresses[0], shared_memory=shared_memory)
-            times = []
-            with client, client.writer("t") as writer:
-                for _ in range(9):
-                    started = time.perf_counter()
-                    fill(writer, source, stored)
-                    times.append(time.perf_counter() - started)
-                    with client.sample("t", fields="reward") as batches:
-                        assert len(next(batches).info.advantage) == stored
-            figures[f"path insert{suffix}"] = {"": stored * len(times[1:]) / sum(times[1:])}
-    return figures
+    times = []
+    with served("paths", stored, device) as (client, _, _), client.writer("t") as writer:
+        for _ in range(9):
+            started = time.perf_counter()
+            fill(writer, source, stored)
+            times.append(time.perf_counter() - started)
+            with client.sample("t", fields="reward") as batches:
+                assert len(next(batches).info.advantage) == stored
+    return {"path insert": {"": stored * len(times[1:]) / sum(times[1:])}}
 
 
 def in_process(device: str) -> Figures:

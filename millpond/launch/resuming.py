@@ -13,7 +13,7 @@ from millpond.config.config import Config
 from millpond.config.sources import Sections, Source
 from millpond_core.errors import ConfigError, MillpondError
 from millpond_core.policies.settings import IMAGE_KEYS, POLICIES, NetworkSettings
-from millpond_core.system.run_folder import CONFIG, METRICS, has_checkpoint, read_lines
+from millpond_core.system.run_folder import CONFIG, METRICS, has_checkpoint, policy_file, read_lines
 from millpond_core.system.settings import MAIN
 from millpond_learner.settings import ALGORITHMS
 
@@ -38,7 +38,7 @@ def read_config(source: Source, overrides: Mapping[str, Any], out: str | Path | 
     `open_run_folder` then checks that nothing has changed which may not.
     """
     if out is None or not has_checkpoint(Path(out)):
-        return Config.parse(sources.read(source, overrides))
+        return _with_exploration_of_source(Config.parse(sources.read(source, overrides)))
     saved = saved_config(Path(out))
     config = Config.parse(_resumed(source, overrides, saved.to_sections()))
     if config.run.start_from not in (None, saved.run.start_from):
@@ -104,6 +104,23 @@ def with_saved_architecture(config: Config, folder: Path) -> Config:
         return config
     section = config.policy.to_section() | {key: saved[key] for key in IMAGE_KEYS if key in saved}
     return replace(config, policy=POLICIES.parse(section, "policy"))
+
+
+def _with_exploration_of_source(config: Config) -> Config:
+    """Gives a warm start its source's `initial_log_std`, unless the config has one of its own.
+
+    One that differs from the source's replaces what the policy has learnt.
+    """
+    key, policy = "initial_log_std", config.policy
+    if not (config.run.start_from and hasattr(policy, key)) or key in policy.model_fields_set:
+        return config
+
+    from millpond_core.policies.file import read_policy  # It imports torch.
+
+    saved = read_policy(policy_file(config.run.start_from)).section
+    return replace(
+        config, policy=policy.model_copy(update={key: saved.get(key, getattr(policy, key))})
+    )
 
 
 def _resumed(source: Source, overrides: Mapping[str, Any], saved: Sections) -> Sections:

@@ -24,6 +24,7 @@ from millpond_core.policies.file import save_policy
 from millpond_core.policies.settings import POLICIES
 from millpond_core.policies.spaces import Spaces
 from millpond_core.system.run_folder import CHECKPOINT
+from millpond_learner.algorithms.factory import make_algorithm
 
 WRITTEN = {
     "sensors": {"tilt": {"gain": 2}, "noise": 1.0, "angle": [{"z": {}, "a": 1}]},
@@ -112,3 +113,16 @@ def test_a_resumed_run_may_reorder_its_keywords_but_not_a_mapping_among_them(tmp
 def test_an_older_run_keeps_the_sorted_order_that_its_actors_had(is_of_a_run, order):
     sections = {"format": 2, "env": {"kwargs": {"scales": {"z": 1, "a": 2}}}, "policy": {}}
     assert "".join(migrate_config(sections, is_of_a_run)["env"]["kwargs"]["scales"]) == order
+
+
+@pytest.mark.parametrize(("given", "expected"), [(None, -3.0), (-1.0, -3.0), (0.0, 0.0)])
+def test_a_warm_start_keeps_its_noise_unless_another_is_given(given, expected, tmp_path):
+    both = Spaces(spaces.Box(-1, 1, (2,)), spaces.Box(-1, 1, (1,)))
+    source = make_policy(POLICIES.parse({"initial_log_std": -1.0}, "policy"), both)
+    source.head.log_std.data.fill_(-3)
+    save_policy(source, tmp_path / "source")
+    keys = {"env.id": "any", "run.start_from": str(tmp_path / "source")}
+    keys |= {} if given is None else {"policy.initial_log_std": given}
+    job = read_config({}, keys, None).job("main", tmp_path)
+    policy = make_algorithm(job, both, torch.device("cpu"), example=None).policy
+    assert policy.head.log_std.item() == expected

@@ -10,6 +10,7 @@ from millpond_core.errors import ConfigError
 from millpond_core.policies.base import Policy
 from millpond_core.policies.entries import SafetyClip
 from millpond_core.policies.file import read_policy
+from millpond_core.policies.heads import Gaussian
 from millpond_core.policies.settings import IMAGE_KEYS
 from millpond_core.policies.spaces import Spaces
 
@@ -54,6 +55,12 @@ def start_from(policy: Policy, source: str) -> None:
         cure = "Give this run the same [policy] section, and an environment with the same spaces."
         raise ConfigError("\n  ".join([heading, *faults]) + f"\n{cure}")
     policy.load_state_dict(saved.weights)
+    if "initial_log_std" in changed:
+        for head in (each for each in policy.modules() if isinstance(each, Gaussian)):
+            head.log_std.data.fill_(settings["initial_log_std"])
+        log.info(
+            "exploring anew from policy.initial_log_std, which differs from that of %s", source
+        )
     if not has_same_spaces:
         log.warning("%s was trained on %s, but this run has %s", source, saved.spaces, ours)
     log.info("starting from the weights and normalisers of %s", source)
