@@ -4,9 +4,12 @@ from collections import Counter
 
 import numpy as np
 import pytest
+import torch
 
 from millpond import ChunkError, ConfigError, WindowTable
 from millpond_core.wire import codec
+from millpond_replay.tables import frames
+from millpond_replay.tables.rows import stacking
 from support import DEVICES, chunk, lane, store_of
 from window_model import ALLOWED, FIELDS, Model, fits, random_chunk
 
@@ -23,12 +26,15 @@ class RandomRun:
         self.model = Model(capacity, window, **kind)
         self.writers = {}
 
+    def next_chunk(self, writer):
+        obs = np.ones((self.rng.integers(1, 5), OBS_WIDTH), np.int64)
+        return random_chunk(self.rng, self.writers.setdefault(writer, obs))
+
     def write(self):
         rng, writer = self.rng, f"writer {self.rng.integers(3)}"
-        obs = self.writers.setdefault(writer, np.ones((rng.integers(1, 5), OBS_WIDTH), np.int64))
-        columns = self.model.numbered(random_chunk(rng, obs))
+        columns = self.model.numbered(self.next_chunk(writer))
         extras = {
-            "state": rng.integers(1, 99, len(obs)),
+            "state": rng.integers(1, 99, columns["id"].shape[1]),
             "version": int(rng.integers(9)) if rng.random() < 0.8 else None,
             "priority": rng.integers(1, 9, columns["id"].shape) if rng.random() < 0.5 else None,
         }
@@ -63,6 +69,7 @@ class RandomRun:
         capacity = int(self.rng.integers(65, 120))
         self.table = WindowTable("w", capacity, **self.settings)
         new = store_of(self.table)
+        new.stacks = old.stacks
         new.adopt(old.spec, lambda _: 0.5)
         head, *frames = map(as_read_back, old.save(final=False))
         loader = new.restore(head, final=False)
@@ -89,13 +96,37 @@ class RandomRun:
         assert episodes == [{n: [s[n] for s in e] for n in FIELDS} for e in model.episodes()]
 
 
+class StackedRun(RandomRun):
+    """Its observations are three frames along `axis`. After the first chunk, some jump."""
+
+    axis = 0
+
+    def next_chunk(self, writer):
+        rng = self.rng
+        stacks = self.writers.setdefault(writer, rng.integers(1, 99, (rng.integers(1, 5), 3, 2)))
+        columns = random_chunk(rng, np.ones((len(stacks), 1), np.int64))
+        jumps = 0.1 if self.model.count else 0
+        seen, following = [], []
+        for ended in columns["terminated"] | columns["truncated"]:
+            seen.append(stacks.copy())
+            stacks[:] = np.hstack([stacks[:, 1:], rng.integers(1, 99, (len(stacks), 1, 2))])
+            following.append(stacks + (rng.random(stacks.shape) < jumps / 6))
+            # An episode's end may be only a lost life, after which the frames go on.
+            stacks[ended & (rng.random(len(stacks)) < 0.5)] = rng.integers(1, 99, 2)
+            stacks += rng.random(stacks.shape) < jumps / 6
+        both = {"obs": np.stack(seen), "next_obs": np.stack(following)}
+        columns |= {name: np.moveaxis(each, 2, 2 + self.axis) for name, each in both.items()}
+        if self.table.device.type == "cuda" and rng.random() < 0.5:
+            columns |= {name: torch.tensor(columns[name], device="cuda") for name in both}
+        return columns
+
+
 def as_read_back(frame):
     envelope, payload = codec.encode_arrays(frame.arrays)
     return frame._replace(arrays=codec.decode_arrays(envelope, np.array(bytearray(payload.copy()))))
 
 
-def follows_the_model(seed, kind, **settings):
-    run = RandomRun(seed, kind, **settings)
+def follows_the_model(run):
     changes = [run.write, run.end_writer, run.overwrite, run.restore, run.clear]
     for _ in range(60):
         changes[run.rng.choice(5, p=[0.7, 0.08, 0.13, 0.07, 0.02])]()
@@ -105,12 +136,24 @@ def follows_the_model(seed, kind, **settings):
 @pytest.mark.parametrize("device", DEVICES)
 @KINDS
 def test_exactly_the_stated_windows_and_episodes_exist(kind, device):
-    follows_the_model(ALLOWED.index(kind), kind, device=device)
+    follows_the_model(RandomRun(ALLOWED.index(kind), kind, device=device))
 
 
 @KINDS
 def test_the_same_holds_of_compressed_fields(kind):
-    follows_the_model(100 + ALLOWED.index(kind), kind, device="cpu", compress=["obs"])
+    follows_the_model(RandomRun(100 + ALLOWED.index(kind), kind, device="cpu", compress=["obs"]))
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("axis", [0, 1], ids=["frames first", "frames last"])
+@pytest.mark.parametrize("kind", ALLOWED[::5], ids=lambda kind: "-".join(map(str, kind.values())))
+def test_the_same_holds_of_stacks_of_frames(kind, axis, device, monkeypatch):
+    monkeypatch.setattr(stacking, "_SMALLEST_FRAME_BYTES", 16)
+    monkeypatch.setattr(frames, "FRAME_BYTES", 1500)  # A snapshot's frames part many neighbours.
+    run = StackedRun(200 + 2 * ALLOWED.index(kind) + axis, kind, device=device)
+    run.axis = axis
+    follows_the_model(run)
+    assert store_of(run.table).stacks["obs",][:2] == (axis, 3)
 
 
 @KINDS

@@ -22,6 +22,7 @@ from millpond_replay.run.run import saved_info
 from millpond_replay.snapshots.file import read_frames
 from millpond_replay.snapshots.folder import Found
 from millpond_replay.tables.frames import Count, Frame, Loader, require
+from millpond_replay.tables.rows.stacking import Stacking, are_possible
 from millpond_replay.tables.store import Store
 
 log = logging.getLogger("millpond")
@@ -57,6 +58,8 @@ class _SavedTable(BaseModel):
     settings: dict[str, Any]
     spec: _SavedSpec | None
     packed: list[tuple[KeyPath, float]] | None
+    # The steps are saved whole. This only lets a table know its size before it has read them.
+    stacks: list[tuple[KeyPath, Stacking]] = []
 
     @classmethod
     def of(cls, store: Store) -> Self:
@@ -64,6 +67,7 @@ class _SavedTable(BaseModel):
             settings=store.settings.to_section(),
             spec=None if store.spec is None else _SavedSpec.of(store.spec),
             packed=None if store.packed is None else list(store.packed.items()),
+            stacks=list(store.stacks.items()),
         )
 
 
@@ -210,4 +214,7 @@ def _make_storage(store: Store, saved: _SavedTable) -> None:
     store.prepare_to_restore()
     if saved.spec and saved.packed is not None:
         ratios = dict(saved.packed)
-        store.adopt(saved.spec.build(), lambda path: ratios.get(path, 1.0))
+        spec = saved.spec.build()
+        store.stacks = dict(saved.stacks)
+        require(are_possible(spec, store.stacks), "a field cannot be such a stack")
+        store.adopt(spec, lambda path: ratios.get(path, 1.0))

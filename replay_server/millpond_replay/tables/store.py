@@ -26,6 +26,7 @@ from millpond_replay.tables.rows.backing import backing_for
 from millpond_replay.tables.rows.base import Backing
 from millpond_replay.tables.rows.host import HostBacking
 from millpond_replay.tables.rows.next_field import dense_fields
+from millpond_replay.tables.rows.stacking import Stacking
 from millpond_replay.tables.settings import TableSettings
 
 EPOCHS = 1 << 11
@@ -136,6 +137,7 @@ class Store(ABC):
     Attributes:
         spec: The fields of a step. It is None until it is declared or a first chunk is stored.
         packed: The compression ratio of each compressed field, or None before there is storage.
+        stacks: The fields that were found to be stacks of frames, for `adopt`.
         inserted: The steps stored so far.
         version: The newest version of the policy that the table measures lag against.
         folder: The folder of the last server that had this table.
@@ -150,6 +152,7 @@ class Store(ABC):
         self.device = memory.device_for(name, settings.device)
         self.spec = spec
         self.packed: dict[KeyPath, float] | None = None
+        self.stacks: dict[KeyPath, Stacking] = {}
         self.inserted = 0
         self.version = 0
         self.folder: Path | None = None

@@ -84,7 +84,9 @@ class StepStorage:
         rows = self._steps.rows
         columns = rows.get(slots, [path for path in paths if path in self._dense])
         for path in self._next_fields.keys() & paths:
-            columns[path] = self._next_fields[path].get(slots, self._following[slots], rows)
+            field = self._next_fields[path]
+            following = rows.get(self._following[slots], [field.base])[field.base]
+            columns[path] = field.get(slots, following)
         return {path: columns[path] for path in paths}
 
     def has_state(self, slots: Array) -> Array:
@@ -126,4 +128,4 @@ class StepStorage:
         self._readers[following] = 2
         for field in self._next_fields.values():
             field.grow(self.slot_count)
-            field.put(slots, chunk)
+            field.put(slots, chunk, *field.pair_in(chunk))

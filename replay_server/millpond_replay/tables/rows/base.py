@@ -52,7 +52,11 @@ class Backing(ABC):
     Attributes:
         packed: The ratio that is expected of each field that it compresses.
         block_bytes: What the compressed fields of all its rows really take.
+        shares_frames: Whether a ring stores each frame of a stack once. The host does not, since
+            it keeps and serves each step in the compressed block that it came in.
     """
+
+    shares_frames = False
 
     def __init__(self, device: torch.device, packed: dict[KeyPath, float]) -> None:
         self.device = device

@@ -21,6 +21,8 @@ _explaining_a_full_gpu = needing_gpu_memory(
 
 
 class DeviceBacking(Backing):
+    shares_frames = True
+
     def __init__(self, device: torch.device) -> None:
         super().__init__(device, {})
         # The puts that wait for `flush`: the tensors to write to, the slots, and the columns.

@@ -1,18 +1,21 @@
-"""A field next_X, stored only for the steps where it is not the following step's X.
+"""Values that are stored only for the steps where the following step does not hold them.
 
 Nearly every next_obs is the obs of the step after it, so this halves what observations take.
+The later frames of a `Stack` follow the same rule.
 """
+
+from abc import ABC, abstractmethod
 
 import numpy as np
 
 from millpond_core.data.arrays import Array, constant, frozen
 from millpond_core.data.batch import Column
 from millpond_core.data.chunk import Chunk, Sparse
-from millpond_core.data.placed import assign, picked
+from millpond_core.data.placed import Placed, assign, picked
 from millpond_core.data.spec import Field, Spec
 from millpond_core.data.tree import KeyPath
 from millpond_core.tensors.kernel import kernel
-from millpond_replay.tables.rows.base import PADDING, Backing, Rows, grown
+from millpond_replay.tables.rows.base import PADDING, Backing, grown
 from millpond_replay.tables.rows.pool import Pool
 
 
@@ -28,84 +31,113 @@ def is_followed(chunk: Chunk) -> Array:
     return followed
 
 
-class NextField:
-    """Holds the values of one next_X that no following step holds, by their steps' slots.
+class Overlap(ABC):
+    """A value of each step that is nearly always a part of the following step too.
 
-    The table stores X, and knows which slot follows which. It must keep a step's X for as long as
-    it holds the step before.
+    This holds it, by slot, for the steps where it is not. The table stores the rest, and knows
+    which slot follows which. It must keep a step for as long as it holds the step before.
 
     Args:
-        path: The key path of next_X.
-        spec: The table's spec.
+        path: The key path of the field that the value belongs to.
+        part: The dtype and shape of one part of a value. Each part can be read alone.
+        parts: How many parts a value has.
         backing: Where the values go.
         capacity: The table's capacity in steps.
         slot_count: How many slots the table has so far.
     """
 
     def __init__(
-        self, path: KeyPath, spec: Spec, backing: Backing, capacity: int, slot_count: int
+        self,
+        path: KeyPath,
+        part: Field,
+        parts: int,
+        backing: Backing,
+        capacity: int,
+        slot_count: int,
     ) -> None:
         self.path = path
-        self.base = spec.pairs[path]
-        self.field = spec.fields[path]
-        self._pool = Pool({path: self.field}, backing, capacity)
-        self._own_rows = np.zeros(slot_count, np.int32)  # By slot: a row of the pool, or PADDING.
+        self._parts = parts
+        self._raw_part_bytes = backing.raw_bytes({path: part})
+        self._pool = Pool({path: part}, backing, capacity * parts)
+        # For each part of each slot, this has a row of the pool, or PADDING.
+        self._own_rows = np.zeros(slot_count * parts, np.int32)
+
+    @abstractmethod
+    def pair_in(self, chunk: Chunk) -> tuple[Placed, Sparse]:
+        """Returns what each step holds of the step before, and the values that differ from that.
+
+        The first is [T, B, ...].
+        """
 
     @property
     def peak_rows(self) -> int:
-        """The most values that it has held at once."""
+        """The most parts that it has held at once."""
         return self._pool.peak
 
+    @property
+    def raw_bytes(self) -> int:
+        """What those take, unless they are compressed."""
+        return self._pool.peak * self._raw_part_bytes
+
     def grow(self, slot_count: int) -> None:
-        self._own_rows = grown(self._own_rows, slot_count)
+        self._own_rows = grown(self._own_rows, slot_count * self._parts)
 
-    def put(self, slots: Array, chunk: Chunk) -> Sparse:
-        """Stores a chunk's next_X, given the slots of its real steps.
+    def put(self, slots: Array, chunk: Chunk, base: Placed, sent: Sparse) -> Sparse:
+        """Stores a chunk's values, given the slots of its real steps and what `pair_in` gave.
 
-        Returns the steps that needed a value of their own, with those values.
+        Returns the steps that needed a value of their own, with those values. They are the real
+        steps whose value differs from the following step's, or that none follows.
         """
-        own = self._own_values(chunk)
-        self.put_own(slots[chunk.places(own.steps)], own.values)
-        return own
-
-    def put_own(self, slots: Array, values: Column) -> None:
-        """Gives steps that have no value of their own one each."""
-        rows = self._pool.take(len(slots))
-        self._pool.rows.put(rows, {self.path: values})
-        self._own_rows[slots] = rows
-
-    def has_own(self, slots: Array) -> Array:
-        return np.asarray(self._own_rows[slots] != PADDING)
-
-    def get(self, slots: Array, following: Array, steps: Rows) -> Column:
-        """Returns next_X as [*slots.shape, ...].
-
-        Args:
-            slots: The steps' slots.
-            following: The slot of the step after each, or PADDING where there is none.
-            steps: The table's rows, which hold X.
-        """
-        column = steps.get(following, [self.base])[self.base]
-        places, rows = _find_rows(self._own_rows, slots.ravel().astype(np.int64, copy=False))
-        if len(places):
-            self._pool.rows.patch(column, places, rows, self.path)
-        return column
-
-    def free(self, slots: Array) -> None:
-        """Forgets the values that these steps have of their own."""
-        if len(rows := _release_rows(self._own_rows, slots.astype(np.int64, copy=False))):
-            self._pool.give_back(rows)
-
-    def _own_values(self, chunk: Chunk) -> Sparse:
-        """Picks the real steps whose next_X differs from the following X, or that none follows."""
-        sent = chunk.sparse[self.path]
         steps, place_in_sent, unsent = _needing_own(frozen(sent.steps), chunk.real, chunk.ended)
         values = picked(sent.values, place_in_sent)
         if len(unsent):
-            # These equal the X in the next row. But that row is skipped, or starts another episode.
+            # The next row has these. But that row is skipped, or starts another episode.
             time, lane = np.divmod(steps[unsent], chunk.lanes)
-            assign(values, unsent, picked(chunk.columns[self.base], time + 1, lane))
+            assign(values, unsent, picked(base, time + 1, lane))
+        self.put_own(slots[chunk.places(steps)], values)
         return Sparse(steps, values)
+
+    def put_own(self, slots: Array, values: Column) -> None:
+        """Gives steps that have no value of their own one each."""
+        rows = self._pool.take(len(slots) * self._parts)
+        self._pool.rows.put(rows, {self.path: values})
+        self._own_rows[self._parts_of(slots)] = rows
+
+    def has_own(self, slots: Array) -> Array:
+        return np.asarray(self._own_rows[slots * self._parts] != PADDING)
+
+    def free(self, slots: Array) -> None:
+        """Forgets the values that these steps have of their own."""
+        if len(rows := _release_rows(self._own_rows, self._parts_of(slots))):
+            self._pool.give_back(rows)
+
+    def _parts_of(self, slots: Array) -> Array:
+        """Returns the places in `_own_rows` of all the parts of these slots."""
+        slots = slots.astype(np.int64, copy=False)
+        if self._parts == 1:
+            return slots
+        return np.ravel(slots[:, None] * self._parts + np.arange(self._parts))
+
+
+class NextField(Overlap):
+    """A field next_X, whose value is the whole of the following step's X, or `base`."""
+
+    def __init__(
+        self, path: KeyPath, spec: Spec, backing: Backing, capacity: int, slot_count: int
+    ) -> None:
+        self.base = spec.pairs[path]
+        self.field = spec.fields[path]
+        super().__init__(path, self.field, 1, backing, capacity, slot_count)
+
+    def pair_in(self, chunk: Chunk) -> tuple[Placed, Sparse]:
+        return chunk.columns[self.base], chunk.sparse[self.path]
+
+    def get(self, slots: Array, following: Column) -> Column:
+        """Returns next_X as [*slots.shape, ...], by overwriting the X of the following steps."""
+        places, rows = _find_rows(self._own_rows, slots.ravel().astype(np.int64, copy=False))
+        if len(places):
+            self._pool.rows.patch(following, places, rows, self.path)
+        return following
 
 
 def compile_now() -> None:

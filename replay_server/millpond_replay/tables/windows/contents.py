@@ -20,6 +20,7 @@ from millpond_replay.tables import memory
 from millpond_replay.tables.frames import rows_per_frame
 from millpond_replay.tables.rows.base import Backing
 from millpond_replay.tables.rows.next_field import dense_fields
+from millpond_replay.tables.rows.stacking import Stacking, saved_bytes
 from millpond_replay.tables.scorers.base import Scorer, run_scorer, try_scorer
 from millpond_replay.tables.scorers.settings import EVENT, RING
 from millpond_replay.tables.windows.archive import Archive
@@ -52,12 +53,14 @@ class Contents:
         spec: Spec,
         *,
         backing: Backing,
+        stacks: Mapping[KeyPath, Stacking],
         scorer: Scorer | None,
         keys: Keys,
         generator: np.random.Generator,
     ) -> None:
         self.spec = spec
         self.backing = backing
+        self._stacks = stacks if backing.shares_frames else {}
         self._name = name
         self._settings = settings
         self._scorer = scorer
@@ -74,7 +77,7 @@ class Contents:
         archived_fields = {path: spec.fields[path] for path in self.archived}
         archive_capacity = settings.archive_capacity // max(len(marks), 1)
         self._claim_memory(archived_fields, len(marks) * archive_capacity)
-        self.ring = Ring(spec, settings, backing)
+        self.ring = Ring(spec, settings, backing, self._stacks)
         self.index = Index(settings.capacity, settings.alpha, ranked=scorer is not None)
         state = spec.state if self.ring.states else {}
         self.archives = {
@@ -83,14 +86,13 @@ class Contents:
         }
         self.marked = dict.fromkeys(marks, 0)
         self.unscored = 0
-        self._raw_step_bytes = backing.raw_bytes(dense_fields(spec))
         self._raw_archived_bytes = settings.length * backing.raw_bytes(archived_fields)
         self._may_warn_of_long_episodes = settings.stride == "episode"
 
     def stored_bytes(self, held: int) -> int:
         """Returns about what the archives take, with this many steps in the ring."""
         archived = sum(archive.held for archive in self.archives.values())
-        raw = held * self._raw_step_bytes + archived * self._raw_archived_bytes
+        raw = self.ring.raw_bytes(held) + archived * self._raw_archived_bytes
         states = self.ring.states.stored_bytes if self.ring.states else 0
         return raw + states + self.backing.block_bytes
 
@@ -224,12 +226,14 @@ class Contents:
         """Refuses a table that would not fit when it is full, with `archived` windows."""
         capacity, length = self._settings.capacity, self._settings.length
         ranked = self._scorer is not None
+        whole_bytes = self.backing.step_bytes(dense_fields(self.spec))
         rows = memory.Need(
-            ring=capacity * self.backing.step_bytes(dense_fields(self.spec)),
+            ring=capacity * (whole_bytes - saved_bytes(self.spec, self._stacks)),
             archives=archived * length * self.backing.step_bytes(archived_fields),
         )
         # This part is always on the host. An archived window has a key, and info for each step.
-        step_bytes = Ring.index_bytes(self.spec, self._settings) + Index.bytes_per_step(ranked)
+        step_bytes = Ring.index_bytes(self.spec, self._settings, self._stacks)
+        step_bytes += Index.bytes_per_step(ranked)
         index = memory.Need(
             ring=capacity * step_bytes,
             archives=archived * (8 + length * STEP_INFO_BYTES),

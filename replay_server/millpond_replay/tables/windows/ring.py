@@ -10,12 +10,15 @@ import numpy as np
 from millpond_core.data.arrays import Array
 from millpond_core.data.batch import Column
 from millpond_core.data.chunk import Chunk
+from millpond_core.data.placed import Placed
 from millpond_core.data.spec import Field, Spec
 from millpond_core.data.tree import KeyPath
 from millpond_core.tensors.kernel import kernel
 from millpond_replay.tables.frames import Frame, grouped, require
 from millpond_replay.tables.rows.base import PADDING, Backing
-from millpond_replay.tables.rows.next_field import NextField, dense_fields
+from millpond_replay.tables.rows.next_field import NextField, Overlap, dense_fields
+from millpond_replay.tables.rows.stack import Stack
+from millpond_replay.tables.rows.stacking import Stacking
 from millpond_replay.tables.windows.lanes import Added, Lanes
 from millpond_replay.tables.windows.links import FIRST, STARTS_A_WINDOW, Links
 from millpond_replay.tables.windows.settings import WindowSettings
@@ -30,6 +33,7 @@ class Ring:
     """Step number n is in slot n % capacity + 1.
 
     A window's first step is its oldest, so a window is whole for as long as that step is here.
+    For the same reason a step is read from later steps of its lane, and never from earlier ones.
 
     Attributes:
         head: The number of the next step to come.
@@ -39,7 +43,13 @@ class Ring:
         before_editing: Is told the slots and the fields that are about to be overwritten.
     """
 
-    def __init__(self, spec: Spec, settings: WindowSettings, backing: Backing) -> None:
+    def __init__(
+        self,
+        spec: Spec,
+        settings: WindowSettings,
+        backing: Backing,
+        stacks: Mapping[KeyPath, Stacking],
+    ) -> None:
         capacity = settings.capacity
         self.head = 0
         self.oldest = 0
@@ -50,10 +60,19 @@ class Ring:
         self.before_editing: Callable[[Array, Iterable[KeyPath]], None] | None = None
         self._settings = settings
         self._capacity = capacity
-        self._rows = backing.rows(dense_fields(spec), capacity + 1)
+        self._dense = dense_fields(spec)
+        self._stacks = {
+            path: Stack(path, spec.fields[path], stacking, backing, capacity)
+            for path, stacking in stacks.items()
+        }
+        first_frames = {path: stack.frame for path, stack in self._stacks.items()}
+        self._rows = backing.rows(self._dense | first_frames, capacity + 1)
+        self._raw_step_bytes = backing.raw_bytes(self._rows.fields)
         self._next_fields = {
             path: NextField(path, spec, backing, capacity, capacity + 1) for path in spec.pairs
         }
+        self._overlaps: list[Overlap] = [*self._next_fields.values(), *self._stacks.values()]
+        self._awaiting_next = np.zeros(0, np.int64)  # Loaded slots whose next step is yet to come.
         self._tails: dict[Hashable, dict[KeyPath, Tails]] = {}
         self._censored = np.zeros(capacity + 1 if "censored" in spec else 0, bool)
         # Each is a version plus one, so that none is zero, and unwritten zeros take no memory.
@@ -61,16 +80,23 @@ class Ring:
         self._has_versions = False
 
     @staticmethod
-    def index_bytes(spec: Spec, settings: WindowSettings) -> int:
+    def index_bytes(
+        spec: Spec, settings: WindowSettings, stacks: Mapping[KeyPath, Stacking]
+    ) -> int:
         """Returns what a step takes besides its row."""
         always = 4 + 1 + 8  # These are its link, its flags and its version.
         with_4_bytes = len(spec.pairs) + (settings.history > 0) + (settings.stride == "chunk")
+        with_4_bytes += sum(stacking.frames - 1 for stacking in stacks.values())
         return always + 4 * with_4_bytes + ("censored" in spec)
 
     @property
     def peak_next_rows(self) -> int:
         """The most values that any next_X has had to store at once."""
         return max((field.peak_rows for field in self._next_fields.values()), default=0)
+
+    def raw_bytes(self, held: int) -> int:
+        """Returns about what the fields that are not compressed take, with this many steps."""
+        return held * self._raw_step_bytes + sum(each.raw_bytes for each in self._overlaps)
 
     def slots(self, numbers: Array) -> Array:
         return np.asarray(numbers % self._capacity + 1)
@@ -90,12 +116,12 @@ class Ring:
         oldest_after = max(self.oldest, self.head + chunk.steps - self._capacity)
         added = self.writers[writer].add(chunk, self.head, oldest_after, self.links)
         slots = added.slots
-        self._put(slots, {path: chunk.rows(path) for path in self._rows.fields})
+        self._put(slots, {path: chunk.rows(path) for path in self._dense})
         self._has_versions |= chunk.version is not None
         if self._has_versions:
             self._versions[slots] = 0 if chunk.version is None else chunk.version + 1
-        if self._next_fields:
-            self._put_next_fields(writer, chunk, slots)
+        if self._overlaps:
+            self._put_overlaps(writer, chunk, slots)
         if self.states:
             self.states.put_chunk(slots, chunk, self.links.has(FIRST, slots))
         self.head += chunk.steps
@@ -121,19 +147,19 @@ class Ring:
         steps = {path: each[divmod(places, each.shape[1])] for path, each in columns.items()}
         for path, field in self._next_fields.items():
             if path in steps:
-                # A tail remembers the old value, and would free the new one as a mere copy.
-                self._tails.clear()
-                field.free(slots)
-                field.put_own(slots, steps.pop(path))
+                self._replace_own(field, slots, steps.pop(path))
             if field.base in steps:
-                self._detach_next_values(field, slots)
+                earlier = self._referring_to(slots, field)
+                field.put_own(earlier, self._next_values(path, earlier))
+        for path in self._stacks.keys() & steps:
+            self._overwrite_stack(self._stacks[path], slots, steps.pop(path))
         self._rows.put(slots, steps)
 
     def clear(self) -> None:
         """Forgets every step. The lanes stay open, and their episodes go on."""
         slots = self.held_slots()
-        for field in self._next_fields.values():
-            field.free(slots)
+        for overlap in self._overlaps:
+            overlap.free(slots)
         if self.states:
             self.states.free(slots)
         self.oldest = self.head
@@ -147,7 +173,7 @@ class Ring:
 
     def fields(self, slots: Array, paths: Sequence[KeyPath]) -> dict[KeyPath, Column]:
         """Returns fields as [*slots.shape, ...]."""
-        columns = self._rows.get(slots, [path for path in paths if path in self._rows.fields])
+        columns = self._dense_values(slots, [path for path in paths if path in self._dense])
         for path in self._next_fields.keys() & paths:
             columns[path] = self._next_values(path, slots)
         return {path: columns[path] for path in paths}
@@ -173,7 +199,7 @@ class Ring:
         following = self.links.following[slots].astype(np.int64)
         following_numbers = self.numbers(following)
         linked = (following != PADDING) & (following_numbers < head)
-        columns = grouped("fields", self._rows.get(slots, self._rows.fields))
+        columns = grouped("fields", self._dense_values(slots, [*self._dense]))
         columns["next",] = np.where(linked, following_numbers - numbers, 0)
         columns["flags",] = self.links.flags[slots]
         columns["version",] = self.step_info(slots)["version"]
@@ -192,8 +218,9 @@ class Ring:
         kept = numbers >= self.oldest
         all_slots = self.slots(numbers)
         slots = all_slots[kept]
-        fields = frame.columns("fields", self._rows.fields, count)
-        self._put(slots, {path: each[kept] for path, each in fields.items()})
+        fields = frame.columns("fields", self._dense, count)
+        fields = {path: each[kept] for path, each in fields.items()}
+        self._put(slots, fields)
         ahead = frame.column(("next",), _INTEGER, count)
         require(((ahead >= 0) & (ahead < self.head - numbers)).all(), "a step leads nowhere")
         following = np.where(ahead > 0, self.slots(numbers + ahead), PADDING)
@@ -204,6 +231,8 @@ class Ring:
             own = frame.column(("own", *path), _INTEGER)
             values = frame.column(("values", *path), field.field, len(own))
             field.put_own(all_slots[own[kept[own]]], values[kept[own]])
+        if self._stacks and len(slots):
+            self._load_stacks(slots, fields, newest=numbers[-1])
         if self.states:
             places = frame.column(("has_state",), _INTEGER)
             state = frame.columns("state", self.states.fields, len(places))
@@ -217,8 +246,11 @@ class Ring:
 
     # Helpers
 
-    def _put(self, slots: Array, columns: dict[KeyPath, Array]) -> None:
-        self._rows.put(slots, columns)
+    def _put(self, slots: Array, columns: dict[KeyPath, Placed]) -> None:
+        first_frames = {
+            path: each.first_frames(columns[path]) for path, each in self._stacks.items()
+        }
+        self._rows.put(slots, columns | first_frames)
         if len(self._censored):
             self._censored[slots] = columns["censored",]
 
@@ -227,30 +259,70 @@ class Ring:
         if self._has_versions:
             self._versions[slots] = versions + 1
 
-    def _put_next_fields(self, writer: Hashable, chunk: Chunk, slots: Array) -> None:
-        if writer not in self._tails:
-            fields = self._next_fields.values()
-            self._tails[writer] = {each.path: Tails(chunk.columns[each.base]) for each in fields}
-        for path, field in self._next_fields.items():
-            tails = self._tails[writer][path]
-            copies = tails.continued_by(chunk, field.base)
-            field.free(_held_slots(copies, self.oldest, self._capacity))
-            field.free(slots)  # These held the steps that the chunk overwrites.
-            tails.note(chunk, field.put(slots, chunk), self.head)
+    def _put_overlaps(self, writer: Hashable, chunk: Chunk, slots: Array) -> None:
+        all_tails = self._tails.setdefault(writer, {})
+        for overlap in self._overlaps:
+            base, sent = overlap.pair_in(chunk)
+            if overlap.path not in all_tails:
+                all_tails[overlap.path] = Tails(base)
+            tails = all_tails[overlap.path]
+            copies = tails.continued_by(chunk, base)
+            overlap.free(_held_slots(copies, self.oldest, self._capacity))
+            overlap.free(slots)  # These held the steps that the chunk overwrites.
+            tails.note(chunk, overlap.put(slots, chunk, base, sent), self.head)
+
+    def _dense_values(self, slots: Array, paths: list[KeyPath]) -> dict[KeyPath, Column]:
+        if not self._stacks:
+            return self._rows.get(slots, paths)
+        columns = self._rows.get(slots, [path for path in paths if path not in self._stacks])
+        for path in self._stacks.keys() & paths:
+            columns[path] = self._stacks[path].get(slots, self.links.following, self._rows)
+        return {path: columns[path] for path in paths}
 
     def _next_values(self, path: KeyPath, slots: Array) -> Column:
-        return self._next_fields[path].get(slots, self.links.following[slots], self._rows)
+        field = self._next_fields[path]
+        following = self._dense_values(self.links.following[slots], [field.base])
+        return field.get(slots, following[field.base])
 
     def _before(self, slots: Array, count: int) -> Array:
         if not len(self.links.preceding):
             self.links.link_backwards(self.held_slots())
         return self.links.backwards(slots, count, oldest_slot=self.oldest % self._capacity + 1)
 
-    def _detach_next_values(self, field: NextField, slots: Array) -> None:
-        """Gives the steps before these a next_X of their own, since the X of these changes."""
+    def _referring_to(self, slots: Array, overlap: Overlap) -> Array:
+        """Returns the steps just before these that have no value of their own."""
         earlier = self._before(slots, 1)[:, 0]
-        earlier = earlier[(earlier != PADDING) & ~field.has_own(earlier)]
-        field.put_own(earlier, self._next_values(field.path, earlier))
+        return np.asarray(earlier[(earlier != PADDING) & ~overlap.has_own(earlier)])
+
+    def _replace_own(self, overlap: Overlap, slots: Array, values: Array) -> None:
+        for all_tails in self._tails.values():
+            all_tails[overlap.path].forget(self.numbers(slots))
+        overlap.free(slots)
+        overlap.put_own(slots, values)
+
+    def _overwrite_stack(self, stack: Stack, slots: Array, values: Array) -> None:
+        # Steps further back read through those just before, so only those need to be detached.
+        earlier = self._referring_to(slots, stack)
+        unchanged = stack.get(earlier, self.links.following, self._rows)
+        stack.put_own(earlier, stack.later_frames(unchanged))
+        self._replace_own(stack, slots, stack.later_frames(values))
+        self._rows.put(slots, {stack.path: stack.first_frames(values)})
+        self._free_copies(stack, np.union1d(slots, self._before(slots, 1)))
+
+    def _load_stacks(self, slots: Array, fields: Mapping[KeyPath, Array], newest: int) -> None:
+        """Stores stacks whole, and then frees the copies, up to the step of number `newest`."""
+        waiting = np.concatenate([self._awaiting_next, slots])
+        following = self.links.following[waiting].astype(np.int64)
+        is_early = (following != PADDING) & (self.numbers(following) > newest)
+        self._awaiting_next = waiting[is_early]
+        for path, stack in self._stacks.items():
+            stack.put_own(slots, stack.later_frames(fields[path]))
+            self._free_copies(stack, waiting[~is_early])
+
+    def _free_copies(self, stack: Stack, slots: Array) -> None:
+        following = self.links.following[slots]
+        in_one_episode = (following != PADDING) & ~self.links.has(FIRST, following)
+        stack.free_copies(slots[in_one_episode], self.links.following, self._rows)
 
 
 def compile_now() -> None:

@@ -23,6 +23,7 @@ from millpond_core.system.limits import check_size
 from millpond_core.system.shard import Shard
 from millpond_replay.tables.frames import Frame, Loader
 from millpond_replay.tables.rows import fast_copy, next_field
+from millpond_replay.tables.rows.stacking import find_stacks, possible_stacks, saved_bytes
 from millpond_replay.tables.scorers.base import Scorer, make_scorer, marks_of
 from millpond_replay.tables.scorers.settings import EVENT, RING
 from millpond_replay.tables.store import (
@@ -114,9 +115,11 @@ class WindowStore(Store):
                 name,
             )
         if spec:
+            self.stacks = possible_stacks(spec)
             self.adopt(spec, lambda _: 0.0)
-            if self.packed:
-                # The table might fit. A first chunk will show how well its fields compress.
+            if self.packed or self.stacks:
+                # The table might fit. A first chunk will show how small its steps really are.
+                self.stacks = {}
                 self.contents = None
                 self.packed = None
         for module in (fast_copy, next_field, index, lanes, links, ring, sum_tree, tails):
@@ -180,6 +183,7 @@ class WindowStore(Store):
         if self.contents or (self._trial_contents and self._trial_contents.spec == chunk.spec):
             return
         self._trial_contents = None  # Its claim on memory must end before the next is made.
+        self.stacks = find_stacks(chunk)
         try:
             self._trial_contents = self._new_contents(chunk.spec, chunk.probe)
         except ConfigError as error:
@@ -430,7 +434,10 @@ class WindowStore(Store):
     def _full_bytes(self, spec: Spec) -> int:
         archived = spec.select(self.settings.archive_fields, self.name) if self._marks else []
         window_bytes = self.settings.length * spec.bytes_of(archived)
-        return super()._full_bytes(spec) + self.settings.archive_capacity * window_bytes
+        ring_bytes = super()._full_bytes(spec) - self.settings.capacity * saved_bytes(
+            spec, self.stacks
+        )
+        return ring_bytes + self.settings.archive_capacity * window_bytes
 
     def _new_contents(self, spec: Spec, ratio_of: Callable[[KeyPath], float]) -> Contents:
         return Contents(
@@ -438,6 +445,7 @@ class WindowStore(Store):
             self.settings,
             spec,
             backing=self._backing(spec, ratio_of),
+            stacks=self.stacks,
             scorer=self._scorer,
             keys=self.keys,
             generator=self.generator,

@@ -1,4 +1,4 @@
-"""Finds the values of next_X that turn out, a chunk later, to be copies."""
+"""Finds the values of an `Overlap` that turn out, a chunk later, to be copies."""
 
 import numpy as np
 
@@ -6,12 +6,11 @@ from millpond_core.data.arrays import Array, constant
 from millpond_core.data.chunk import Chunk, Sparse
 from millpond_core.data.compression import is_packed
 from millpond_core.data.placed import Placed, assign, beside, is_on_gpu, picked, rows_differ
-from millpond_core.data.tree import KeyPath
 from millpond_core.tensors.kernel import kernel
 
 
 class Tails:
-    """The newest step of each of a writer's lanes, with its next_X.
+    """The newest step of each of a writer's lanes, with its next_X or its later frames.
 
     That value is stored until the lane's next chunk shows it to be a copy. Otherwise a writer of
     one step a chunk would have every observation stored twice.
@@ -21,10 +20,10 @@ class Tails:
         self._numbers = np.full(like.shape[1], -1)  # A lane whose episode has ended has -1.
         self._values = picked(like[0], np.arange(like.shape[1]))
 
-    def continued_by(self, chunk: Chunk, base: KeyPath) -> Array:
-        """Returns the numbers of the tails whose next_X is the X that the chunk goes on with."""
+    def continued_by(self, chunk: Chunk, base: Placed) -> Array:
+        """Returns the numbers of the tails whose value is their lane's next step of `base`."""
         numbers, times, lanes = _take_continued(self._numbers, chunk.real)
-        arrived = picked(chunk.columns[base], times, lanes)
+        arrived = picked(base, times, lanes)
         self._values = beside(self._values, arrived)  # A writer's chunks may be in several places.
         remembered = picked(self._values, lanes)
         if is_packed(arrived):
@@ -34,12 +33,16 @@ class Tails:
         return np.asarray(numbers[~rows_differ(arrived, remembered)])
 
     def note(self, chunk: Chunk, own: Sparse, first_number: int) -> None:
-        """Finds the new tails among the chunk's steps that have a next_X of their own."""
+        """Finds the new tails among the chunk's steps that have a value of their own."""
         places = chunk.places(own.steps)
         lanes, among_own = _note(
             self._numbers, own.steps, places, first_number, chunk.real, chunk.ended
         )
         assign(self._values, lanes, picked(own.values, among_own))
+
+    def forget(self, numbers: Array) -> None:
+        """Keeps the values of these steps from being taken for copies, since they have changed."""
+        self._numbers[np.isin(self._numbers, numbers)] = -1
 
 
 def compile_now() -> None:
