@@ -422,8 +422,9 @@ def leaves(tree: Tree, noun: str, new_axes: tuple[None, ...] = ()) -> dict[KeyPa
         for key in path:
             if not isinstance(key, str):
                 refuse(f'{noun} "{dotted(path)}" has a name that is not a string')
-        array = _checked(leaf, noun, path)
-        if array.dtype not in DTYPE_NAMES and not is_on_gpu(array):
+        is_plain = type(leaf) is np.ndarray and leaf.dtype in DTYPE_NAMES
+        array = leaf if is_plain else _checked(leaf, noun, path)
+        if not (is_plain or is_on_gpu(array) or array.dtype in DTYPE_NAMES):
             refuse(f'{noun} "{dotted(path)}" has dtype {array.dtype}, which is no number')
         arrays[path] = array[new_axes] if new_axes else array
     return arrays

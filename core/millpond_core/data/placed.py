@@ -19,7 +19,9 @@ K = TypeVar("K")
 
 def to_placed(value: Any) -> Placed:
     """Does what `to_numpy` does, except that a tensor on a GPU stays there."""
-    if type(value) is not np.ndarray and _can_stay(value):
+    if type(value) is np.ndarray and value.dtype.isnative:
+        return value
+    if _can_stay(value):
         return value.detach().resolve_conj().resolve_neg()
     return to_numpy(value)
 
@@ -28,37 +30,31 @@ def is_on_gpu(steps: Placed) -> bool:
     return not isinstance(steps, np.ndarray)
 
 
-def gpu_of(steps: Placed) -> Any:
-    """Returns the device of a tensor, and None for an array."""
-    return steps.device if is_on_gpu(steps) else None
-
-
 def fetched(values: Mapping[K, Placed]) -> dict[K, Array]:
     """Returns every value on the host, at the cost of one download from each GPU."""
     arrays = dict(values)
-    for gpu in {gpu_of(each) for each in values.values()} - {None}:
-        there = {key: each for key, each in values.items() if gpu_of(each) == gpu}
+    tensors = {key: each for key, each in values.items() if is_on_gpu(each)}
+    for gpu in {each.device for each in tensors.values()}:
+        there = {key: each for key, each in tensors.items() if each.device == gpu}
         arrays.update(zip(there, _gpu().fetched([*there.values()]), strict=True))
     return arrays
 
 
 def beside(steps: Placed, other: Placed) -> Placed:
     """Returns `steps` in the place where `other` is."""
-    if gpu_of(steps) == gpu_of(other):
-        return steps
-    return _gpu().moved(steps, other.device) if is_on_gpu(other) else to_numpy(steps)
+    return to_numpy(steps) if isinstance(other, np.ndarray) else _gpu().moved(steps, other.device)
 
 
 def picked(steps: Placed, *index: Array) -> Placed:
     """Returns a copy of `steps[index]`, given an array of integers for each leading axis."""
-    if is_on_gpu(steps):
+    if not isinstance(steps, np.ndarray):
         return _gpu().picked(steps, index)
     return steps.take(index[0], axis=0) if len(index) == 1 else steps[index]
 
 
 def assign(steps: Placed, index: Array, values: Placed) -> None:
     """Does `steps[index] = values`. The two are in one place."""
-    if is_on_gpu(steps):
+    if not isinstance(steps, np.ndarray):
         _gpu().assign(steps, index, values)
     else:
         steps[index] = values

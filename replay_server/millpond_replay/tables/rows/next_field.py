@@ -165,10 +165,13 @@ def _find_rows(own_rows: Array, slots: Array) -> tuple[Array, Array]:
 @kernel
 def _release_rows(own_rows: Array, slots: Array) -> Array:
     """Takes their own rows away from these slots, and returns those rows."""
-    places, rows = _find_rows(own_rows, slots)
-    for place in places:
-        own_rows[slots[place]] = PADDING
-    return rows
+    rows = np.empty(len(slots), np.int64)
+    count = 0
+    for slot in slots:  # A slot may come twice.
+        rows[count] = own_rows[slot]
+        count += rows[count] != PADDING
+        own_rows[slot] = PADDING
+    return rows[:count]
 
 
 @kernel

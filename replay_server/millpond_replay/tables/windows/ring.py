@@ -247,10 +247,9 @@ class Ring:
     # Helpers
 
     def _put(self, slots: Array, columns: dict[KeyPath, Placed]) -> None:
-        first_frames = {
-            path: each.first_frames(columns[path]) for path, each in self._stacks.items()
-        }
-        self._rows.put(slots, columns | first_frames)
+        for path, stack in self._stacks.items():
+            columns = columns | {path: stack.first_frames(columns[path])}
+        self._rows.put(slots, columns)
         if len(self._censored):
             self._censored[slots] = columns["censored",]
 
@@ -267,8 +266,8 @@ class Ring:
                 all_tails[overlap.path] = Tails(base)
             tails = all_tails[overlap.path]
             copies = tails.continued_by(chunk, base)
-            overlap.free(_held_slots(copies, self.oldest, self._capacity))
-            overlap.free(slots)  # These held the steps that the chunk overwrites.
+            # The chunk's own slots held the steps that it overwrites.
+            overlap.free(_held_slots(copies, self.oldest, self._capacity, slots))
             tails.note(chunk, overlap.put(slots, chunk, base, sent), self.head)
 
     def _dense_values(self, slots: Array, paths: list[KeyPath]) -> dict[KeyPath, Column]:
@@ -329,7 +328,7 @@ def compile_now() -> None:
     """Compiles the loops, so that the first draw does not wait for that."""
     slots = np.zeros(0, np.int64)
     _numbers(slots, 0, 1)
-    _held_slots(slots, 0, 1)
+    _held_slots(slots, 0, 1, slots)
     _step_info(slots, np.zeros(0, bool), _NO_VERSIONS, np.zeros(0, np.uint8))
 
 
@@ -342,14 +341,14 @@ def _numbers(slots: Array, oldest: int, capacity: int) -> Array:
 
 
 @kernel
-def _held_slots(numbers: Array, oldest: int, capacity: int) -> Array:
-    """Returns the slots of those of the steps that have not been overwritten."""
+def _held_slots(numbers: Array, oldest: int, capacity: int, others: Array) -> Array:
+    """Returns the slots of those of the steps that have not been overwritten, and `others`."""
     slots = np.empty(len(numbers), np.int64)
     count = 0
     for number in numbers:
         slots[count] = number % capacity + 1
         count += number >= oldest
-    return slots[:count]
+    return np.concatenate((slots[:count], others))
 
 
 @kernel

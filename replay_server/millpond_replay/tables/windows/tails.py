@@ -5,7 +5,7 @@ import numpy as np
 from millpond_core.data.arrays import Array, constant
 from millpond_core.data.chunk import Chunk, Sparse
 from millpond_core.data.compression import is_packed
-from millpond_core.data.placed import Placed, assign, beside, is_on_gpu, picked, rows_differ
+from millpond_core.data.placed import Placed, assign, beside, picked, rows_differ
 from millpond_core.tensors.kernel import kernel
 
 
@@ -28,7 +28,7 @@ class Tails:
         remembered = picked(self._values, lanes)
         if is_packed(arrived):
             return np.asarray(numbers[arrived == remembered])
-        if not is_on_gpu(arrived) and arrived.tobytes() == remembered.tobytes():
+        if isinstance(arrived, np.ndarray) and arrived.tobytes() == remembered.tobytes():
             return numbers
         return np.asarray(numbers[~rows_differ(arrived, remembered)])
 
