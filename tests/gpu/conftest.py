@@ -1,6 +1,21 @@
+import sys
+
 import pytest
 
+from millpond_core import tensors
+from millpond_core.tensors.card import card_of
 from support import PRETEND_GPU
+
+
+@pytest.fixture
+def without_bindings(monkeypatch):
+    """Makes `cuda.bindings` a package that is not installed."""
+    monkeypatch.setitem(sys.modules, "cuda.bindings", None)
+    monkeypatch.delitem(sys.modules, "millpond_core.tensors.cuda_memory", raising=False)
+    monkeypatch.delattr(tensors, "cuda_memory", raising=False)
+    card_of.cache_clear()
+    yield
+    card_of.cache_clear()
 
 
 @pytest.fixture

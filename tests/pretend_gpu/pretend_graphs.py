@@ -81,6 +81,7 @@ class CUDAGraph:
             raise RuntimeError("Cannot prepare for replay during capturing stage.")
         machine.count_call("replay")
         machine.replays += 1
+        current_stream().queue.finish()
         with torch._C.DisableTorchFunction(), torch.inference_mode(), torch._C._DisableAutocast():
             for step in self._steps:
                 step.replay()

@@ -3,6 +3,7 @@
 import threading
 
 import pretend_cuda
+import pretend_driver
 import pretend_graphs
 import torch
 from pretend_tensors import CudaRules, streams_told_of
@@ -15,6 +16,7 @@ def install():
     torch.Tensor.record_stream = lambda tensor, stream: streams_told_of(tensor).append(stream)
     torch._C._group_tensors_by_device_and_dtype = _group_by_device_and_dtype
     torch.optim.Optimizer._accelerator_graph_capture_health_check = _check_capturable
+    pretend_driver.install()
     _apply_rules_to_backward_passes()
     _apply_rules_to_new_threads()
     CudaRules().__enter__()

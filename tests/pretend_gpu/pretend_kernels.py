@@ -4,10 +4,21 @@ from contextlib import contextmanager
 
 import torch
 from pretend_cuda import current_stream, machine
-from pretend_memory import HOST, first_card_of, has_new_memory, is_pinned, put_on, tensors_in
+from pretend_memory import (
+    HOST,
+    card_of,
+    first_card_of,
+    has_new_memory,
+    is_pinned,
+    is_shared_on_card,
+    put_on,
+    tensors_in,
+)
 from pretend_operations import (
+    COPIES,
     host_tensors_copied,
     is_composite,
+    name_of,
     named_arguments,
     overload_with_generator,
     reads_back,
@@ -55,15 +66,21 @@ class Kernels(TorchDispatchMode):
             return operation(*args, **kwargs)
         arguments = named_arguments(operation, args, kwargs)
         self._wait_if_needed(operation, arguments)
-        if capture := current_stream().capture:
+        stream = current_stream(card)
+        if capture := stream.capture:
             result = capture.record(operation, args, kwargs, card)
+        elif name_of(operation) == "copy_" and _can_be_put_off(arguments):
+            stream.queue.add(result := arguments["self"], arguments["src"])
         else:
+            if not operation.is_view:
+                stream.queue.finish_if_it_uses(inputs)
             result = run(operation, args, kwargs, card)
         put_on(card, [each for each in tensors_in(result) if has_new_memory(each, inputs)])
         return result
 
     def _wait_if_needed(self, operation, arguments):
         if copied := host_tensors_copied(operation, arguments):
+            _count(copied, tensors_in(arguments["self"]) if name_of(operation) in COPIES else [])
             if not current_stream().capture:
                 machine.refuse_during_capture(self.call)
             elif not all(map(is_pinned, copied)):
@@ -75,6 +92,25 @@ class Kernels(TorchDispatchMode):
         if not self.has_waited and (blocks or reads_back(operation, arguments)):
             machine.wait(self.call)
             self.has_waited = True
+
+
+def _can_be_put_off(copy):
+    """CUDA copies from the host at once unless the memory is pinned.
+
+    Copies within a card's own memory are done at once too, which saves the tests much time.
+    """
+    ends = copy["self"], copy["src"]
+    if on_host := [each for each in ends if card_of(each) is HOST]:
+        return copy.get("non_blocking") and is_pinned(on_host[0])
+    return any(map(is_shared_on_card, ends))
+
+
+def _count(host_tensors, targets):
+    for tensor in host_tensors:
+        if any(tensor is each for each in targets):
+            machine.downloaded += tensor.nbytes
+        else:
+            machine.uploaded += tensor.nbytes
 
 
 def run(operation, args, kwargs, card):

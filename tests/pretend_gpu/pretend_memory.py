@@ -36,6 +36,16 @@ def has_new_memory(tensor, inputs):
     return not any(torch._C._is_alias_of(tensor, each) for each in inputs)
 
 
+def same_memory(tensor):
+    """Returns a tensor that stays as this one is now, if this one is later rebound or reshaped."""
+    layout = tensor.storage_offset(), tensor.shape, tensor.stride()
+    return torch.empty(0, dtype=tensor.dtype).set_(tensor.untyped_storage(), *layout)
+
+
+def is_shared_on_card(tensor):
+    return getattr(tensor.untyped_storage(), "is_shared_on_card", False)
+
+
 def tensors_in(value):
     if isinstance(value, dict):
         value = [*value.values()]

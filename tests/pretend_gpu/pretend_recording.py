@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 from pretend_kernels import run
-from pretend_memory import HOST, card_of, has_new_memory, map_tensors, tensors_in
+from pretend_memory import HOST, card_of, has_new_memory, map_tensors, same_memory, tensors_in
 from pretend_operations import (
     COPIES,
     name_of,
@@ -46,7 +46,7 @@ def record(steps, operation, args, kwargs, card):
     written = written_by(operation, named_arguments(operation, args, kwargs))
     result = _rehearse(operation, args, kwargs, written)
     outputs = {
-        position: _same_memory(poison(tensor))
+        position: same_memory(poison(tensor))
         for position, tensor in enumerate(tensors_in(result))
         if has_new_memory(tensor, inputs)
     }
@@ -54,7 +54,7 @@ def record(steps, operation, args, kwargs, card):
     def keep(tensor):
         # A copy uses pinned memory at each replay. A kernel takes a host scalar by its value.
         is_frozen = card_of(tensor) is HOST and name_of(operation) not in COPIES
-        return _same_memory(tensor.clone() if is_frozen else tensor)
+        return same_memory(tensor.clone() if is_frozen else tensor)
 
     if written or outputs:
         kept = map_tensors(keep, (args, kwargs))
@@ -97,9 +97,3 @@ def _run_on_any_values(operation, args, kwargs, copies):
     with suppress(RuntimeError):
         return run_on(real=0.5, whole=0)
     return run_on(real=0.5, whole=1)
-
-
-def _same_memory(tensor):
-    """Returns a tensor that stays as this one is now, if this one is later rebound or reshaped."""
-    layout = tensor.storage_offset(), tensor.shape, tensor.stride()
-    return torch.empty(0, dtype=tensor.dtype).set_(tensor.untyped_storage(), *layout)

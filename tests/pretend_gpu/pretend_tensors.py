@@ -4,6 +4,7 @@ from contextlib import contextmanager
 
 import torch
 from pretend_cuda import card_named, current_stream, machine
+from pretend_driver import tensor_of
 from pretend_kernels import Kernels, outside_kernels
 from pretend_memory import (
     HOST,
@@ -69,6 +70,8 @@ def _attribute(getter, tensor):
 def _call(name, function, args, kwargs):
     if name in _NOT_ABOUT_DATA:
         return function(*args, **kwargs)
+    if name == "as_tensor" and "__cuda_array_interface__" in getattr(args[0], "__dict__", ()):
+        return tensor_of(args[0])
     if name == "pin_memory":
         return args[0] if is_pinned(args[0]) else pin(args[0].clone())
     if name in ("to", "cpu", "cuda"):
@@ -160,6 +163,7 @@ def _compute(name, function, args, kwargs):
             raise TypeError("a tensor on a GPU cannot become an array: copy it to the CPU first")
         return _move("cpu", args[0], (), {}).numpy(force=True)
     if name == "__deepcopy__":  # It copies to a bare storage, which would look like the host's.
+        current_stream().queue.finish()
         return put_on(card, function(*args, **kwargs))
     if name in _READING_MEMORY_DIRECTLY:
         machine.wait(name)

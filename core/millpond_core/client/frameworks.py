@@ -11,8 +11,10 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from millpond_core.data.batch import Batch, FlatBatch
+from millpond_core.data.tree import flatten
 from millpond_core.data.weights import dump_arrays, load_arrays
 from millpond_core.errors import ConfigError, suggest
+from millpond_core.wire.card_channel import Card
 
 
 class Delivery(NamedTuple):
@@ -21,10 +23,12 @@ class Delivery(NamedTuple):
     Attributes:
         make_batch: Runs on the stream's thread, as a batch arrives.
         hand_over: Runs on the user's thread, as `next` returns a batch.
+        card: The GPU through whose memory batches may come, if any.
     """
 
     make_batch: Callable[[FlatBatch], Batch]
     hand_over: Callable[[Batch], None] = lambda batch: None
+    card: Card | None = None
 
 
 class Undelivered(Batch):
@@ -69,8 +73,12 @@ class _Torch:
 
         if target.type == "cpu":
             return Delivery(partial(batch_on_device, device=target))
-        # All the tensors of a batch share one buffer, so one of them stands for all.
-        return Delivery(make_batch, hand_over=lambda batch: claim(batch.info.mask))
+
+        def hand_over(batch: Batch) -> None:
+            leaves = flatten({"columns": batch, "info": vars(batch.info)}).values()
+            claim(*(each for each in leaves if hasattr(each, "is_cuda")))
+
+        return Delivery(make_batch, hand_over, card_of(target))
 
     def load_weights(self, payload: bytes) -> dict[str, Any]:
         _require_torch()
@@ -86,6 +94,13 @@ def framework_named(name: str) -> Framework:
     if name not in _FRAMEWORKS:
         raise ConfigError(f'unknown framework "{name}"{suggest(str(name), _FRAMEWORKS)}')
     return _FRAMEWORKS[name]
+
+
+def card_of(device: Any) -> Card | None:
+    """Returns the GPU that a torch device is, if it is one that can share its memory."""
+    from millpond_core.tensors import card
+
+    return card.card_of(device)
 
 
 def dump_weights(weights: Mapping[str, Any]) -> bytes:

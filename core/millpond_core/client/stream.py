@@ -4,6 +4,7 @@ Its owner, such as a writer or a sampler, deals in whole messages and whole payl
 stream knows how those travel.
 """
 
+import logging
 import math
 import threading
 import time
@@ -21,6 +22,7 @@ from millpond_core.errors import MillpondError
 from millpond_core.system.interrupts import InterruptibleCondition, uninterrupted
 from millpond_core.system.scheduling import schedule_as_batch_work
 from millpond_core.wire import invitation, transport
+from millpond_core.wire.card_channel import CardChannel, CardLostError
 from millpond_core.wire.fast_protobuf import Parts, Received, parse
 from millpond_core.wire.messages import MAX_BUNDLED, response_kind
 from millpond_core.wire.shared_memory import Link, LinkClosedError
@@ -31,6 +33,8 @@ GRACE_SECONDS = 0.5
 """An answer that is asked for as a timeout passes has this long to arrive."""
 
 _LEAST_OPENING_SECONDS = 1.0
+
+log = logging.getLogger("millpond")
 
 
 Relocate = Callable[[Connection, float], Connection | None]
@@ -54,12 +58,15 @@ class Stream:
         bundles: Whether the method's requests can be bundled.
         first_message_gets_an_answer: Is asked just before `on_connect`. Shared memory is offered
             only if it holds, since later messages wait for the server to show which way they go.
+        receives_from_card: Whether the server may send tensors through `card_channel`.
         relocate: Is asked after each failed call. It runs without the lock.
         changed: The condition to use, and to notify of each change, if several streams share one.
 
     Attributes:
         ended: Whether the stream is over for good.
         interrupted: Why there is no working call at the moment, or "" while there is one.
+        card_channel: The way through a GPU's memory, while the call has a link.
+        may_use_card: It is true until that way has failed at either end.
     """
 
     def __init__(
@@ -73,6 +80,7 @@ class Stream:
         decode: Callable[[Any, Array], Any] = lambda message, payload: payload,
         bundles: bool = True,
         first_message_gets_an_answer: Callable[[], bool] = lambda: True,
+        receives_from_card: bool = False,
         relocate: Relocate = lambda connection, seconds: None,
         changed: InterruptibleCondition | None = None,
     ) -> None:
@@ -81,6 +89,9 @@ class Stream:
         self.lock = self._changed.lock
         self.ended = False
         self.interrupted = ""
+        self.card_channel: CardChannel | None = None
+        self.may_use_card = True
+        self._receives_from_card = receives_from_card
         self._connection = connection
         self._relocate = relocate
         self._method = method
@@ -289,6 +300,9 @@ class Stream:
         kind = response_kind(self._method)
         if not self._call.add_callback(link.cut):
             link.cut()
+        self.card_channel = CardChannel(link)
+        if self._receives_from_card:
+            self.card_channel.expect()
         try:
             with suppress(LinkClosedError):
                 while True:
@@ -297,8 +311,13 @@ class Stream:
                         self._connection.end_outage(outage)
                         self._receive(*parse(kind, serialized))
                         link.finish()
+        except CardLostError as error:
+            log.warning("%s", error)  # Closing the link ends the call, and the next does without.
         finally:
-            link.close()
+            with self.lock:
+                self.card_channel = None
+                link.close()
+                self.may_use_card &= not link.has_given_up_card
 
     def _receive(self, received: Received) -> None:
         if (whole := self._assembler.feed(*received)) is None:

@@ -4,12 +4,15 @@ import logging
 import uuid
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from types import TracebackType
 from typing import Any, Literal, NamedTuple, Self, TypeAlias
 
-from millpond_core.client import held_steps
+import numpy as np
+
+from millpond_core.client import frameworks, held_steps
 from millpond_core.client.connection import Connection
 from millpond_core.client.stream import Relocate, Stream
 from millpond_core.data.arrays import Array
@@ -17,6 +20,7 @@ from millpond_core.data.chunk import Chunk
 from millpond_core.data.compression import Choice
 from millpond_core.data.continuity import Continuity
 from millpond_core.data.pending_steps import OneLane, PendingSteps, as_chunk
+from millpond_core.data.placed import Placed, only_gpu_of
 from millpond_core.data.spec import Spec, refuse
 from millpond_core.data.tree import Tree
 from millpond_core.errors import (
@@ -30,6 +34,7 @@ from millpond_core.proto import replay_pb2 as pb
 from millpond_core.system.interrupts import Uninterrupted, uninterrupted
 from millpond_core.system.limits import Limits
 from millpond_core.wire import codec
+from millpond_core.wire.card_channel import Card
 from millpond_core.wire.transport import Staged
 
 log = logging.getLogger("millpond")
@@ -59,6 +64,8 @@ class _Sent:
 
     head: pb.WriteRequest.Chunk
     payload: Staged
+    on_card: tuple[Card, Placed] | None  # The part of the payload that is on a GPU, if any.
+    size: int  # The bytes of both parts, as they first were.
     number: int  # Its place among the writer's chunks, from 1. Unlike a sequence, it never leaps.
     steps: range  # Its places among the steps of each lane, from 0.
     # A lineage names a server's history. It stays the same through graceful restarts, and changes
@@ -128,6 +135,7 @@ class Writer:
         self._limits = Limits()
         self._compress: Choice = "auto"
         self._lineage = 0
+        self._servers_card = ""
 
         # The stream's lock guards what follows.
         # This is the last chunk's sequence number. Skipping one tells the server of a gap.
@@ -158,6 +166,10 @@ class Writer:
     def closed(self) -> bool:
         """Whether `close` has been called."""
         return self._closed
+
+    def shares_gpu(self, device: Any) -> bool:
+        """Says whether tensors on this torch device would reach the tables without leaving it."""
+        return self._card_for(device) is not None
 
     def write(
         self,
@@ -392,8 +404,9 @@ class Writer:
         self.credit = max(self.credit - chunk.length, 0)
 
     def _enqueue(self, chunk: Chunk) -> None:
-        envelope, payload = codec.encode_chunk(chunk, self._compress)
-        self._limits.check("max_message_bytes", payload.size, "chunk", refuse)
+        envelope, payload, on_card = self._encode(chunk)
+        size = payload.size + payload.card_size
+        self._limits.check("max_message_bytes", size, "chunk", refuse)
         staged = payload.copy()
         with self._stream.lock:
             self._sequence += 2 if self._is_after_a_gap else 1
@@ -408,14 +421,34 @@ class Writer:
             steps = range(self._steps_sent, self._steps_sent + chunk.length)
             self._steps_sent = steps.stop
             self._chunks_sent += 1
-            sent = _Sent(head, staged, self._chunks_sent, steps)
+            sent = _Sent(head, staged, on_card, size, self._chunks_sent, steps)
             self._unanswered.append(sent)
-            self._unanswered_bytes += len(staged)
+            self._unanswered_bytes += size
             if self._asks_for_credit_early:
                 self._ask_for_credit()
             if self._opened:
                 self._held_back += 1
                 self._transmit(sent, flush=self._release_bundle())
+
+    def _encode(
+        self, chunk: Chunk
+    ) -> tuple[pb.Envelope, codec.Payload, tuple[Card, Placed] | None]:
+        """Encodes a chunk. If its tensors can stay on their GPU, it also returns a copy there."""
+        if not chunk.is_on_host:
+            envelope, payload = codec.encode_in_place(chunk)
+            card = self._card_for(only_gpu_of(tensor for _, tensor in payload.on_card))
+            # The host compresses, so a chunk that is too large here may yet pass there.
+            if card and payload.size + payload.card_size <= self._limits.max_message_bytes:
+                with suppress(RuntimeError):  # The GPU has no room for the copy.
+                    card.write(copy := card.empty(payload.card_size), payload.on_card)
+                    return envelope, payload, (card, copy)
+        return *codec.encode_chunk(chunk, self._compress), None
+
+    def _card_for(self, gpu: Any) -> Card | None:
+        if not (gpu and self._servers_card and self._stream.may_use_card):
+            return None
+        card = frameworks.card_of(gpu)
+        return card if card and card.name == self._servers_card else None
 
     def _ask_for_credit(self) -> None:
         """Asks for the steps that follow the last chunk, unless it has asked already."""
@@ -430,7 +463,23 @@ class Writer:
                 self._stream.send(self._credit_request)
 
     def _transmit(self, sent: _Sent, flush: bool = True) -> None:
+        if sent.on_card:
+            self._place(sent, *sent.on_card)
         self._stream.send_payload(partial(_leaving, sent, self._lineage), sent.payload, flush)
+
+    def _place(self, sent: _Sent, card: Card, copy: Placed) -> None:
+        """Puts a chunk's tensors where this call's server can read them: on the GPU if it can."""
+        channel, head = self._stream.card_channel, sent.head
+        is_shared = self._card_for(copy.device) is not None
+        if channel and is_shared and (place := channel.put(card, [(0, copy)], len(copy))):
+            head.card.CopyFrom(place)
+            return
+        on_host = np.frombuffer(sent.payload, np.uint8)
+        chunk = codec.decode_chunk(head.envelope, on_host, None, self._limits, copy)
+        envelope, payload = codec.encode_chunk(chunk, self._compress)
+        head.envelope.CopyFrom(envelope)
+        head.ClearField("card")
+        sent.payload, sent.on_card = payload.copy(), None
 
     def _release_bundle(self) -> bool:
         """Says whether the chunks that are held back should leave now.
@@ -553,6 +602,7 @@ class Writer:
         self._limits = Limits.model_construct(**opened.limits)  # type: ignore[arg-type]
         self._compress = tuple(opened.compress.names) if opened.HasField("compress") else "auto"
         self._lineage = opened.lineage
+        self._servers_card = opened.card
         self._opened = True
         # Some answers may have been lost with the last call. The other chunks go again.
         refusals = {each.sequence: each for each in opened.refusals}
@@ -568,7 +618,7 @@ class Writer:
 
     def _pop_answered(self, refusal: pb.WriteResponse.Refusal | None) -> None:
         sent = self._unanswered.popleft()
-        self._unanswered_bytes -= len(sent.payload)
+        self._unanswered_bytes -= sent.size
         if refusal is not None:
             self._refusals.append((sent, refusal))
 

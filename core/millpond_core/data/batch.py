@@ -12,6 +12,7 @@ import numpy as np
 
 from millpond_core.data.arrays import Array, widened
 from millpond_core.data.compression import Packed
+from millpond_core.data.placed import picked
 from millpond_core.data.tree import KeyPath, Tree, map_tree, nest
 
 if TYPE_CHECKING:
@@ -174,14 +175,15 @@ class FlatBatch:
         bounds = split_bounds(mask.shape[axis], shares)
 
         def part(rows: Any) -> FlatBatch:
-            index = (slice(None),) * axis + (rows,)
-
-            def cut(column: Any) -> Any:
-                is_packed = isinstance(column, Packed)
-                return column._replace(blocks=column.blocks[index]) if is_packed else column[index]
+            def cut(column: Any, axis: int = axis) -> Any:
+                if isinstance(column, Packed):
+                    return column._replace(blocks=cut(column.blocks))
+                if isinstance(rows, slice):
+                    return column[(slice(None),) * axis + (rows,)]
+                return picked(column, rows)
 
             columns, info = map_tree(cut, self.columns), map_tree(cut, self.info)
-            state = {path: each[rows] for path, each in self.state.items()}
+            state = {path: cut(each, axis=0) for path, each in self.state.items()}
             return replace(self, columns=columns, state=state, info=info)
 
         if len(self.sources) > 1:  # The windows are sorted by source, and each part needs a mix.

@@ -4,7 +4,7 @@ Indices and flags are always NumPy arrays. Torch is imported only once a tensor 
 """
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
@@ -28,6 +28,27 @@ def to_placed(value: Any) -> Placed:
 
 def is_on_gpu(steps: Placed) -> bool:
     return not isinstance(steps, np.ndarray)
+
+
+def gpu_of(steps: Placed) -> Any:
+    """Returns the device of a tensor, and None for an array."""
+    return steps.device if is_on_gpu(steps) else None
+
+
+def only_gpu_of(values: Iterable[Any]) -> Any:
+    """Returns the GPU that some of the values are on, if the others are all NumPy arrays."""
+    others = [each for each in values if not isinstance(each, np.ndarray)]
+    gpus = {each.device if _can_stay(each) else None for each in others}
+    return gpus.pop() if len(gpus) == 1 else None
+
+
+def dtype_name(tensor: Placed) -> str:
+    return str(tensor.dtype).removeprefix("torch.")
+
+
+def viewed(memory: Placed, dtype: str, shape: tuple[int, ...]) -> Placed:
+    """Returns bytes on a GPU as a tensor of this dtype and shape."""
+    return _gpu().viewed(memory, dtype, shape)
 
 
 def fetched(values: Mapping[K, Placed]) -> dict[K, Array]:
@@ -75,7 +96,7 @@ def _can_stay(value: Any) -> bool:
         and value.is_cuda
         and value.layout == torch.strided
         and not value.is_nested
-        and str(value.dtype).removeprefix("torch.") in DTYPES
+        and dtype_name(value) in DTYPES
     )
 
 

@@ -15,8 +15,18 @@ class Piece(_message.Message):
     data: bytes
     def __init__(self, payload_size: _Optional[int] = ..., data: _Optional[bytes] = ...) -> None: ...
 
+class CardPlace(_message.Message):
+    __slots__ = ("start", "size", "new_segment_bytes")
+    START_FIELD_NUMBER: _ClassVar[int]
+    SIZE_FIELD_NUMBER: _ClassVar[int]
+    NEW_SEGMENT_BYTES_FIELD_NUMBER: _ClassVar[int]
+    start: int
+    size: int
+    new_segment_bytes: int
+    def __init__(self, start: _Optional[int] = ..., size: _Optional[int] = ..., new_segment_bytes: _Optional[int] = ...) -> None: ...
+
 class Field(_message.Message):
-    __slots__ = ("path", "dtype", "shape", "offset", "encoding", "listed", "blocks")
+    __slots__ = ("path", "dtype", "shape", "offset", "encoding", "listed", "blocks", "card_offset")
     class Encoding(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         ENCODING_DENSE: _ClassVar[Field.Encoding]
@@ -30,6 +40,7 @@ class Field(_message.Message):
     ENCODING_FIELD_NUMBER: _ClassVar[int]
     LISTED_FIELD_NUMBER: _ClassVar[int]
     BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    CARD_OFFSET_FIELD_NUMBER: _ClassVar[int]
     path: _containers.RepeatedScalarFieldContainer[str]
     dtype: str
     shape: _containers.RepeatedScalarFieldContainer[int]
@@ -37,7 +48,8 @@ class Field(_message.Message):
     encoding: Field.Encoding
     listed: int
     blocks: int
-    def __init__(self, path: _Optional[_Iterable[str]] = ..., dtype: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ..., offset: _Optional[int] = ..., encoding: _Optional[_Union[Field.Encoding, str]] = ..., listed: _Optional[int] = ..., blocks: _Optional[int] = ...) -> None: ...
+    card_offset: int
+    def __init__(self, path: _Optional[_Iterable[str]] = ..., dtype: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ..., offset: _Optional[int] = ..., encoding: _Optional[_Union[Field.Encoding, str]] = ..., listed: _Optional[int] = ..., blocks: _Optional[int] = ..., card_offset: _Optional[int] = ...) -> None: ...
 
 class Envelope(_message.Message):
     __slots__ = ("fields", "state", "info", "sources")
@@ -73,7 +85,7 @@ class WriteRequest(_message.Message):
         env_failures: int
         def __init__(self, writer_id: _Optional[str] = ..., tables: _Optional[_Iterable[str]] = ..., policy: _Optional[str] = ..., name: _Optional[str] = ..., resumes: bool = ..., answered: _Optional[int] = ..., version: _Optional[int] = ..., env_failures: _Optional[int] = ...) -> None: ...
     class Chunk(_message.Message):
-        __slots__ = ("sequence", "version", "envelope", "in_doubt", "logged")
+        __slots__ = ("sequence", "version", "envelope", "in_doubt", "logged", "card")
         class LoggedEntry(_message.Message):
             __slots__ = ("key", "value")
             KEY_FIELD_NUMBER: _ClassVar[int]
@@ -86,12 +98,14 @@ class WriteRequest(_message.Message):
         ENVELOPE_FIELD_NUMBER: _ClassVar[int]
         IN_DOUBT_FIELD_NUMBER: _ClassVar[int]
         LOGGED_FIELD_NUMBER: _ClassVar[int]
+        CARD_FIELD_NUMBER: _ClassVar[int]
         sequence: int
         version: int
         envelope: Envelope
         in_doubt: bool
         logged: _containers.MessageMap[str, WriteRequest.Total]
-        def __init__(self, sequence: _Optional[int] = ..., version: _Optional[int] = ..., envelope: _Optional[_Union[Envelope, _Mapping]] = ..., in_doubt: bool = ..., logged: _Optional[_Mapping[str, WriteRequest.Total]] = ...) -> None: ...
+        card: CardPlace
+        def __init__(self, sequence: _Optional[int] = ..., version: _Optional[int] = ..., envelope: _Optional[_Union[Envelope, _Mapping]] = ..., in_doubt: bool = ..., logged: _Optional[_Mapping[str, WriteRequest.Total]] = ..., card: _Optional[_Union[CardPlace, _Mapping]] = ...) -> None: ...
     class Total(_message.Message):
         __slots__ = ("sum", "samples")
         SUM_FIELD_NUMBER: _ClassVar[int]
@@ -128,7 +142,7 @@ class WriteRequest(_message.Message):
 class WriteResponse(_message.Message):
     __slots__ = ("opened", "ack", "refusal", "credit", "finished", "notice", "piece")
     class Opened(_message.Message):
-        __slots__ = ("last_sequence", "specs", "refusals", "lineage", "limits", "compress")
+        __slots__ = ("last_sequence", "specs", "refusals", "lineage", "limits", "compress", "card")
         class SpecsEntry(_message.Message):
             __slots__ = ("key", "value")
             KEY_FIELD_NUMBER: _ClassVar[int]
@@ -149,13 +163,15 @@ class WriteResponse(_message.Message):
         LINEAGE_FIELD_NUMBER: _ClassVar[int]
         LIMITS_FIELD_NUMBER: _ClassVar[int]
         COMPRESS_FIELD_NUMBER: _ClassVar[int]
+        CARD_FIELD_NUMBER: _ClassVar[int]
         last_sequence: int
         specs: _containers.MessageMap[str, Envelope]
         refusals: _containers.RepeatedCompositeFieldContainer[WriteResponse.Refusal]
         lineage: int
         limits: _containers.ScalarMap[str, int]
         compress: WriteResponse.Names
-        def __init__(self, last_sequence: _Optional[int] = ..., specs: _Optional[_Mapping[str, Envelope]] = ..., refusals: _Optional[_Iterable[_Union[WriteResponse.Refusal, _Mapping]]] = ..., lineage: _Optional[int] = ..., limits: _Optional[_Mapping[str, int]] = ..., compress: _Optional[_Union[WriteResponse.Names, _Mapping]] = ...) -> None: ...
+        card: str
+        def __init__(self, last_sequence: _Optional[int] = ..., specs: _Optional[_Mapping[str, Envelope]] = ..., refusals: _Optional[_Iterable[_Union[WriteResponse.Refusal, _Mapping]]] = ..., lineage: _Optional[int] = ..., limits: _Optional[_Mapping[str, int]] = ..., compress: _Optional[_Union[WriteResponse.Names, _Mapping]] = ..., card: _Optional[str] = ...) -> None: ...
     class Names(_message.Message):
         __slots__ = ("names",)
         NAMES_FIELD_NUMBER: _ClassVar[int]
@@ -209,7 +225,7 @@ class WriteResponse(_message.Message):
 class SampleRequest(_message.Message):
     __slots__ = ("open", "ack", "want", "rewind", "leave", "update", "follow_status", "part", "elsewhere", "published", "bundle")
     class Open(_message.Message):
-        __slots__ = ("protocol", "table", "size", "length", "fields", "shares", "beta", "transitions", "prefetch", "uncompressed", "seat", "sampler_id", "call", "used_through", "in_parts")
+        __slots__ = ("protocol", "table", "size", "length", "fields", "shares", "beta", "transitions", "prefetch", "uncompressed", "seat", "sampler_id", "call", "used_through", "in_parts", "card")
         PROTOCOL_FIELD_NUMBER: _ClassVar[int]
         TABLE_FIELD_NUMBER: _ClassVar[int]
         SIZE_FIELD_NUMBER: _ClassVar[int]
@@ -225,6 +241,7 @@ class SampleRequest(_message.Message):
         CALL_FIELD_NUMBER: _ClassVar[int]
         USED_THROUGH_FIELD_NUMBER: _ClassVar[int]
         IN_PARTS_FIELD_NUMBER: _ClassVar[int]
+        CARD_FIELD_NUMBER: _ClassVar[int]
         protocol: int
         table: str
         size: int
@@ -240,7 +257,8 @@ class SampleRequest(_message.Message):
         call: int
         used_through: int
         in_parts: bool
-        def __init__(self, protocol: _Optional[int] = ..., table: _Optional[str] = ..., size: _Optional[int] = ..., length: _Optional[int] = ..., fields: _Optional[_Iterable[str]] = ..., shares: _Optional[_Union[SampleRequest.Shares, _Mapping]] = ..., beta: _Optional[float] = ..., transitions: bool = ..., prefetch: _Optional[int] = ..., uncompressed: bool = ..., seat: _Optional[_Union[SampleRequest.Seat, _Mapping]] = ..., sampler_id: _Optional[str] = ..., call: _Optional[int] = ..., used_through: _Optional[int] = ..., in_parts: bool = ...) -> None: ...
+        card: str
+        def __init__(self, protocol: _Optional[int] = ..., table: _Optional[str] = ..., size: _Optional[int] = ..., length: _Optional[int] = ..., fields: _Optional[_Iterable[str]] = ..., shares: _Optional[_Union[SampleRequest.Shares, _Mapping]] = ..., beta: _Optional[float] = ..., transitions: bool = ..., prefetch: _Optional[int] = ..., uncompressed: bool = ..., seat: _Optional[_Union[SampleRequest.Seat, _Mapping]] = ..., sampler_id: _Optional[str] = ..., call: _Optional[int] = ..., used_through: _Optional[int] = ..., in_parts: bool = ..., card: _Optional[str] = ...) -> None: ...
     class Seat(_message.Message):
         __slots__ = ("group", "rank", "world_size")
         GROUP_FIELD_NUMBER: _ClassVar[int]
@@ -362,14 +380,16 @@ class SampleResponse(_message.Message):
         used_through: int
         def __init__(self, protocol: _Optional[int] = ..., table: _Optional[_Union[TableDescription, _Mapping]] = ..., serves_once: bool = ..., used_through: _Optional[int] = ...) -> None: ...
     class Batch(_message.Message):
-        __slots__ = ("number", "envelope", "oldest_version")
+        __slots__ = ("number", "envelope", "oldest_version", "card")
         NUMBER_FIELD_NUMBER: _ClassVar[int]
         ENVELOPE_FIELD_NUMBER: _ClassVar[int]
         OLDEST_VERSION_FIELD_NUMBER: _ClassVar[int]
+        CARD_FIELD_NUMBER: _ClassVar[int]
         number: int
         envelope: Envelope
         oldest_version: int
-        def __init__(self, number: _Optional[int] = ..., envelope: _Optional[_Union[Envelope, _Mapping]] = ..., oldest_version: _Optional[int] = ...) -> None: ...
+        card: CardPlace
+        def __init__(self, number: _Optional[int] = ..., envelope: _Optional[_Union[Envelope, _Mapping]] = ..., oldest_version: _Optional[int] = ..., card: _Optional[_Union[CardPlace, _Mapping]] = ...) -> None: ...
     class Version(_message.Message):
         __slots__ = ("version",)
         VERSION_FIELD_NUMBER: _ClassVar[int]

@@ -44,23 +44,33 @@ def upload(arrays: Sequence[Array], device: torch.device, ahead: bool = False) -
     for array, start in zip(arrays, starts, strict=False):
         host[start : start + array.nbytes] = as_bytes(array)
     if ahead and device.type == "cuda":
-        with torch.cuda.stream(stream := _side_stream(device)):
-            whole = staged.to(device, non_blocking=True)
-        stream.synchronize()
+        whole = filled_ahead(device, lambda: staged.to(device, non_blocking=True))
     else:
         whole = staged.to(device, non_blocking=True)
     return [
-        whole[start : start + array.nbytes]
-        .view(getattr(torch, DTYPE_NAMES[array.dtype]))
-        .view(array.shape)
+        viewed(whole[start : start + array.nbytes], DTYPE_NAMES[array.dtype], array.shape)
         for array, start in zip(arrays, starts, strict=False)
     ]
 
 
-def claim(tensor: Tensor) -> None:
-    """Keeps an upload's buffer from being reused before this thread's stream is done with it."""
-    if tensor.is_cuda:
-        tensor.record_stream(torch.cuda.current_stream(tensor.device))
+def filled_ahead(device: torch.device, fill: Callable[[], Tensor]) -> Tensor:
+    """Runs `fill` beside a GPU's other work, and has this thread wait for it alone."""
+    with torch.cuda.stream(stream := _side_stream(device)):
+        filled = fill()
+    stream.synchronize()
+    return filled
+
+
+def viewed(memory: Tensor, dtype: str, shape: Sequence[int]) -> Tensor:
+    """Undoes `bytes_of`."""
+    return memory.view(getattr(torch, dtype)).view(shape)
+
+
+def claim(*tensors: Tensor) -> None:
+    """Keeps what was filled ahead from being reused before this thread's stream has used it."""
+    for tensor in {each.untyped_storage().data_ptr(): each for each in tensors}.values():
+        if tensor.is_cuda:
+            tensor.record_stream(torch.cuda.current_stream(tensor.device))
 
 
 def to_host(tensors: Sequence[Tensor]) -> list[Tensor]:

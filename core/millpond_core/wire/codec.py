@@ -2,6 +2,8 @@
 
 The envelope is a protobuf message that describes each array. The payload is the arrays' bytes in
 one buffer, each at a multiple of 64. replay.proto gives the format. Decoding trusts nothing.
+
+Tensors on a GPU are laid out likewise, in a second buffer that stays there.
 """
 
 from collections.abc import Mapping
@@ -9,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from millpond_core.data.arrays import ALIGNMENT, DTYPE_NAMES, Array, as_bytes
+from millpond_core.data.arrays import ALIGNMENT, DTYPE_NAMES, Array, aligned, as_bytes
 from millpond_core.data.batch import FlatBatch
 from millpond_core.data.chunk import Chunk
 from millpond_core.data.compression import (
@@ -19,6 +21,7 @@ from millpond_core.data.compression import (
     is_packed,
 )
 from millpond_core.data.field_update import FieldUpdate
+from millpond_core.data.placed import Placed, dtype_name, is_on_gpu
 from millpond_core.data.spec import Field, Spec, refuse
 from millpond_core.data.tree import KeyPath, nest
 from millpond_core.proto import replay_pb2 as pb
@@ -46,6 +49,8 @@ class Payload:
     def __init__(self) -> None:
         self.size = 0
         self.parts: list[bytes | memoryview] = []  # End to end, these are its bytes.
+        self.card_size = 0
+        self.on_card: list[tuple[int, Placed]] = []  # These are tensors, each with its offset.
 
     def __len__(self) -> int:
         return self.size
@@ -64,19 +69,31 @@ class Payload:
         self.size = offset + array.nbytes
         return offset
 
+    def add_on_card(self, tensor: Placed) -> int:
+        """Appends a tensor to the part that stays on its GPU, and returns its offset there."""
+        offset = self.card_size
+        self.on_card.append((offset, tensor))
+        self.card_size += aligned(max(tensor.nbytes, 1))
+        return offset
+
     def copy(self) -> bytes:
         """Returns the payload in a new buffer."""
         return b"".join(self.parts)
 
 
 def encode_chunk(chunk: Chunk, compress: Choice = "auto") -> tuple[pb.Envelope, Payload]:
-    """Encodes a chunk, with the fields that `compress` chooses compressed."""
+    """Encodes a chunk, on the host, with the fields that `compress` chooses compressed."""
     chunk = chunk.on_host()
-    chunk = chunk.packed_as(choose(chunk.spec, compress, chunk.probe))
+    return encode_in_place(chunk.packed_as(choose(chunk.spec, compress, chunk.probe)))
+
+
+def encode_in_place(chunk: Chunk) -> tuple[pb.Envelope, Payload]:
+    """Encodes a chunk as it is. Its tensors stay on their GPU."""
     spec, payload = chunk.spec, Payload()
     packed = {path: Packed(chunk.columns[path], spec.fields[path]) for path in chunk.packed}
     fields = list(_add_all({**chunk.columns, **packed}, payload))
     for path, (steps, values) in chunk.sparse.items():
+        card_offset = payload.add_on_card(values) if is_on_gpu(values) else None
         fields.append(
             Descriptor(
                 path,
@@ -86,9 +103,11 @@ def encode_chunk(chunk: Chunk, compress: Choice = "auto") -> tuple[pb.Envelope, 
                 encoding=NEXT,
                 listed=len(steps),
                 blocks=len(steps) if is_packed(values) else 0,
+                card_offset=card_offset,
             )
         )
-        payload.add(values)
+        if card_offset is None:
+            payload.add(values)
     state = _add_all(chunk.state, payload)
     info = () if chunk.priority is None else _add_all({PRIORITY: chunk.priority}, payload)
     return envelope_of(tuple(fields), state, info), payload
@@ -105,27 +124,32 @@ def most_payload_bytes(spec: Spec, lanes: int) -> tuple[int, int]:
 
 
 def decode_chunk(
-    envelope: pb.Envelope, payload: Array, version: int | None, limits: Limits = _DEFAULT_LIMITS
+    envelope: pb.Envelope,
+    payload: Array,
+    version: int | None,
+    limits: Limits = _DEFAULT_LIMITS,
+    on_card: Placed = (),
 ) -> Chunk:
-    """Returns a chunk whose arrays are views of `payload`, or raises `ChunkError`."""
+    """Returns a chunk of views of `payload` and its part `on_card`, or raises `ChunkError`."""
     # One of those described may be "skip", which does not count as a field.
     limits.check("max_fields", len(envelope.fields) + len(envelope.state) - 1, "chunk", refuse)
     reader = reader_for(envelope)
     limits.check("max_decoded_bytes", reader.decoded_bytes, "chunk", refuse)
-    columns = reader.fields.read(payload, Descriptor.read_column)
+    columns = reader.fields.read(payload, on_card, Descriptor.read_column)
     sparse = {path: columns.pop(path) for path in reader.sparse}
     priority = None
     if reader.priority:
         if reader.priority.blocks:
             reader.priority.refuse("cannot be compressed")
         priority = reader.priority.read_array(payload)
-    chunk = Chunk(columns, sparse, reader.state.read(payload), version, reader.packed, priority)
+    state = reader.state.read(payload, on_card)
+    chunk = Chunk(columns, sparse, state, version, reader.packed, priority)
     chunk.check_limits(limits)
     return chunk
 
 
 def encode_batch(batch: FlatBatch) -> tuple[pb.Envelope, Payload]:
-    """Encodes a batch whose columns are all on the host."""
+    """Encodes a batch. Its tensors stay on their GPU."""
     payload = Payload()
     fields = _add_all(batch.columns, payload)
     state = _add_all(batch.state, payload)
@@ -133,13 +157,13 @@ def encode_batch(batch: FlatBatch) -> tuple[pb.Envelope, Payload]:
     return envelope_of(fields, state, info, batch.sources), payload
 
 
-def decode_batch(envelope: pb.Envelope, payload: Array) -> FlatBatch:
-    """Returns a batch of plain arrays. Those that were not compressed are views of `payload`."""
+def decode_batch(envelope: pb.Envelope, payload: Array, on_card: Placed = ()) -> FlatBatch:
+    """Returns a batch of views of `payload` and its part `on_card`, and of what it has expanded."""
     reader = reader_for(envelope)
     return FlatBatch(
-        columns=reader.fields.read(payload),
-        state=reader.state.read(payload),
-        info=reader.info.read(payload),
+        columns=reader.fields.read(payload, on_card),
+        state=reader.state.read(payload, on_card),
+        info=reader.info.read(payload, on_card),
         sources=reader.sources,
     )
 
@@ -187,7 +211,7 @@ def decode_spec(envelope: pb.Envelope) -> Spec:
     return Spec(fields, state)
 
 
-def _add_all(columns: Mapping[KeyPath, Array | Packed], payload: Payload) -> Described:
+def _add_all(columns: Mapping[KeyPath, Placed | Packed], payload: Payload) -> Described:
     """Adds dense columns to a payload, and describes them."""
     added: list[tuple[Any, ...]] = []
     for path, column in columns.items():
@@ -196,6 +220,9 @@ def _add_all(columns: Mapping[KeyPath, Array | Packed], payload: Payload) -> Des
             shape = (*blocks.shape, *field.shape)
             offset = payload.add(blocks)
             added.append(Descriptor(path, field.dtype, shape, offset, blocks=blocks.size))
-        else:
+        elif isinstance(column, np.ndarray):
             added.append((path, DTYPE_NAMES[column.dtype], column.shape, payload.add(column)))
+        else:
+            layout = path, dtype_name(column), tuple(column.shape)
+            added.append(Descriptor(*layout, offset=0, card_offset=payload.add_on_card(column)))
     return tuple(added)

@@ -20,6 +20,7 @@ from millpond_core.data.compression import (
     as_objects,
     check_block,
 )
+from millpond_core.data.placed import Placed, viewed
 from millpond_core.data.spec import Field, refuse
 from millpond_core.data.tree import KeyPath, dotted
 from millpond_core.proto import replay_pb2 as pb
@@ -46,6 +47,7 @@ class Descriptor(NamedTuple):
     encoding: Any = _DENSE
     listed: int = 0
     blocks: int = 0
+    card_offset: int | None = None
 
     @classmethod
     def of(cls, field: pb.Field) -> Self:
@@ -57,14 +59,18 @@ class Descriptor(NamedTuple):
             encoding=field.encoding,
             listed=field.listed,
             blocks=field.blocks,
+            card_offset=field.card_offset if field.HasField("card_offset") else None,
         )
         if self.dtype not in DTYPES:
             self.refuse(f'has the unknown dtype "{self.dtype}"')
         sizes = [size for size in (*self.shape, self.listed) if size]
         if len(self.shape) > _MAX_DEPTH or math.prod(sizes) >= 2**62:
             self.refuse("has too large a shape")
-        if self.offset % ALIGNMENT:
-            self.refuse(f"starts at byte {self.offset}, which is not a multiple of {ALIGNMENT}")
+        for offset in (self.offset, self.card_offset or 0):
+            if offset % ALIGNMENT:
+                self.refuse(f"starts at byte {offset}, which is not a multiple of {ALIGNMENT}")
+        if self.blocks and self.card_offset is not None:
+            self.refuse("is on a GPU, so it cannot be compressed")
         return self
 
     @property
@@ -74,12 +80,15 @@ class Descriptor(NamedTuple):
     def refuse(self, fault: str) -> NoReturn:
         refuse(f'field "{dotted(self.path)}" {fault}')
 
-    def read_array(self, payload: Array) -> Array:
-        """Reads a dense field as a plain array, and expands it if it is compressed."""
+    def read_array(self, payload: Array, on_card: Placed = ()) -> Placed:
+        """Reads a dense field as a plain array, and expands it if it is compressed.
+
+        `on_card` is the part of the payload that is on a GPU. A field in that becomes a tensor.
+        """
         if self.encoding != _DENSE:
             self.refuse(f"cannot have encoding {self.encoding}")
         if not self.blocks:
-            return self._view(payload, self.offset, self.dtype, self.shape)
+            return self._values(payload, on_card, self.offset, self.shape)
         block = Field(self.dtype, [math.prod(self.shape) // self.blocks])
         try:
             blocks = self._blocks(payload, self.offset, block.nbytes)
@@ -87,26 +96,28 @@ class Descriptor(NamedTuple):
         except ValueError as error:
             self.refuse(f"is not sound LZ4 ({error})")
 
-    def read_column(self, payload: Array) -> Array | Sparse:
+    def read_column(self, payload: Array, on_card: Placed = ()) -> Placed | Sparse:
         """Reads a chunk's field, which stays sparse or compressed if it came so."""
         if self.encoding == NEXT:
-            return self.read_sparse(payload)
+            return self.read_sparse(payload, on_card)
         if self.blocks and self.encoding == _DENSE:
-            return self.read_steps(payload, self.offset, self.shape[:2])
-        return self.read_array(payload)
+            return self.read_steps(payload, on_card, self.offset, self.shape[:2])
+        return self.read_array(payload, on_card)
 
-    def read_sparse(self, payload: Array) -> Sparse:
+    def read_sparse(self, payload: Array, on_card: Placed) -> Sparse:
         """Reads a chunk's next_X: the numbers of the steps that it lists, and their values."""
         if self.listed > math.prod(self.shape[:2]):
             self.refuse("lists more steps than it has")
         steps = self._view(payload, self.offset, "int64", (self.listed,))
         values_offset = aligned(self.offset + steps.nbytes)
-        return Sparse(steps, self.read_steps(payload, values_offset, steps.shape))
+        return Sparse(steps, self.read_steps(payload, on_card, values_offset, steps.shape))
 
-    def read_steps(self, payload: Array, offset: int, leading: tuple[int, ...]) -> Array:
+    def read_steps(
+        self, payload: Array, on_card: Placed, offset: int, leading: tuple[int, ...]
+    ) -> Placed:
         """Reads steps of a chunk as [*leading, ...]. Blocks are checked, and stay compressed."""
         if not self.blocks:
-            return self._view(payload, offset, self.dtype, (*leading, *self.shape[2:]))
+            return self._values(payload, on_card, offset, (*leading, *self.shape[2:]))
         if self.blocks != math.prod(leading):
             self.refuse("must have a block for each step")
         step_bytes = Field(self.dtype, self.shape[2:]).nbytes
@@ -117,6 +128,16 @@ class Descriptor(NamedTuple):
         except ValueError as error:
             self.refuse(f"is not sound LZ4 ({error})")
         return blocks.reshape(leading)
+
+    def _values(
+        self, payload: Array, on_card: Placed, offset: int, shape: tuple[int, ...]
+    ) -> Placed:
+        if self.card_offset is None:
+            return self._view(payload, offset, self.dtype, shape)
+        end = self.card_offset + math.prod(shape) * DTYPES[self.dtype].itemsize
+        if end > len(on_card) or not len(on_card):
+            self.refuse(f"ends at byte {end} of the {len(on_card)} that came through a GPU")
+        return viewed(on_card[self.card_offset : end], self.dtype, shape)
 
     def _view(self, payload: Array, offset: int, dtype: str, shape: tuple[int, ...]) -> Array:
         end = offset + math.prod(shape) * DTYPES[dtype].itemsize
@@ -142,8 +163,8 @@ class Descriptor(NamedTuple):
 class ArrayGroup:
     """Reads one group of an envelope's arrays. It checks them once, for any number of payloads.
 
-    Most arrays are plain: dense, not compressed and not empty. One check of a payload's size is
-    enough for all of those.
+    Most arrays are plain: dense, on the host, not compressed and not empty. One check of a
+    payload's size is enough for all of those.
     """
 
     def __init__(self, fields: Iterable[pb.Field]) -> None:
@@ -152,7 +173,8 @@ class ArrayGroup:
         self._others = []
         self._end_of_plain = 0
         for each in self.descriptors:
-            if each.encoding == _DENSE and not each.blocks and each.decoded_bytes:
+            is_raw = each.encoding == _DENSE and not each.blocks and each.card_offset is None
+            if is_raw and each.decoded_bytes:
                 self._plain.append((each.path, each.shape, DTYPES[each.dtype], each.offset))
                 self._end_of_plain = max(self._end_of_plain, each.offset + each.decoded_bytes)
             else:
@@ -161,17 +183,20 @@ class ArrayGroup:
         self._in_order = dict.fromkeys(each.path for each in self.descriptors)
 
     def read(
-        self, payload: Array, read_one: Callable[[Descriptor, Array], Any] = Descriptor.read_array
+        self,
+        payload: Array,
+        on_card: Placed = (),
+        read_one: Callable[[Descriptor, Array, Placed], Any] = Descriptor.read_array,
     ) -> dict[KeyPath, Any]:
         """Returns views of the plain arrays, and calls `read_one` for the rest."""
         if len(payload) < self._end_of_plain:  # Reading them one by one names the faulty one.
-            return {each.path: read_one(each, payload) for each in self.descriptors}
+            return {each.path: read_one(each, payload, on_card) for each in self.descriptors}
         arrays = self._in_order.copy()
         memory = payload.data
         for path, shape, dtype, offset in self._plain:
             arrays[path] = np.ndarray(shape, dtype, memory, offset)
         for each in self._others:
-            arrays[each.path] = read_one(each, payload)
+            arrays[each.path] = read_one(each, payload, on_card)
         return arrays
 
 

@@ -31,7 +31,7 @@ FOLDER_VARIABLE = "MILLPOND_SOCKET_FOLDER"
 VARIABLES = (SWITCH_VARIABLE, FOLDER_VARIABLE)
 
 _TOKEN_BYTES = 16
-_LAYOUT = 1  # Raise this with any change to a segment's layout. Ends that differ in it use gRPC.
+_LAYOUT = 2  # Raise this with any change to a segment's layout. Ends that differ in it use gRPC.
 _NAME_AND_SECRET = re.compile(rf"([0-9a-f]{{32}}) ([0-9a-f]{{32}}) {_LAYOUT}")
 
 log = logging.getLogger("millpond")

@@ -7,14 +7,18 @@ same protobuf messages. The gRPC call stays open, and still says when and why it
 Each direction has half of the segment. A sender puts a message there, and sends its place over a
 Unix socket, which also wakes the receiver. The receiver counts, in the segment, the messages that
 it has finished with, and the sender then uses their bytes again.
+
+For `card_channel`, a link also passes segments of GPU memory, and keeps the receiver's count.
 """
 
 import mmap
+import os
 import select
 import socket
 import struct
 import threading
 from collections import deque
+from collections.abc import Callable
 from contextlib import suppress
 
 from millpond_core.errors import MillpondError
@@ -22,7 +26,7 @@ from millpond_core.wire.fast_protobuf import Parts
 
 _RING_BYTES = 8 << 20
 _LARGEST_MESSAGE = _RING_BYTES // 2  # This is gRPC's limit too.
-_HEADER_BYTES = 64  # The receiver's count has a cache line to itself.
+_HEADER_BYTES = 64  # The receiver's counts have a cache line to themselves.
 SEGMENT_BYTES = 2 * (_HEADER_BYTES + _RING_BYTES)
 
 FIRST_PAUSE = 0.0002
@@ -30,17 +34,51 @@ LONGEST_PAUSE = 0.05
 """A sender that finds no room tries again after a pause, which doubles between these seconds."""
 
 _PLACE = struct.Struct("<QQ")  # These are where a message starts, and where it ends.
+_A_SEGMENT = b"\xff" * _PLACE.size  # This comes with a file descriptor, in place of a message.
+_MOST_UNMAPPED_SEGMENTS = 8
+
+# The words of a header
+_FINISHED, _FINISHED_ON_CARD, _GAVE_UP_CARD = range(3)
 
 
 class LinkClosedError(ConnectionError):
     """The link was cut, or its other end has closed it or died."""
 
 
+class Places:
+    """Finds room in a ring of `size` bytes, whose receiver finishes with the oldest place first."""
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self._unfinished: deque[tuple[int, int]] = deque()  # Each start and end, oldest first.
+
+    def add(self, start: int, size: int) -> None:
+        self._unfinished.append((start, start + size))
+
+    def room_for(self, size: int, waiting: int) -> int | None:
+        """Returns where `size` bytes can go, if only the last `waiting` places are still in use.
+
+        A low place comes first, so that few pages are used.
+        """
+        unfinished = self._unfinished
+        while len(unfinished) > max(waiting, 0):
+            unfinished.popleft()
+        if not unfinished:
+            return 0 if size <= self.size else None
+        oldest_start = unfinished[0][0]
+        newest_start, newest_end = unfinished[-1]
+        if newest_start < oldest_start:  # The places have wrapped round.
+            return newest_end if newest_end + size <= oldest_start else None
+        if size <= oldest_start:
+            return 0
+        return newest_end if newest_end + size <= self.size else None
+
+
 class _Ring:
     """One direction's half of the segment."""
 
     def __init__(self, half: memoryview) -> None:
-        self.finished = half[:8].cast("Q")
+        self.header = half[:_HEADER_BYTES].cast("Q")
         self.data = half[_HEADER_BYTES:]
 
     def write(self, message: Parts, start: int) -> None:
@@ -61,6 +99,11 @@ class Link:
 
     One thread at a time may send, and one may receive. Nothing that the other end writes is
     trusted, so it can spoil only its own call.
+
+    Attributes:
+        takes_segments: Whether the other end may share segments of GPU memory.
+        has_given_up_card: Whether either end could not use the GPU. It is set by `close`.
+        on_close: Is called by `close`.
     """
 
     def __init__(self, wire: socket.socket, segment: int, is_server: bool) -> None:
@@ -74,8 +117,12 @@ class Link:
         self._socket.setblocking(False)
         self._socket_lock = threading.Lock()  # A closed socket's number may go to another file.
         self._sent = 0
-        self._unfinished: deque[tuple[int, int]] = deque()  # The places of those, oldest first.
+        self._places = Places(_RING_BYTES)
         self._received = 0
+        self._segments: deque[int] = deque()  # These descriptors have come, and are not yet mapped.
+        self.takes_segments = False
+        self.has_given_up_card = False
+        self.on_close: Callable[[], None] = lambda: None
 
     def fileno(self) -> int:
         """Returns a file descriptor that is readable when `receive` has something to say."""
@@ -91,7 +138,8 @@ class Link:
         if size > _LARGEST_MESSAGE:
             raise MillpondError(f"a message has {size:,} bytes, and {_LARGEST_MESSAGE:,} at most")
         room = max(size, 1)  # Messages that start at one place would hide which is the older.
-        if (start := self._room_for(room)) is None:
+        waiting = self._sent - _unless_closed(self._outgoing).header[_FINISHED]
+        if (start := self._places.room_for(room, waiting)) is None:
             # A receiver that has gone will never make room.
             if self._poll(select.POLLHUP, seconds=0):
                 raise LinkClosedError("the link has ended")
@@ -104,7 +152,7 @@ class Link:
             return False
         except OSError as error:
             raise LinkClosedError(error) from None
-        self._unfinished.append((start, start + room))
+        self._places.add(start, room)
         self._sent += 1
         return True
 
@@ -116,7 +164,7 @@ class Link:
         """
         _unless_closed(self._incoming)  # A closed link raises here, before its socket is read.
         try:
-            place = self._socket.recv(_PLACE.size)
+            place = self._next_place()
         except BlockingIOError:
             return None
         except ConnectionResetError:
@@ -132,7 +180,29 @@ class Link:
     def finish(self) -> None:
         """Gives the bytes of the message that was last received back to its sender."""
         self._received += 1
-        _unless_closed(self._incoming).finished[0] = self._received
+        _unless_closed(self._incoming).header[_FINISHED] = self._received
+
+    def share_segment(self, descriptor: int) -> None:
+        """Passes a segment of GPU memory ahead of all later messages, or raises `OSError`."""
+        with self._socket_lock:
+            rights = socket.SOL_SOCKET, socket.SCM_RIGHTS, struct.pack("i", descriptor)
+            self._socket.sendmsg([_A_SEGMENT], [rights], socket.MSG_NOSIGNAL)
+
+    def next_segment(self) -> int:
+        """Returns the descriptor of the next segment that was shared, for the caller to close."""
+        if not self._segments:
+            raise OSError("no segment came, perhaps since this process has too many open files")
+        return self._segments.popleft()
+
+    def finished_on_card(self) -> int:
+        """Returns how many places on the GPU the other end says that it has finished with."""
+        return _unless_closed(self._outgoing).header[_FINISHED_ON_CARD]
+
+    def finish_on_card(self, count: int) -> None:
+        _unless_closed(self._incoming).header[_FINISHED_ON_CARD] = count
+
+    def give_up_card(self) -> None:
+        _unless_closed(self._incoming).header[_GAVE_UP_CARD] = True
 
     def wait(self, seconds: float | None) -> None:
         """Waits until `receive` has something to say, or the time is up."""
@@ -146,10 +216,28 @@ class Link:
     def close(self) -> None:
         """Cuts the link, and lets go of the segment. No other thread may be in `receive`."""
         self.cut()
+        rings = filter(None, (self._outgoing, self._incoming))
+        self.has_given_up_card |= any(each.header[_GAVE_UP_CARD] for each in rings)
+        self.on_close()
+        while self._segments:
+            os.close(self._segments.pop())
         self._outgoing = None
         self._incoming = None
         with self._socket_lock:
             self._socket.close()
+
+    def _next_place(self) -> bytes:
+        """Reads the socket, and keeps the segments that come before the next message."""
+        while self.takes_segments:
+            place, descriptors, *_ = socket.recv_fds(self._socket, _PLACE.size, 1)
+            self._segments.extend(descriptors)
+            if len(self._segments) > _MOST_UNMAPPED_SEGMENTS:
+                raise MillpondError("too many segments of GPU memory came with no message")
+            if place != _A_SEGMENT:
+                return place
+            if not descriptors:
+                raise BlockingIOError  # So that a flood of these cannot keep the thread here.
+        return self._socket.recv(_PLACE.size)
 
     def _poll(self, event: int, seconds: float | None) -> bool:
         """Waits for a socket event or the link's end. Returns False if the time is up first."""
@@ -159,19 +247,3 @@ class Link:
         except ValueError:  # Another thread has closed the link.
             return True
         return bool(poll.poll(None if seconds is None else 1000 * seconds))
-
-    def _room_for(self, size: int) -> int | None:
-        """Returns where a message can go. A low place comes first, so that few pages are used."""
-        unfinished = self._unfinished
-        waiting = max(self._sent - _unless_closed(self._outgoing).finished[0], 0)
-        while len(unfinished) > waiting:
-            unfinished.popleft()
-        if not unfinished:
-            return 0
-        oldest_start = unfinished[0][0]
-        newest_start, newest_end = unfinished[-1]
-        if newest_start < oldest_start:  # The messages have wrapped round.
-            return newest_end if newest_end + size <= oldest_start else None
-        if size <= oldest_start:
-            return 0
-        return newest_end if newest_end + size <= _RING_BYTES else None

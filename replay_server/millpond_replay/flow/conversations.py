@@ -13,12 +13,16 @@ from google.protobuf.message import Message
 
 from millpond_core.data.arrays import Array
 from millpond_core.data.chunk import Chunk
+from millpond_core.data.placed import Placed
 from millpond_core.errors import ChunkError, MillpondError
 from millpond_core.proto import replay_pb2 as pb
 from millpond_core.system.limits import Limits
 from millpond_core.system.run_info import Total
 from millpond_core.system.settings import MAIN
+from millpond_core.tensors.card import card_of
+from millpond_core.tensors.transfer import claim
 from millpond_core.wire import codec, transport
+from millpond_core.wire.card_channel import Card, CardChannel
 from millpond_replay.flow.broker import Broker
 from millpond_replay.flow.records import Refusal
 from millpond_replay.flow.sessions import (
@@ -35,6 +39,7 @@ class Outbox(Protocol):
     """Where a call's messages go. The table thread calls it, and it never waits."""
 
     shares_memory: bool
+    card_channel: CardChannel | None
 
     @property
     def is_backed_up(self) -> bool:
@@ -96,6 +101,7 @@ class WriteConversation(Conversation):
         super().__init__(broker, outbox)
         self._host = host
         self._session: WriterSession | None = None
+        self._card: Card | None = None
 
     def half_close(self) -> None:
         if self._session and not self._ended:
@@ -153,17 +159,31 @@ class WriteConversation(Conversation):
         if "auto" not in choices:
             names = [name for choice in choices for name in choice]
             opened.compress.CopyFrom(pb.WriteResponse.Names(names=names))
+        gpus = [store.device for store in stores if store.device.type == "cuda"]
+        if gpus and (channel := self._outbox.card_channel) and (card := card_of(gpus[0])):
+            channel.expect()
+            self._card, opened.card = card, card.name
         self._outbox.send(pb.WriteResponse(opened=opened))
 
     def _decode(self, head: pb.WriteRequest.Chunk, payload: Array) -> Offer:
         version = head.version if head.HasField("version") else None
+        on_card = self._take_from_card(head.card, payload) if head.HasField("card") else ()
+        limits = self._broker.settings
         chunk: Chunk | ChunkError
         try:
-            chunk = codec.decode_chunk(head.envelope, payload, version, self._broker.settings)
+            chunk = codec.decode_chunk(head.envelope, payload, version, limits, on_card)
         except ChunkError as error:
             chunk = error  # It is refused in its turn, since answers go in order.
         logged = {name: Total(each.sum, each.samples) for name, each in head.logged.items()}
         return Offer(head.sequence, chunk, head.in_doubt, logged)
+
+    def _take_from_card(self, place: pb.CardPlace, payload: Array) -> Placed:
+        if not (self._card and self._outbox.card_channel):
+            raise MillpondError('a chunk has "card", but this call was offered no GPU')
+        self._broker.settings.check("max_message_bytes", len(payload) + place.size, "chunk")
+        # The client could change the shared bytes after a check, but not this copy.
+        claim(copy := self._outbox.card_channel.take(self._card, place))
+        return copy
 
     # To the client
 

@@ -3,16 +3,18 @@
 import math
 import uuid
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from millpond_core.data.arrays import Array
 from millpond_core.data.batch import FlatBatch
+from millpond_core.data.placed import only_gpu_of
 from millpond_core.data.priorities import checked_update
 from millpond_core.errors import MillpondError, refuse_config
 from millpond_core.proto import replay_pb2 as pb
 from millpond_core.system.settings import DEFAULT_PREFETCH
+from millpond_core.tensors.card import card_of
 from millpond_core.tensors.convert import batch_on_host
 from millpond_core.wire import codec
 from millpond_core.wire.messages import SAMPLE_PROTOCOL, check_protocol
@@ -23,6 +25,8 @@ from millpond_replay.flow.sessions import SamplerOpening, SamplerSession, Seat
 from millpond_replay.tables.store import Order, Request, Store
 
 _RATES_SECONDS = 1.0
+
+_Encoded: TypeAlias = tuple[pb.Envelope, codec.Payload, pb.CardPlace | None]
 
 
 class SampleConversation(Conversation):
@@ -37,6 +41,7 @@ class SampleConversation(Conversation):
         self._read_status = read_status
         self._session: SamplerSession | None = None
         self._declines_compression = False
+        self._samplers_card = ""
         self._last_stock: Mapping[str, Any] | None = None
         self._rates_due_at = math.inf  # It is finite for a sampler that follows the status.
         self._inserted_at_last_status = 0
@@ -94,6 +99,7 @@ class SampleConversation(Conversation):
             shares_memory=self._outbox.shares_memory,
         )
         self._declines_compression = message.uncompressed
+        self._samplers_card = message.card
         feeds = self._broker.feeds
         self._store = feeds[opening.table].store
         self._session = self._broker.samplers.open(self, opening)
@@ -113,13 +119,11 @@ class SampleConversation(Conversation):
         return self._outbox.has_room(most_batches)
 
     def batch(self, number: int, batch: FlatBatch, oldest_version: int | None) -> None:
-        compress = None if self._declines_compression else self._store.settings.compress
-        envelope, payload = codec.encode_batch(batch_on_host(batch, compress))
-        self._broker.settings.check("max_message_bytes", payload.size, "batch", refuse_config)
+        envelope, payload, place = self._put_on_card(batch) or self._encode_on_host(batch)
         if self._rates_due_at < math.inf and self._store.inserted != self._inserted_at_last_status:
             self._send_status(with_rates=False)
         head = {"number": number, "envelope": envelope, "oldest_version": oldest_version}
-        self._outbox.send_batch(pb.SampleResponse(batch=head), payload)
+        self._outbox.send_batch(pb.SampleResponse(batch=head | {"card": place}), payload)
 
     def version(self, version: int) -> None:
         self._outbox.send(pb.SampleResponse(version={"version": version}))
@@ -139,6 +143,25 @@ class SampleConversation(Conversation):
         if (now := self._broker.clock()) >= self._rates_due_at:
             self._rates_due_at = now + _RATES_SECONDS
             self._send_status(with_rates=True)
+
+    def _put_on_card(self, batch: FlatBatch) -> _Encoded | None:
+        """Encodes a batch with its tensors in the GPU's shared memory, or returns None."""
+        if not (self._samplers_card and (channel := self._outbox.card_channel)):
+            return None
+        gpu = only_gpu_of([*batch.columns.values(), *batch.state.values(), *batch.info.values()])
+        if not (gpu and (card := card_of(gpu)) and card.name == self._samplers_card):
+            return None
+        envelope, payload = codec.encode_batch(batch)
+        if payload.size + payload.card_size > self._broker.settings.max_message_bytes:
+            return None  # It may yet pass once the host has compressed it.
+        place = channel.put(card, payload.on_card, payload.card_size)
+        return (envelope, payload, place) if place else None
+
+    def _encode_on_host(self, batch: FlatBatch) -> _Encoded:
+        compress = None if self._declines_compression else self._store.settings.compress
+        envelope, payload = codec.encode_batch(batch_on_host(batch, compress))
+        self._broker.settings.check("max_message_bytes", payload.size, "batch", refuse_config)
+        return envelope, payload, None
 
     def _send_status(self, with_rates: bool) -> None:
         self._inserted_at_last_status = self._store.inserted

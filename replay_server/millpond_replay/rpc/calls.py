@@ -13,6 +13,7 @@ from google.protobuf.message import Message
 
 from millpond_core.errors import MillpondError, ServerUnavailableError
 from millpond_core.wire import codec, fast_protobuf, transport
+from millpond_core.wire.card_channel import CardChannel
 from millpond_core.wire.errors import encode_error
 from millpond_core.wire.fast_protobuf import Parts, Received
 from millpond_core.wire.messages import MAX_BUNDLED
@@ -43,6 +44,7 @@ class LoopOutbox:
 
     def __init__(self, account: Account, link: Link | None = None) -> None:
         self.shares_memory = link is not None
+        self.card_channel = CardChannel(link) if link else None
         self.on_progress: Callable[[], None] = lambda: None
         self._account = account
         self._link = link

@@ -144,7 +144,7 @@ class Intake:
             if self._assembler and _begins_a_payload(message, self._assembler):
                 if not self._account.has_room(MAX_BUNDLED):
                     break
-                self._account.charge(message.piece.payload_size)
+                self._account.charge(_payload_bytes(message))
             self._unhandled.popleft()
             if not self._assembler:
                 whole.append((message, transport.NO_PAYLOAD))
@@ -162,6 +162,11 @@ class Intake:
     def _fail(self, error: Exception) -> None:
         self._stop()
         self._conversation.close(error)
+
+
+def _payload_bytes(message: Any) -> int:
+    on_card = message.chunk.card.size if isinstance(message, pb.WriteRequest) else 0
+    return int(message.piece.payload_size + on_card)
 
 
 def _begins_a_payload(message: Any, assembler: transport.Assembler) -> bool:

@@ -11,6 +11,7 @@ from millpond_core.data.batch import FlatBatch
 from millpond_core.proto import replay_pb2 as pb
 from millpond_core.system.interrupts import InterruptibleCondition
 from millpond_core.wire import codec
+from millpond_core.wire.card_channel import Card
 
 _KEYS_PER_MESSAGE = 1 << 16
 _MAX_UNSENT_BYTES = 16 << 20
@@ -22,6 +23,7 @@ class SampleCall:
     Args:
         changed: The condition that all the streams of a sampler share.
         make_batch: Runs on the stream's thread, as a batch arrives.
+        card: The GPU through whose memory batches may come, if any.
         published: As for `Inbox`.
         on_message: Is given the inbox, and what is to go into it.
         on_break: Is called after a call has failed.
@@ -34,6 +36,7 @@ class SampleCall:
         *,
         changed: InterruptibleCondition,
         make_batch: Callable[[FlatBatch], object],
+        card: Card | None,
         published: Callable[[str], int],
         on_message: Callable[[Inbox, pb.SampleResponse, Arrival | None], None],
         on_break: Callable[[Connection], None],
@@ -41,6 +44,7 @@ class SampleCall:
         self.connection = connection
         self.inbox = Inbox(opening, lambda message: self.stream.send(message), published)
         self._make_batch = make_batch
+        self._card = card
         self._on_message = partial(on_message, self.inbox)
         self._on_break = on_break
         self._kept_updates: list[pb.SampleRequest] = []  # These wait for the next call.
@@ -48,10 +52,11 @@ class SampleCall:
         self.stream: Stream = Stream(
             connection,
             "Sample",
-            on_connect=self.inbox.connect,
+            on_connect=self._connect,
             on_message=self._receive,
             on_break=self._note_break,
             decode=self._decode,
+            receives_from_card=card is not None,
             changed=changed,
         )
 
@@ -71,10 +76,17 @@ class SampleCall:
                 self._kept_updates.append(message)
                 self._kept_bytes += message.ByteSize()
 
+    def _connect(self) -> None:
+        self.inbox.opening.card = self._card.name if self._card and self.stream.may_use_card else ""
+        self.inbox.connect()
+
     def _decode(self, message: pb.SampleResponse, payload: Array) -> Arrival | None:
         if not message.HasField("batch"):
             return None
-        batch = codec.decode_batch(message.batch.envelope, payload)
+        on_card = ()
+        if self._card and self.stream.card_channel and message.batch.HasField("card"):
+            on_card = self.stream.card_channel.take(self._card, message.batch.card)
+        batch = codec.decode_batch(message.batch.envelope, payload, on_card)
         return Arrival(self._make_batch(batch), batch.info.get(("version",)))
 
     def _receive(self, message: pb.SampleResponse, arrival: Arrival | None) -> None:

@@ -191,6 +191,7 @@ class StreamSampler(Sampler):
             opening,
             changed=self._changed,
             make_batch=(lambda batch: batch) if self._is_joined else self._delivery.make_batch,
+            card=None if self._is_joined else self._delivery.card,
             published=published,
             on_message=lambda *arrived: self._merger.receive(*arrived),
             on_break=on_break,
