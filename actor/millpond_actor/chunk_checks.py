@@ -32,6 +32,13 @@ class ChunkChecks:
         self._conditions = conditions
         self._last_step: dict[KeyPath, Array] = {}  # It holds each lane's last real step.
 
+    @property
+    def reads(self) -> list[KeyPath]:
+        """The parts of the observations and of the action that `check` looks at."""
+        masks = [("obs", *each.mask) for each in self._choices]
+        conditions = [(name, *path) for name in ("obs", "next_obs") for path in self._conditions]
+        return [*masks, *conditions, *([("action",)] if masks else [])]
+
     def check(self, columns: Tree, states: dict[KeyPath, Array]) -> None:
         """Checks the next chunk. One that is refused is not remembered.
 

@@ -35,7 +35,8 @@ class DeviceDriver(Driver):
         """Does nothing, since `finish_chunk` counts the steps."""
 
     def finish_chunk(self, columns: Tree) -> dict[str, Tree]:
-        if not np.isfinite(columns["action"]).all():
+        # Actions that stay on the GPU are not among the columns, once they have proved finite.
+        if not np.isfinite(columns.get("action", 0)).all():
             raise EnvError("the policy gave an action that is not finite")
         if RAW_REWARD in columns:  # It has the dtype that it would have with no wrappers.
             columns[RAW_REWARD] = columns[RAW_REWARD].astype(columns["reward"].dtype)

@@ -83,6 +83,7 @@ class Driver:
         self.heartbeat = heartbeat or Heartbeat()
         self._runner = runner or Runner(device)
         self.obs = copied(call_env(self.heartbeat, vector.reset, seed))
+        self._uploaded: Tree | None = None
         self._first: Any = np.ones(vector.lanes, bool)
         self.state = self._initial_state()
         self._is_recurrent = has_state(self.state)
@@ -96,11 +97,19 @@ class Driver:
                 if self._is_recurrent:
                     self._runner.run(self._restarted, to_tensors(self._first), self.state)
 
+    def uploaded_obs(self) -> Tree:
+        """Returns `obs` on the device. The next move acts on that copy, and makes no other."""
+        if self._uploaded is None:
+            self._uploaded = map_tree(self._copy_on_device, to_tensors(self.obs))
+        return self._uploaded
+
     def move(self, deterministic: bool = False) -> Move:
         """Has the policy choose an action for each lane, and takes those."""
         obs, first = self.obs, self._first
         run = self._runner.run
-        action, fields, state = run(self._act, to_tensors(obs), self.state, deterministic)
+        seen = to_tensors(obs) if self._uploaded is None else self._uploaded
+        self._uploaded = None
+        action, fields, state = run(self._act, seen, self.state, deterministic)
         action, step = self._step(action)
         self._first = step.terminated | step.truncated
         if step.skip is not None:

@@ -214,7 +214,9 @@ class _Actor:
                 load_published(policy, newest.weights)
                 loaded_version = newest.version
                 self._metrics.policy_version.set(loaded_version)
-            columns, state = rollout.collect(writer.credit)
+            columns, state = rollout.collect(
+                writer.credit, on_gpu=writer.shares_gpu(rollout.device)
+            )
             self._client.write_with_totals(writer, columns, state, info_log.take())
             self._heartbeat.count_chunk()
             skipped = int(np.sum(columns.get("skip", 0)))

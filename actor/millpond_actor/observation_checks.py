@@ -1,18 +1,21 @@
 """Finds observations that a policy cannot make sense of. Actors and check-env both use it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
+import torch
 from gymnasium import spaces
 
 from millpond_actor.vectors.base import Flags
-from millpond_core.data.arrays import Array
+from millpond_core.data.arrays import DTYPES, Array
+from millpond_core.data.placed import dtype_name
 from millpond_core.data.tree import KeyPath, Tree, at, dotted
 from millpond_core.errors import ChunkError, ConfigError
 from millpond_core.policies.entries import Space, bounds, entries, fits
 from millpond_core.policies.inputs import set_masks, standardized_entries
 from millpond_core.policies.settings import NetworkSettings, PolicySettings
+from millpond_core.tensors.transfer import upload
 
 
 class ObservationChecks:
@@ -43,6 +46,7 @@ class ObservationChecks:
             for path, entry in self._entries.items()
             if path not in self._discrete and _can_be_left(entry)
         ]
+        self._bounds_on_gpu: dict[KeyPath, list[torch.Tensor]] = {}
         self._standardized = None  # It is not known what a user's policy does with its input.
         if isinstance(settings, NetworkSettings) and not settings.has_own_encoder:
             self._standardized = standardized_entries(space, settings)
@@ -63,6 +67,35 @@ class ObservationChecks:
         bootstrapped[-1] = True
         bootstrapped &= real & ~columns["terminated"] & (columns.get("censored", 0) == 0)
         self._check_finite(columns["next_obs"], bootstrapped)
+
+    def doubts(self, columns: Tree) -> Iterator[torch.Tensor]:
+        """Looks at columns on a GPU, with no wait. Yields flags that are tensors there.
+
+        Unless one of them is true, `check_chunk` would have nothing new to say.
+        """
+        goes_on = ~columns["terminated"]
+        for path, space in self._entries.items():
+            values = at(columns["obs"], path)
+            dtype = DTYPES[dtype_name(values)]
+            if dtype != space.dtype and not dtype.kind == space.dtype.kind == "f":
+                yield goes_on.new_ones(())
+            if path in self._floats and (path, "finite") not in self._warned:
+                yield self._any_used(path, ~values.isfinite(), columns["obs"])
+                following = ~at(columns["next_obs"], path).isfinite()
+                yield self._any_used(
+                    path, following & _spread(goes_on, following), columns["next_obs"]
+                )
+            if path in (*self._discrete, *self._boxes) and (path, "outside") not in self._warned:
+                if path not in self._bounds_on_gpu:
+                    exact = [np.asarray(each, np.float64) for each in bounds(space)]
+                    self._bounds_on_gpu[path] = upload(exact, values.device)
+                (low, high), numbers = self._bounds_on_gpu[path], values.double()
+                yield self._any_used(path, (numbers < low) | (numbers > high), columns["obs"])
+
+    def _any_used(self, path: KeyPath, wrong: torch.Tensor, obs: Tree) -> torch.Tensor:
+        if path in self._set_masks:
+            wrong = wrong & _spread(at(obs, self._set_masks[path]).bool(), wrong)
+        return wrong.any()
 
     def check_acted_on(self, obs: Tree, used: Flags) -> None:
         """Checks the observations that `used` marks, along their leading axes."""
@@ -139,6 +172,10 @@ class ObservationChecks:
         if (path, fault) not in self._warned:
             self._warned.add((path, fault))
             self._warn(message)
+
+
+def _spread(flags: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
+    return flags[(..., *[None] * (like.ndim - flags.ndim))]
 
 
 def _can_be_left(space: Any) -> bool:

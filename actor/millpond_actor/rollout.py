@@ -11,10 +11,12 @@ from millpond_actor.driver import Driver, Move, to_tensors
 from millpond_actor.observation_checks import ObservationChecks
 from millpond_actor.recorder import Recorder
 from millpond_actor.simulator_checks import StepChecks
+from millpond_actor.uploads import UploadedObservations
 from millpond_actor.vectors.base import Flags, Step
 from millpond_core.data.arrays import Array, to_numpy, widened
 from millpond_core.data.chunk import UNSCALED_REWARD
-from millpond_core.data.tree import Tree, at, flatten, map_tree
+from millpond_core.data.placed import assign, picked
+from millpond_core.data.tree import Tree, at, flatten, map_tree, nest
 from millpond_core.errors import ConfigError, EnvError, MillpondError
 from millpond_core.policies.base import has_state
 from millpond_core.policies.inputs import condition_entries, masked_choices
@@ -30,6 +32,8 @@ _ACTOR_FIELDS = frozenset(
 # An environment's info may give these, but a policy may not.
 _ENV_FIELDS = frozenset({"raw_reward", "episode_id", "episode_start", "ticks", "censored"})
 _RESERVED_FIELDS = _ACTOR_FIELDS | _ENV_FIELDS
+# Of a tensor simulator's fields, these need not visit the host.
+_MAY_STAY_ON_GPU = ("obs", "next_obs", "action")
 
 
 def check_field_names(of_policy: Set[str], of_info: Set[str]) -> None:
@@ -66,9 +70,11 @@ class Rollout:
     """
 
     def __init__(self, driver: Driver, replays: bool = False) -> None:
+        self.device = driver.device
         self._driver = driver
         self._recorder = Recorder()
         self._state_recorder = Recorder()
+        self._uploads = UploadedObservations(driver)
         self._running_returns = np.zeros(driver.vector.lanes)  # They are discounted.
         spaces = driver.vector.spaces
         settings = driver.policy.settings
@@ -80,8 +86,11 @@ class Rollout:
             conditions=condition_entries(spaces.observation, settings),
         )
 
-    def collect(self, length: int) -> tuple[Tree, Tree | None]:
+    def collect(self, length: int, on_gpu: bool = False) -> tuple[Tree, Tree | None]:
         """Takes the next `length` steps of every lane.
+
+        With `on_gpu`, for a policy that is on one, the observations and the recurrent state are
+        tensors there, as are the actions for a tensor simulator. All else is on the host.
 
         Returns:
             The steps as [T, B, ...] columns, and the recurrent state from before them, [B, ...].
@@ -93,7 +102,9 @@ class Rollout:
             MillpondError: Two fields have one name, or a field is missing from some steps.
         """
         driver = self._driver
-        chunk, policy_fields = self._take_steps(length)
+        is_from_gpu = all(isinstance(each, torch.Tensor) for each in flatten(driver.obs).values())
+        uploads = self._uploads if on_gpu and not is_from_gpu else None
+        chunk, policy_fields = self._take_steps(length, uploads)
         columns, states_after = chunk["columns"], chunk["states_after"]
         needs_values = "value" in columns
         if needs_values and isinstance(columns["terminated"], torch.Tensor):
@@ -103,28 +114,55 @@ class Rollout:
             reward = to_tensors(columns["reward"]).to(driver.device, torch.float32, True)
             chunk["scaled_reward"] = moments.scale(reward)
 
-        chunk = _fetched(chunk)
+        staying = {}
+        state_on_gpu = chunk.pop("state_before") if on_gpu else None
+        if on_gpu and is_from_gpu:
+            staying = {name: columns[name] for name in _MAY_STAY_ON_GPU}
+        chunk, is_sound = self._fetched_for_checks(chunk) if staying else (_fetched(chunk), False)
         columns, states_after = (
             map_tree(to_numpy, chunk[key]) for key in ("columns", "states_after")
         )
-        self._observation_checks.check_chunk(columns)
+        if not is_sound:
+            self._observation_checks.check_chunk(columns)
         info = driver.finish_chunk(columns)
         check_field_names(of_policy=policy_fields, of_info=info.keys())
         columns |= info
         self._checks.check(columns, flatten(map_tree(widened, states_after)))
         self._step_checks.check_chunk(columns)
 
+        if uploads:
+            staying = uploads.columns(columns)
         ended = columns["terminated"] | columns["truncated"]
         columns.setdefault("raw_reward", columns["reward"])
         columns["config_hash"] = np.full(ended.shape, driver.vector.identity.config_hash, np.uint64)
         if needs_values:
             final_values = chunk.get("final_values")
-            columns["next_value"] = self._next_values(columns, ended, states_after, final_values)
+            columns["next_value"] = self._next_values(
+                columns, staying, ended, states_after, final_values
+            )
         if moments is not None:
             self._normalize_rewards(columns, ended, to_numpy(chunk["scaled_reward"]))
-        return columns, chunk["state_before"] if has_state(driver.state) else None
+        state = chunk.get("state_before", state_on_gpu)
+        return columns | staying, state if has_state(driver.state) else None
 
-    def _take_steps(self, length: int) -> tuple[dict[str, Tree], Set[str]]:
+    def _fetched_for_checks(self, chunk: Tree) -> tuple[Tree, bool]:
+        """Fetches what the host reads of a chunk on a GPU, and says if the rest has proved sound.
+
+        If it has not, the whole chunk is fetched, so that the host can name the fault.
+        """
+        columns = chunk["columns"]
+        numbers = flatten({"action": columns["action"], "state": chunk["states_after"]}).values()
+        doubts = [~each.isfinite().all() for each in numbers if each.is_floating_point()]
+        doubts += self._observation_checks.doubts(columns)
+        read = {name: each for name, each in columns.items() if name not in _MAY_STAY_ON_GPU}
+        read |= nest({path: at(columns, path) for path in self._checks.reads})
+        flags = {"doubts": torch.stack(doubts)} if doubts else {}
+        small = _fetched(chunk | {"columns": read, "states_after": {}} | flags)
+        return (_fetched(chunk), False) if flags and small["doubts"].any() else (small, True)
+
+    def _take_steps(
+        self, length: int, uploads: UploadedObservations | None
+    ) -> tuple[dict[str, Tree], Set[str]]:
         """Returns the steps' `columns`, `state_before` and `states_after`, and the policy's fields.
 
         The states after the steps are those that go with `next_obs`, from before any reset.
@@ -133,12 +171,16 @@ class Rollout:
         state_before = map_tree(torch.clone, driver.state)
         self._recorder.start(length)
         self._state_recorder.start(length)
+        if uploads:
+            uploads.start(length)
         for _ in range(length):
             obs, first, action, fields, state_after, step = self._move()
             check_field_names(of_policy=fields.keys(), of_info=step.info.keys())
             self._recorder.add(step_fields(obs, action, step, first) | fields)
             if has_state(state_before):
                 self._state_recorder.add(state_after)
+            if uploads:
+                uploads.add()
             driver.log_info(step)
         chunk = {
             "columns": self._recorder.columns(),
@@ -158,12 +200,18 @@ class Rollout:
             raise
 
     def _next_values(
-        self, columns: Tree, ended: Array, states_after: Tree, known: torch.Tensor | None
+        self,
+        columns: Tree,
+        on_gpu: Tree,
+        ended: Array,
+        states_after: Tree,
+        known: torch.Tensor | None,
     ) -> Array:
         """Returns the value of each `next_obs`, [T, B].
 
         For most steps that is the value of the following step. Those that end an episode or the
         chunk have none, so they go through the policy together, unless their values are `known`.
+        They are taken from the columns `on_gpu`, if there are any.
         """
         next_value: Array = np.roll(columns["value"], -1, axis=0)
         missing = ended.copy()
@@ -175,9 +223,13 @@ class Rollout:
         # one before it stands in for it.
         unused = columns["terminated"] | (columns.get("censored", 0) != 0)
         void = unused[missing] & self._observation_checks.are_unusable(obs)
+        steps, lanes = missing.nonzero()
+        if on_gpu:
+            obs = map_tree(lambda leaf: picked(leaf, steps, lanes), on_gpu["next_obs"])
         if void.any():
             for path, leaf in flatten(obs).items():
-                leaf[void] = at(columns["obs"], path)[missing][void]
+                acted_on = at((on_gpu or columns)["obs"], path)
+                assign(leaf, np.flatnonzero(void), picked(acted_on, steps[void], lanes[void]))
         state = map_tree(lambda rows: rows[missing], states_after)
         next_value[missing] = to_numpy(self._driver.value(obs, state))
         return next_value
