@@ -1,11 +1,12 @@
-# A GPU for the replay server and the learner. It needs the NVIDIA Container Toolkit.
+# A GPU for the replay server, the learner and the actors. It needs the NVIDIA Container Toolkit.
 #
 #   docker compose -f docker-compose.yml -f deploy/compose.gpu.yml up --scale actor=4
 #
 # It trains pong, whose CNN uses the card. The presets with small networks stay on the CPU.
+# The containers pass the card's memory as file descriptors, over the sockets in their common volume.
 x-gpu: &gpu
   image: &image ${MILLPOND_IMAGE:-millpond:cuda}
-  deploy:
+  deploy: &card
     resources:
       reservations:
         devices:
@@ -26,3 +27,4 @@ services:
   learner: *gpu
   actor:
     image: *image
+    deploy: *card # for a tensor simulator, or actor.device = "cuda"

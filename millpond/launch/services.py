@@ -66,6 +66,7 @@ def replay_server(
     out: Path | None,
     health: str | None = None,
     shard: str | None = None,
+    has_local_learners: bool = False,
 ) -> None:
     """Serves the config's tables until the process is interrupted."""
     process.prepare(threads=1)
@@ -86,9 +87,12 @@ def replay_server(
         log.warning("with no --out, this server keeps no snapshots")
 
     from millpond.launch.placement import make_tables
+    from millpond_core.wire.invitation import FOLDER_VARIABLE
     from millpond_replay.server import Server
 
-    tables = make_tables(sections, table_settings)
+    # Containers that are given one folder for their sockets are on one machine.
+    has_local_learners |= Address.parse(listen).is_loopback or bool(os.environ.get(FOLDER_VARIABLE))
+    tables = make_tables(sections, table_settings, has_local_learners, is_a_shard=place.total > 1)
     server = Server(
         tables,
         listen,

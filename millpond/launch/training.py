@@ -260,6 +260,7 @@ def _start_services(
         access=server_access,
         metrics=next(metrics),
         out=folder,
+        has_local_learners=True,
     )
     supervisor.start("replay-server", serve, SERVER)
 

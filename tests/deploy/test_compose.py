@@ -270,9 +270,12 @@ def test_a_further_machine_needs_the_heads_address(role):
 
 
 @pytest.mark.parametrize("others", [[], ["head"], ["learner"]], ids=str)
-def test_the_gpu_file_gives_the_server_and_learner_a_gpu_and_cuda_torch(others):
+def test_the_gpu_file_gives_every_service_the_gpu_and_cuda_torch(others):
     services = Project("unused", *others, "gpu", token="sesame", server="head").services()
     on_gpu = {name for name, each in services.items() if "nvidia" in str(each.get("deploy"))}
-    assert on_gpu == {"replay-server", "learner"}
+    assert on_gpu == {"replay-server", "learner", "actor"} & services.keys()
+    for name in on_gpu:
+        assert services[name]["environment"]["MILLPOND_SOCKET_FOLDER"] == "/sockets"
+        assert "sockets" in {each["source"] for each in services[name]["volumes"]}
     assert services["learner"]["image"] == services["replay-server"]["image"] == "millpond:cuda"
     assert services["replay-server"]["build"]["args"]["TORCH_INDEX"] == "https://pypi.org/simple"

@@ -49,11 +49,11 @@ def test_the_manifests_validate_and_set_only_variables_that_exist(parts, tmp_pat
     assert resources["Service"]["spec"]["selector"] == pods(resources)[0]["metadata"]["labels"]
 
 
-def test_only_the_server_and_learner_get_gpus_and_only_the_server_the_tls_key(tmp_path):
+def test_only_the_learner_gets_a_gpu_and_only_the_server_the_tls_key(tmp_path):
     resources = built(tmp_path, "gpu", "tls", "pod-monitor")
     containers = [pod["spec"]["containers"][0] for pod in pods(resources)]
     gpus = [each["resources"].get("limits", {}).get("nvidia.com/gpu") for each in containers]
-    assert gpus == ["1", "1", None]
+    assert gpus == [None, "1", None]
     mounts = [{mount["name"] for mount in each["volumeMounts"]} for each in containers]
     assert [("ca" in each, "tls" in each) for each in mounts] == [(1, 1), (1, 0), (1, 0)]
     assert "--health=0.0.0.0:7421" in containers[0]["args"]

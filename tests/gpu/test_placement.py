@@ -32,6 +32,22 @@ def test_a_learner_need_not_name_its_table(algorithm):
     assert devices(config) == {"windows": "cpu"}
 
 
+@pytest.mark.parametrize("obstacle", ["remote", "shard", "mix", "no links", "no bindings"])
+def test_a_table_stays_on_the_host_if_its_learner_could_not_map_it(obstacle, request, monkeypatch):
+    learner = {
+        "algorithm": "dqn",
+        "table": "auto",
+        "mix": {"named": 0.5} if obstacle == "mix" else {},
+    }
+    tables = {"auto": {"kind": "window"}, "named": {"kind": "window", "device": "cuda"}}
+    sections = sources.read({"tables": tables, "learners": {"main": learner}}, {})
+    monkeypatch.setenv("MILLPOND_SHARED_MEMORY", str(obstacle != "no links"))
+    if obstacle == "no bindings":
+        request.getfixturevalue("without_bindings")
+    made = make_tables(sections, parse_tables(sections), obstacle != "remote", obstacle == "shard")
+    assert [str(each.device) for each in made] == ["cpu", "cuda:0"]
+
+
 def test_a_table_goes_on_its_learners_card():
     if torch.cuda.device_count() < 2:
         pytest.skip("needs two GPUs")
