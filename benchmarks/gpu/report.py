@@ -1,4 +1,4 @@
-"""Runs all that needs a GPU, within eight minutes and with no network, and writes one report.
+"""Runs all that needs a GPU, within ten minutes and with no network, and writes one report.
 
 Each part is a process of its own, so that one which fails or hangs costs only its own result.
 """
@@ -19,6 +19,7 @@ import torch
 
 ROOT = Path(__file__).parents[2]
 SPEED = "benchmarks/speed"
+RATES = "benchmarks/gpu/rates.py"
 SHORT_RUNS = "tests/gpu/test_short_runs.py"
 PYTEST = ["-m", "pytest", "-q", "-m", "cuda", "-rs", "-p", "no:cacheprovider"]
 TOTAL_SECONDS = 570
@@ -49,6 +50,9 @@ def parts(run_folder: str) -> list[Part]:
     cnn += ["--set=env.backend=gymnasium", "--set=actor.workers=1", "--set=actor.device=cuda"]
     listed = [
         Part("CUDA tests", [*PYTEST, "--ignore", SHORT_RUNS], 220),
+        Part("DQN on frames through a server", [RATES, "dqn"], 90),
+        Part("PPO on a tensor simulator, beside rsl_rl", [RATES, "points"], 90),
+        Part("pong, beside its simulator alone", [RATES, "pong"], 90),
         Part("A short run of each algorithm", [*PYTEST, SHORT_RUNS], 240),
         Part("A minute of a CNN", [*cnn, "--out", run_folder], CNN_SECONDS, is_endless=True),
         Part("In-process draws, in windows/s", [ours, "in-process", "cuda"], 60),

@@ -3,10 +3,14 @@
 from typing import Any
 
 import torch
-from tensordict import TensorDict
 from torch import Tensor
 
 import millpond
+
+try:
+    from tensordict import TensorDict
+except ImportError:  # It comes with rsl_rl, and Millpond takes a plain mapping too.
+    TensorDict = None
 
 
 @millpond.register_env("Points", vector=True)
@@ -25,8 +29,8 @@ class Points:
         self._speed = torch.zeros_like(self._position)
 
     def get_observations(self) -> Any:
-        obs = torch.cat([self._position, self._speed], dim=1)
-        return TensorDict({"policy": obs}, batch_size=[self.num_envs])
+        obs = {"policy": torch.cat([self._position, self._speed], dim=1)}
+        return TensorDict(obs, batch_size=[self.num_envs]) if TensorDict else obs
 
     def step(self, actions: Tensor) -> tuple[Any, Tensor, Tensor, dict[str, Tensor]]:
         self._speed = 0.9 * self._speed + 0.1 * actions.clamp(-1, 1)

@@ -7,7 +7,9 @@ from typing import Any
 from rsl_rl.runners import OnPolicyRunner
 
 
-def make_runner(env: Any, config: Mapping[str, Any], groups: Mapping[str, list[str]]) -> Any:
+def make_runner(
+    env: Any, config: Mapping[str, Any], groups: Mapping[str, list[str]], device: str = "cpu"
+) -> Any:
     """Returns a runner that logs nothing. `groups` names the actor's and the critic's inputs."""
     policy, table, learner = config["policy"], config["tables"]["paths"], config["learners"]["main"]
     network = {
@@ -39,7 +41,7 @@ def make_runner(env: Any, config: Mapping[str, Any], groups: Mapping[str, list[s
             "lam": table["lam"],
         },
     }
-    return OnPolicyRunner(env, settings, log_dir=None, device="cpu")
+    return OnPolicyRunner(env, settings, log_dir=None, device=device)
 
 
 def train(runner: Any, config: Mapping[str, Any]) -> float:
