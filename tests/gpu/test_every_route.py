@@ -13,6 +13,7 @@ import pytest
 import torch
 
 from millpond import ChunkError, Client, MillpondError, PathTable, WindowTable
+from millpond_core.data.batch import FlatBatch
 from millpond_core.data.chunk import Chunk
 from millpond_core.proto import replay_pb2 as pb
 from millpond_core.tensors.card import CudaCard, card_of
@@ -355,3 +356,21 @@ def test_a_field_outside_what_came_through_the_card_is_refused(changes, came, er
     on_card = card_of(GPU).empty(came)
     with pytest.raises(ChunkError, match=error):
         codec.decode_chunk(envelope, np.frombuffer(payload.copy(), np.uint8), 0, on_card=on_card)
+
+
+@cuda
+def test_a_table_that_moves_to_the_host_still_takes_chunks_from_the_card(serve, machine, taken):
+    client = serve(PathTable("t", 100_000))
+    machine.free_bytes = 16 << 20
+    round_trip(client)
+    assert (table_status(client, "t")["device"], taken.chunks, taken.batches) == ("cpu", 3, 0)
+
+
+@cuda
+def test_shuffled_slices_of_any_dtype_stay_on_the_card():
+    ids = torch.arange(8).to(torch.uint16).to(GPU)
+    info = {("mask",): np.ones((8, 1), bool), ("key",): np.arange(8)}
+    batch = FlatBatch({("id",): ids}, {(): ids}, info, sources=("ring", "best"))
+    for part in batch.split([1, 3]):
+        assert part.columns["id",].is_cuda
+        assert part.columns["id",].tolist() == part.state[()].tolist() == part.info["key",].tolist()

@@ -121,7 +121,10 @@ def test_a_chunk_on_the_card_is_the_one_that_the_host_would_get(simulator, polic
         rollout, *_ = parts_of(env, **policy)
         collected = [rollout.collect(length, on_gpu) for length in (1, 5, 3)]
         assert all(torch.is_tensor(columns["next_obs"]) == on_gpu for columns, _ in collected)
-        trees = {str(n): {"columns": c, "state": {} if s is None else s} for n, (c, s) in enumerate(collected)}
+        trees = {
+            str(n): {"columns": c, "state": {} if s is None else s}
+            for n, (c, s) in enumerate(collected)
+        }
         chunks.append({path: to_numpy(each) for path, each in flatten(trees).items()})
     np.testing.assert_equal(*chunks)
 
@@ -138,6 +141,15 @@ def test_an_observation_that_is_not_finite_is_found_on_the_card(at_step):
     env = on_the_card(spoil=lambda count, obs: obs.masked_fill(count == at_step, torch.inf))
     with pytest.raises(ChunkError, match="holds a number that is not finite"):
         parts_of(env)[0].collect(LENGTH, on_gpu=True)
+
+
+def test_a_condition_that_changes_is_found_though_the_rest_stays_on_the_card(machine):
+    env = on_the_card(spoil=lambda count, obs: {"policy": obs, "level": count.clone()})
+    rollout, *_ = parts_of(env, conditions=["level"])
+    machine.downloaded = 0
+    with pytest.raises(ChunkError, match='the condition "level" changes inside an episode'):
+        rollout.collect(LENGTH, on_gpu=True)
+    assert machine.downloaded < OBS_BYTES
 
 
 def test_an_action_that_is_not_finite_is_found_on_the_card():
