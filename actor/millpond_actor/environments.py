@@ -30,6 +30,7 @@ from millpond_actor.vectors.lanes import Lane
 from millpond_actor.vectors.multi_agent import MultiAgentVector
 from millpond_core.errors import ConfigError, suggest
 from millpond_core.system.plugins import PLUGIN_HINT, check_may_replace
+from millpond_core.system.values import encode
 
 
 class _Source(NamedTuple):
@@ -181,7 +182,7 @@ def _hash_of(env: EnvSettings) -> int:
     """Returns the config hash of an environment that states none."""
     # Runs and their steps store this hash, so the same environment must keep it.
     described = [env.id, env.backend, env.kwargs, env.options, *env.wrappers]
-    text = json.dumps(described, sort_keys=True, default=str)
+    text = json.dumps(encode(described, "env"), sort_keys=True)
     return int.from_bytes(hashlib.sha256(text.encode()).digest()[:8])
 
 

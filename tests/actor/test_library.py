@@ -47,6 +47,12 @@ def test_a_cpp_simulator_gets_its_seeds_options_and_choices(tmp_path):
             vector.step([0, 2])
 
 
+def test_a_numpy_value_reaches_a_simulator_as_json(tmp_path):
+    options = {"map": {"wet": np.True_}, "by_number": {1: np.arange(2)}}
+    with make_vector("Wet", 1, library=echo(tmp_path, "Wet"), options=options) as vector:
+        assert vector.reset([4]).tolist() == [[4, 1, 0]]
+
+
 def test_plain_coordinates_are_clipped_to_their_range(tmp_path):
     with make_vector("Steer", 1, library=echo(tmp_path, "Steer", choices=0)) as vector:
         vector.reset()

@@ -47,6 +47,18 @@ def test_wrappers_are_part_of_what_the_actors_of_a_run_must_agree_on():
     assert plain != wrapped
 
 
+def test_keywords_of_any_kind_are_part_of_what_they_must_agree_on():
+    name = registered(lambda given: gymnasium.make("CartPole-v1"))
+    long = np.arange(5000)
+    values = [{0: 1, "a": 2}, {(1, 2): 3}, long, np.where(long == 2500, 0, long)]
+    hashes = [
+        millpond.make_vector(name, 1, kwargs={"given": each}).identity.config_hash
+        for each in [*values, {0, 8}, {8, 0}]  # These two sets are printed in different orders.
+    ]
+    assert len(set(hashes[:5])) == 5
+    assert hashes[4] == hashes[5]
+
+
 @pytest.mark.parametrize(
     ("keywords", "message"),
     [

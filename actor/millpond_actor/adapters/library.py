@@ -214,9 +214,15 @@ def _strings(values: Mapping[str, Any]) -> Any:
     """Returns nested settings as the header wants them: "key=value" strings, ending in NULL."""
     pairs = []
     for path, value in flatten(values).items():
-        text = value if isinstance(value, str) else json.dumps(value, default=str)
+        text = value if isinstance(value, str) else json.dumps(value, default=_as_json)
         pairs.append(f"{dotted(path)}={text}")
     return (c_char_p * (len(pairs) + 1))(*map(str.encode, pairs))
+
+
+def _as_json(value: Any) -> Any:
+    if isinstance(value, np.ndarray | np.generic):
+        return value.tolist()
+    return sorted(value, key=repr) if isinstance(value, set | frozenset) else str(value)
 
 
 def _observation_spaces(arrays: list[_Array]) -> dict[KeyPath, spaces.Box]:
