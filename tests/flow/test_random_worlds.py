@@ -37,6 +37,7 @@ class World:
         self.start_learner()
         self.deliver_all()
         self.actors = [(chance.choice(self.rigs), None) for _ in range(chance.randint(1, 6))]
+        self.slow = chance.randrange(len(self.actors))  # These step only when all else waits.
         for number in range(len(self.actors)):
             self.connect_actor(number)
         self.publish()
@@ -97,16 +98,16 @@ class World:
 
     def moves(self):
         """Returns all that could happen next, with nothing going wrong."""
-        moves = self.messages()
-        moves += [
-            partial(self.step, w) for _, w in self.actors if w.credits and not w.session.pending
-        ]
+        moves, last_moves = self.messages(), []
+        for number, (_, writer) in enumerate(self.actors):
+            if writer.credits and not writer.session.pending:
+                (last_moves if number < self.slow else moves).append(partial(self.step, writer))
         behind = [each for each in self.ranks if len(each.got) < self.goal]
         moves += [each.next for each in behind if not each.is_waiting]
         moves += [] if behind else [self.update]
         for sampler in self.ranks:
             moves += [partial(sampler.connect, i) for i in sampler.rigs if i not in sampler.wires]
-        return moves + [self.notice_a_break] * bool(self.unnoticed)
+        return moves + [self.notice_a_break] * bool(self.unnoticed) or last_moves
 
     def run(self, updates, mishaps=0.0):
         goal = self.updates + updates
@@ -190,7 +191,7 @@ def test_with_no_mishap_a_learner_never_waits_for_ever_and_no_batch_is_lost(seed
     world = of_paths(seed, takes=1 + seed % 2)
     world.run(updates=12)
     assert world.check_accounts() == 0
-    if world.max_lag == 0 and world.ranks[0].merger.inboxes[0].opening.size:
+    if world.ranks[0].merger.inboxes[0].opening.size:
         # A shard's share need not be a whole number of rows, and the rest of its last is dropped.
         rest = (LANES - 1) * len(world.rigs) * world.updates if len(world.rigs) > 1 else 0
         assert world.total("dropped_steps", "stale") <= rest

@@ -112,6 +112,24 @@ def test_a_killed_samplers_batches_hold_nobody_up_and_are_dropped_after_the_grac
     assert rig.status()["dropped_steps"].get("sampler_lost", 0) == lost
 
 
+def test_newer_steps_leave_older_ones_on_their_way_as_many_turns_as_those_need():
+    rig = Rig(max_lag=2)
+    sampler, (quick, *slow) = rig.sampler(2), [rig.writer() for _ in range(3)]
+    rig.publish()
+    assert [each.ask(lanes=1, length=2) for each in (quick, *slow)] == [2, 2, 2]
+    quick.write(chunk(2), version=1)
+    assert sampler.next() == [0, 1]
+    rig.publish()
+    quick.write(chunk(quick.ask(lanes=1, length=2), start=20), version=2)
+    assert sampler.prefetched == []
+    for writer, start in zip(slow, (2, 4), strict=True):
+        writer.write(chunk(2, start=start), version=1)
+    for expected in ([2, 3], [4, 5], [20, 21]):
+        assert sampler.next() == expected
+        rig.publish()
+    assert rig.status()["dropped_steps"].get("stale", 0) == 0
+
+
 def test_an_opening_that_was_delayed_cannot_undo_a_later_one():
     rig = Rig()
     rig.writer().write(chunk(4))

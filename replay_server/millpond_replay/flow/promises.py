@@ -16,7 +16,7 @@ class Promises:
     Attributes:
         steps: The steps that all of them promise.
         shapes: How many there are of each number of lanes and length.
-        versions: How many there are of each policy version.
+        versions: The steps that they promise of each policy version.
         soonest_end: No lease ends before this time.
     """
 
@@ -37,7 +37,7 @@ class Promises:
         self._leases.add(lease)
         self.steps += lease.lanes * lease.length
         self.shapes[lease.lanes, lease.length] += 1
-        self.versions[lease.version] += 1
+        self.versions[lease.version] += lease.lanes * lease.length
         self.soonest_end = min(self.soonest_end, lease.ends_at)
 
     def discard(self, lease: Lease) -> bool:
@@ -46,12 +46,12 @@ class Promises:
             return False
         self._leases.remove(lease)
         self.steps -= lease.lanes * lease.length
-        _count_one_less(self.shapes, (lease.lanes, lease.length))
-        _count_one_less(self.versions, lease.version)
+        _count_less(self.shapes, (lease.lanes, lease.length), 1)
+        _count_less(self.versions, lease.version, lease.lanes * lease.length)
         return True
 
 
-def _count_one_less(counts: Counter[T], key: T) -> None:
-    counts[key] -= 1
+def _count_less(counts: Counter[T], key: T, by: int) -> None:
+    counts[key] -= by
     if not counts[key]:
         del counts[key]

@@ -1,5 +1,6 @@
 """Serves a table that gives each step out once, as a path table does."""
 
+import math
 from dataclasses import replace
 from typing import Any
 
@@ -170,10 +171,8 @@ class QueueFeed(Feed):
         store = self.store
         if publishes and store.is_stale(store.lowest_rank(), publishes):
             return False
-        # Steps on their way that would be stale a turn later belong in this batch. But it must not
-        # wait for them if they may be waiting for the room that it would make.
-        leased = [] if is_full else self.leases.versions
-        expiring = min((v for v in leased if store.is_stale(v, publishes + 1)), default=None)
+        # A batch must not wait for steps that may be waiting for the room that it would make.
+        expiring = None if is_full else self._version_that_needs(publishes, group.request.size)
         if expiring is not None and group.request.size is None:
             return False
         if (reservation := self._reserve(group)) is None:
@@ -183,6 +182,19 @@ class QueueFeed(Feed):
             return False
         self._send(group, reservation)
         return True
+
+    def _version_that_needs(self, publishes: int, size: int | None) -> int | None:
+        """Returns the oldest version whose steps on their way need the turn after these publishes.
+
+        They do if the later turns in which they are fresh have no room for them and the older ones.
+        """
+        steps = 0
+        for version, promised in sorted(self.leases.versions.items()):
+            steps += promised
+            turns = math.ceil(steps / size) if size else 1
+            if self.store.is_stale(version, publishes + turns):
+                return version
+        return None
 
     def _has_stalled(self) -> bool:
         """Says whether no batch can leave before more steps come."""
