@@ -114,6 +114,11 @@ class ReplayServicer(object):
         and `want_credit`, each answered by `credit`, or by `finished` once the run is over.
         Half-close to leave: the call ends when every chunk has its answer. After a break, open again
         with the same id, and send the chunks above `last_sequence` that had no answer.
+
+        A writer need not wait for `opened`, or for an answer, before it sends more. Credit is optional:
+        it brings the newest policy and keeps steps from going stale, and none comes until a policy has
+        been published. A full table holds its answers back. A writer's next chunk continues its lanes.
+        When it leaves, its unfinished paths and windows are closed.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -121,13 +126,18 @@ class ReplayServicer(object):
 
     def Sample(self, request_iterator, context):
         """Send `open` and get `opened`. The server then numbers this sampler's batches from 1, sends up to
-        `prefetch` ahead, and keeps each until it is acknowledged. Use them in order, at any time:
+        `prefetch` ahead, and keeps each until it is acknowledged. A batch is "used" once it is handed
+        to the code that trains on it. Use them in order, at any time. Nothing need wait for `opened`.
 
-        - After using batch n, send `ack`.
+        - On using batch n, send `ack`.
         - If batch n is needed and has not come, send `want`. Some batches come only when wanted.
+        It does no harm to want a batch that has been sent.
         - Never use a batch whose `oldest_version` is more than the table's max_lag below the newest
-        version known. Send `rewind` instead, as also when the server asks for that.
-        - To stop, send `leave` and half-close. The batches that were not used go back to the table.
+        version known, from `version` or from the client's own publish. Send `rewind` instead.
+        max_lag is among the settings in `opened`.
+        - Answer `rewind_wanted` with `rewind`, also while idle: another sampler may be waiting.
+        - To stop, send `leave`, half-close, and read until the call ends. The batches that were not
+        used go back to the table. Cancelling the call sooner may lose the `leave`.
         - After a break, forget the unused batches, and open again with the same id.
 
         If a call ends without `leave`, its batches of paths are in doubt until the sampler opens again.
@@ -155,7 +165,7 @@ class ReplayServicer(object):
     def ReadEpisodes(self, request, context):
         """The steps that a window table holds, each once, episode after episode, in batches of
         [steps, ...]. Their info is mask, version, first, key, and `begins`, which is true where a step
-        does not follow the one before it. Steps that are overwritten before their turn are left out.
+        does not follow the one before it. Steps that are overwritten before they are read are left out.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
