@@ -96,6 +96,24 @@ def test_a_group_says_which_rank_it_waits_for(serve):
         client.sample("paths", 1, group="g")
 
 
+@pytest.mark.parametrize(
+    ("size", "options", "reason"),
+    [
+        (1, {"world_size": 3}, "must agree on world_size"),
+        (1, {"world_size": 2, "transitions": True}, "must agree on .*transitions"),
+        (10**6, {"world_size": 2}, "capacity"),
+    ],
+)
+def test_a_sampler_that_is_refused_leaves_the_rank_in_its_seat(serve, size, options, reason):
+    client = serve()
+    write(client, chunk(10))
+    samplers = group_of(client, [1, 1], timeout=5)
+    with pytest.raises(ConfigError, match=reason):
+        client.sample("paths", size, group="g", rank=1, **options)
+    served = [ids(next(each)) for _ in range(5) for each in samplers]
+    assert served == [[step] for step in range(10)]
+
+
 def test_no_step_is_served_twice_when_a_rank_leaves_or_is_cut_off(serve):
     client = serve()
     write(client, chunk(4000))

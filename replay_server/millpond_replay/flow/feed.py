@@ -14,6 +14,7 @@ from millpond_replay.flow.sessions import (
     Clock,
     SamplerOpening,
     SamplerSession,
+    Seat,
     SentBatch,
     WriterSession,
     on_failure,
@@ -109,6 +110,11 @@ class Feed(ABC):
         return True
 
     # What a sampler says
+
+    def group_for(self, seat: Seat) -> Group:
+        """Returns the group that the seat names, or a new one that is not yet in `groups`."""
+        named = (each for each in self.groups if each.name and each.name == seat.group)
+        return next(named, Group(seat))
 
     def check_limits(self, request: Request) -> None:
         """Raises `ConfigError` if such a batch is larger than the server's settings allow."""

@@ -29,7 +29,7 @@ class Group:
         self._starts: dict[int, tuple[str, int]] = {}  # By rank: a sampler's id, and its start.
 
     def request_with(self, opening: SamplerOpening) -> Request:
-        """Returns what a whole batch would be with one more member.
+        """Returns what a whole batch would be with this sampler in its seat.
 
         Raises:
             ConfigError: It does not ask for what the others do.
@@ -39,12 +39,13 @@ class Group:
             request = each.request
             return each.seat.world_size, request.size is None, replace(request, size=None)
 
-        if any(outline(opening) != outline(each.opening) for each in self.members):
+        others = [each for each in self.members if each.opening.seat.rank != opening.seat.rank]
+        if any(outline(opening) != outline(each.opening) for each in others):
             raise ConfigError(
                 f'the samplers of group "{self.name}" must agree on world_size, length, fields, '
-                "shares and beta, and on whether they have a size"
+                "shares, beta and transitions, and on whether they have a size"
             )
-        return _joint([opening.request, *(each.request for each in self.members)])
+        return _joint([opening.request, *(each.request for each in others)])
 
     def used_by(self, opening: SamplerOpening) -> int:
         """Returns the last batch that a joining member has used. A new one starts with the rest."""

@@ -6,7 +6,6 @@ from millpond_core.data.arrays import Array
 from millpond_core.errors import ConfigError, MillpondError, ServerUnavailableError, refuse_config
 from millpond_core.system.settings import MAX_PREFETCH
 from millpond_replay.flow.feed import Feed, Feeds
-from millpond_replay.flow.groups import Group
 from millpond_replay.flow.sessions import (
     LONGEST_NAME,
     Clock,
@@ -31,15 +30,14 @@ class Samplers:
         self._clock = clock
 
     def open(self, peer: SamplerPeer, opening: SamplerOpening) -> SamplerSession:
-        """Starts a session, in place of any that has its id or its seat."""
+        """Starts a session, in place of any that has its id or its seat, unless it is refused."""
         feed = self._feeds[opening.table]
         self._check(opening)
-        self._replace_earlier(feed, opening)
-        named = (each for each in feed.groups if each.name and each.name == opening.seat.group)
-        group = next(named, Group(opening.seat))
-        request = group.request_with(opening)
+        request = feed.group_for(opening.seat).request_with(opening)
         feed.check_limits(request)
         feed.store.check_request(request)
+        self._replace_earlier(feed, opening)
+        group = feed.group_for(opening.seat)  # It is a new one if its only member was replaced.
         feed.resume(opening)
         if opening.used_through:  # Only a sampler that is reconnecting has used a batch.
             self._run.note_old_client()
