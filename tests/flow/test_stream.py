@@ -112,7 +112,7 @@ def test_a_killed_samplers_batches_hold_nobody_up_and_are_dropped_after_the_grac
     assert rig.status()["dropped_steps"].get("sampler_lost", 0) == lost
 
 
-def test_newer_steps_leave_older_ones_on_their_way_as_many_turns_as_those_need():
+def test_newer_steps_leave_older_ones_on_their_way_as_many_batches_as_those_need():
     rig = Rig(max_lag=2)
     sampler, (quick, *slow) = rig.sampler(2), [rig.writer() for _ in range(3)]
     rig.publish()

@@ -1,5 +1,6 @@
 """Carries the tensors of a link's payloads through memory of a GPU, or card, that both ends use.
 
+A link is a call's way through host memory (`shared_memory.py`), and still carries every message.
 The sender makes a segment on the card, and passes it over the link's socket. It copies tensors in,
 waits for the card, and only then names their place in a message. The receiver copies them out,
 waits, and only then counts that place as finished. A sender that finds no room makes a larger
@@ -66,7 +67,7 @@ class CardChannel:
         self._segment: Any = None
         self._places = Places(0)
         self._most_bytes = MOST_SEGMENT_BYTES
-        self._is_announced = True
+        self._is_announced = True  # Whether a place has told the receiver of the newest segment.
         self._count = 0  # These are the places that it has made, or taken.
         link.on_close = self._let_go
 
@@ -83,11 +84,12 @@ class CardChannel:
         except Exception as error:
             if self._most_bytes > self._places.size and not isinstance(error, ConnectionError):
                 log.warning("steps go through the host, for want of room on the GPU (%s)", error)
-            self._most_bytes = self._places.size
+            self._most_bytes = self._places.size  # It does not try to grow again, or warn again.
             return None
         self._places.add(start, size)
         self._count += 1
-        new_size, self._is_announced = 0 if self._is_announced else self._places.size, True
+        new_size = 0 if self._is_announced else self._places.size
+        self._is_announced = True
         return pb.CardPlace(start=start, size=size, new_segment_bytes=new_size)
 
     def expect(self) -> None:
@@ -117,6 +119,7 @@ class CardChannel:
         return copy
 
     def _grow(self, card: Card, size: int) -> bool:
+        """Shares a larger segment, which has room for `size` bytes. Says whether it could."""
         wanted = _GROWTH * max(size, self._places.size)
         wanted = min(wanted + -wanted % PAGE_BYTES, self._most_bytes)
         if wanted < size or wanted <= self._places.size or not self._is_announced:

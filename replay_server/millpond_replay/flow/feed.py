@@ -33,7 +33,8 @@ _INDEX_BYTES = 16  # Gathering takes this for each step of a batch, whichever fi
 class Feed(ABC):
     """Numbers each sampler's batches, and keeps them until they are acknowledged.
 
-    A subclass decides when a batch is formed. Any kind of table has one of the two.
+    A subclass decides when a batch is formed: `QueueFeed` for a table that serves each step once,
+    and `DrawFeed` for one that draws with replacement.
 
     Attributes:
         groups: Its samplers. The group that was served longest ago is first.
@@ -224,6 +225,7 @@ class Feed(ABC):
 
     @property
     def _limits_lag(self) -> bool:
+        """Whether the table has a `max_lag`, which is to say that steps can ever go stale."""
         return self.store.is_stale(0, after_publishes=2**62)
 
     def _is_congested(self, samplers: list[SamplerSession]) -> bool:

@@ -72,7 +72,7 @@ class Group:
 
     @property
     def leader(self) -> SamplerSession:
-        """The member whose turns are the group's."""
+        """The member whose acknowledgements stand for the group's: see `leaders`."""
         return max(leaders(self.members), key=lambda each: each.used)
 
     @property

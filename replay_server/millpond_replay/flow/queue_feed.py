@@ -16,17 +16,21 @@ _PAUSE_SECONDS = 1.0  # A writer may take this long between a chunk and its requ
 
 
 class QueueFeed(Feed):
-    """Seals a batch once it will be fresh in its turn, and no older steps on their way need that.
+    """Sends a batch ahead only if it will still be within `max_lag` when it is used.
 
-    A batch's turn is taken to come after one publish for each batch before it. If there are more,
-    the sampler finds the batch stale, and rewinds. If there are fewer, it says that it wants the
-    batch, whose turn is then now.
+    It assumes that the learner publishes once after each batch. At `max_lag = 1`, steps of the
+    newest version can therefore go in one of the next two batches at the latest.
+    If the learner publishes more often, its sampler finds a batch stale, and rewinds. If it
+    publishes less often, its sampler sends `want`, and gets a batch that is fresh now.
+
+    A batch also waits for steps that writers are still making, if those are older than its own
+    and would be too old for the batch after it.
     """
 
     def __init__(self, store: Store, limits: ServerSettings, clock: Clock) -> None:
         super().__init__(store, limits, clock)
         self._doubts = Doubts(store, limits.writer_grace_seconds)
-        self._request = Request(None)  # It outlives its sampler, which may open again.
+        self._request = Request(None)  # Credit is for such batches, even while no sampler is open.
         self._last_used_under = -1  # This is the version under which the last batch was used.
         self._is_stopping = False
 
@@ -37,6 +41,10 @@ class QueueFeed(Feed):
         return super().has_room(chunk) or (self._has_stalled() and self.store.has_room(chunk, True))
 
     def demand(self) -> Demand:
+        """Adds the size of a batch, the steps sent ahead, and whether a batch is due.
+
+        One is due if this version has yet to be trained on, or if a sampler wants another.
+        """
         requests = [each for each in map(self._next_request, self.groups) if each]
         if requests:
             self._request = max(requests, key=lambda request: request.size or 0)
@@ -53,7 +61,7 @@ class QueueFeed(Feed):
             first = group.used + 1 + (is_any_starving and _is_waiting(group))
             if not (leader := group.leader).is_asked_to_rewind:
                 held += sum(each.whole_size for each in leader.sent if each.number >= first)
-        # Batches that were used under versions which have yet to arrive have had their turns too.
+        # For each publish that is still on its way, a batch has been used and needs no credit.
         ahead = max(self._last_used_under - self.store.version, 0) * (self._request.size or 0)
         due = is_any_wanting or self.store.version > self._last_used_under
         return replace(super().demand(), request=self._request, due=due, prefetched=held + ahead)
@@ -107,6 +115,7 @@ class QueueFeed(Feed):
     # What the broker asks
 
     def serve(self, finished: bool, is_full: bool) -> None:
+        """Sends the batches that are wanted now. Others go ahead only if nobody is left waiting."""
         if self._is_stopping:
             return
         is_any_left_waiting = False
@@ -115,7 +124,7 @@ class QueueFeed(Feed):
             if not group.is_whole or (group.obstacle() and not finished):
                 continue
             lacking = group.next_in_line()[1]
-            if self._wants(lacking, unformed=True) and not self._seal(group, 0, is_full):
+            if self._wants(lacking, unformed=True) and not self._try_to_send(group, 0, is_full):
                 is_waiting = any(each.is_waiting for each in lacking)
                 is_any_left_waiting |= is_waiting and not self._is_congested(lacking)
         if is_any_left_waiting:
@@ -127,7 +136,7 @@ class QueueFeed(Feed):
             return
         for group in self.groups:
             while group.members and group.members[0].request.size and not group.obstacle():
-                if not self._seal(group, self._publishes_before_next(group), is_full):
+                if not self._try_to_send(group, self._publishes_before_next(group), is_full):
                     break
 
     def settle(self, now: float, finished: bool) -> None:
@@ -161,14 +170,15 @@ class QueueFeed(Feed):
         return replace(request, size=size) if size else None
 
     def _publishes_before_next(self, group: Group) -> int:
-        """Returns how many versions are to come before the turn of the group's next batch."""
+        """Returns how many versions are expected before the group's next batch is used."""
         version = self.store.version
-        next_turn = max(version, self._last_used_under + 1, *(m.published for m in group.members))
-        return next_turn - version + max(group.next_in_line()[0] - group.used - 1, 0)
+        next_use = max(version, self._last_used_under + 1, *(m.published for m in group.members))
+        return next_use - version + max(group.next_in_line()[0] - group.used - 1, 0)
 
-    def _seal(self, group: Group, publishes: int, is_full: bool) -> bool:
-        """Sends the group's next batch, if it suits a turn that comes after these publishes."""
+    def _try_to_send(self, group: Group, publishes: int, is_full: bool) -> bool:
+        """Sends the group's next batch, if it will be fresh after this many more publishes."""
         store = self.store
+        # A step's rank is its place in the table's order, which under a max_lag is its version.
         if publishes and store.is_stale(store.lowest_rank(), publishes):
             return False
         # A batch must not wait for steps that may be waiting for the room that it would make.
@@ -184,15 +194,16 @@ class QueueFeed(Feed):
         return True
 
     def _version_that_needs(self, publishes: int, size: int | None) -> int | None:
-        """Returns the oldest version whose steps on their way need the turn after these publishes.
+        """Returns the oldest version whose steps on their way must be in the group's next batch.
 
-        They do if the later turns in which they are fresh have no room for them and the older ones.
+        That batch is used after these publishes. They must, if the later batches in which they are
+        fresh have no room for them and for the older ones.
         """
         steps = 0
         for version, promised in sorted(self.leases.versions.items()):
             steps += promised
-            turns = math.ceil(steps / size) if size else 1
-            if self.store.is_stale(version, publishes + turns):
+            batches = math.ceil(steps / size) if size else 1
+            if self.store.is_stale(version, publishes + batches):
                 return version
         return None
 

@@ -184,7 +184,7 @@ class SamplerPeer(Protocol):
         """Asks for the batches that the sampler has not used."""
 
     def report(self, stock: Mapping[str, Any] | None) -> None:
-        """Ends a turn of serving. It sends a shard's stock and the status, if they are due."""
+        """Sends a shard's stock and the status, if they are due. Each pump ends with this."""
 
     def end(self, error: Exception | None) -> None:
         """Ends the call."""
@@ -239,7 +239,7 @@ class SamplerSession:
     published: int = 0  # The newest version that its client has published, if that publishes.
     wants_next: bool = False  # It has asked for the batch after `used`, even if it then gave up.
     is_waiting: bool = False
-    gives_up: bool = False  # Its wait ends with this turn of serving.
+    gives_up: bool = False  # Its wait ends with the next pump.
 
     # For the status
     starved_seconds: float = 0.0  # This much of its present wait has been counted.

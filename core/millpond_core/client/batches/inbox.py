@@ -33,7 +33,7 @@ class Inbox:
     Attributes:
         used: The number of the last batch that was used.
         is_open: Whether the server has answered the present call.
-        rewinds: How often it has given up the batches after `used`.
+        rewinds: How often it has forgotten the batches after `used`, by a rewind or a new call.
         opened: The server's last answer to `open`.
         settings: The table's settings, which that answer has.
         stock: What a shard has to give. It is None while that is not known.

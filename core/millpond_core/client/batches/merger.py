@@ -15,7 +15,7 @@ class Merger:
     So a sampler that is closed, or that gives up waiting, has used none of them.
 
     Args:
-        sources: Those of its tables, by each one's place among the tables of a mix.
+        sources: The source of each table, by that table's index in the mix.
     """
 
     def __init__(self, sources: Mapping[int, Source]) -> None:
@@ -29,7 +29,7 @@ class Merger:
         return any(source.is_over for source in self.sources.values())
 
     def begin(self) -> None:
-        """Lets it order batches of the shards. Until they have all answered, one would give all."""
+        """Starts ordering parts. Any sooner, the first shard to answer would fill whole batches."""
         self._has_begun = True
         self.update()
 

@@ -67,6 +67,9 @@ class ShardedSource(Source):
 
     Windows are drawn from the shards in proportion to their priority mass. Paths come from the
     steps that are ready, and under a `max_lag` from the shards whose writers will make them.
+
+    A stock is a shard's report of what it can give, and an order is the message `Part`. If any
+    shard rewinds, goes away or can no longer fill its order, all rewind and are given new orders.
     """
 
     def __init__(self, inboxes: Sequence[Inbox]) -> None:
@@ -135,7 +138,7 @@ class ShardedSource(Source):
         return False
 
     def _spare(self, stocks: _Stocks) -> dict[int, float]:
-        """Returns what each shard will have to spare once it has formed what has been ordered."""
+        """Returns each shard's `Stock.spare`, less the orders that it has yet to count."""
         for shard, stock in stocks.items():
             self._uncounted[shard] = [
                 each for each in self._uncounted[shard] if each[0] > stock.formed

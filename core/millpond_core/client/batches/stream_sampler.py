@@ -36,8 +36,8 @@ _CLOSE_SECONDS = 5.0
 class StreamSampler(Sampler):
     """Has a stream for each table that it draws from, on each server.
 
-    A key's bits for the shard count through the shards of the first table, then of the second, and
-    so on.
+    The high bits of a window's key say which stream it came from, as the table's index in the mix
+    times the number of shards, plus the shard. That is how an update finds its way back.
 
     Args:
         openings: What it asks of each table. In a mix, one that has no share is None.
@@ -68,7 +68,7 @@ class StreamSampler(Sampler):
         self._is_joined = is_a_mix or self._shards > 1
 
         self._changed = InterruptibleCondition()  # It guards what follows.
-        self._calls: dict[int, SampleCall] = {}  # They are by the bits that their keys have.
+        self._calls: dict[int, SampleCall] = {}  # They are by the high bits of their keys.
         sources: dict[int, Source] = {}
         for place, opening in enumerate(openings.values()):
             if opening is None:
