@@ -36,6 +36,8 @@ def test_lines_are_given_once_although_the_file_is_cut_and_regrows(tmp_path):
     checkpoint = path.read_text()
     lines = NewLines(path)
     append(path, [3, 3, 4])
+    with path.open("a") as file:
+        file.write('{"policy_version"')  # This line is still being written.
     assert [line["policy_version"] for line in lines.take()] == [3, 3, 4]
     path.write_text(checkpoint)
     append(path, [6, 6, 7, 8])

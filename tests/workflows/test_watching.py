@@ -11,7 +11,7 @@ import torch
 
 import millpond
 from in_process import registered
-from millpond.launch.progress import NewLines, ProgressView
+from millpond.launch.progress import ProgressView
 from millpond_core.system.run_folder import read_lines
 from processes import children_of, service_of
 from support import (
@@ -152,16 +152,6 @@ def test_a_callbacks_exception_comes_out_once_the_run_has_saved(tmp_path):
             progress=False,
         )
     assert millpond.load_policy(tmp_path).return_moments.count >= 512
-
-
-def test_lines_that_replace_others_after_a_restart_are_new(tmp_path):
-    path = tmp_path / "metrics.jsonl"
-    path.write_text('{"n": 1}\n')
-    lines = NewLines(path)
-    path.write_text('{"n": 1}\n{"n": 2}\n{"n": 3}\n{"n"')
-    assert lines.take() == [{"n": 2}, {"n": 3}]
-    path.write_text('{"n": 1}\n{"n": 2}\n{"n": 30}\n{"n": 40}\n')
-    assert lines.take() == [{"n": 30}, {"n": 40}]
 
 
 @pytest.mark.parametrize("on_a_terminal", [False, True])
