@@ -14,6 +14,7 @@ from millpond_core.errors import ConfigError
 from millpond_core.system.access import ServerAccess
 from millpond_core.system.address import DEFAULT_ADDRESS, Address
 from millpond_core.system.files import locked
+from millpond_core.system.forks import Owner
 from millpond_core.system.metrics import serve_metrics
 from millpond_core.system.run_folder import SNAPSHOTS, folder_of_shard
 from millpond_core.system.shard import Shard
@@ -148,6 +149,7 @@ class Server:
                 self.health_address = stack.enter_context(listening(probed, ServerAccess(), None))
             starting.close()
             self._loss = _LOSS if snapshots else None
+            self._owner = Owner()
             self._stack = stack.pop_all()
 
     def status(self) -> dict[str, Any]:
@@ -168,11 +170,14 @@ class Server:
     def close(self) -> None:
         """Ends every call, and takes a last snapshot if the server has an `out`.
 
-        The tables keep what they hold, and can be used in-process again.
+        The tables keep what they hold, and can be used in-process again. In a forked child this
+        does nothing, since the server is its parent's.
 
         Raises:
             MillpondError: The last snapshot could not be written.
         """
+        if self._owner.is_elsewhere:
+            return
         with saving(self._loss):
             self._stack.close()
 
