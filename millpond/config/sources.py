@@ -78,6 +78,20 @@ def read(source: Source, overrides: Mapping[str, Any] | None = None) -> Sections
     return sections
 
 
+def written_by_user(source: Source) -> Sections:
+    """Returns a source's sections as they stand, or none for a preset or a run's config.toml."""
+    sections = dict(source) if isinstance(source, Mapping) else _read_toml(source)
+    return {} if is_preset(source) or "format" in sections else sections
+
+
+def value_of(sections: Sections, overrides: Mapping[str, Any], key: str) -> Any:
+    """Returns what a dotted key is set to, or None. The sections have not been checked."""
+    value: Any = sections
+    for name in key.split("."):
+        value = value.get(name) if isinstance(value, Mapping) else None
+    return overrides.get(key, value)
+
+
 def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
     """Reads texts of the form section.key=value. A value that is not TOML is taken as a string."""
     overrides = {}

@@ -11,6 +11,7 @@ from typing import Any
 from millpond.config import sources
 from millpond.config.config import Config
 from millpond.config.sources import Sections, Source
+from millpond.config.unused_keys import refuse_unused_keys
 from millpond_core.errors import ConfigError, MillpondError
 from millpond_core.policies.settings import IMAGE_KEYS, POLICIES, NetworkSettings
 from millpond_core.system.run_folder import CONFIG, METRICS, has_checkpoint, policy_file, read_lines
@@ -32,13 +33,19 @@ _ALGORITHM = f"learners.{MAIN}.algorithm"
 log = logging.getLogger("millpond")
 
 
-def read_config(source: Source, overrides: Mapping[str, Any], out: str | Path | None) -> Config:
+def read_config(
+    source: Source, overrides: Mapping[str, Any], out: str | Path | None, *, may_be_new: bool = True
+) -> Config:
     """Returns the config that a command runs with. If `out` holds a run, it is to resume that one.
 
-    `open_run_folder` then checks that nothing has changed which may not.
+    `open_run_folder` then checks that nothing has changed which may not. A further rank, which
+    cannot tell a new run from a resumed one without the folder, gives `may_be_new=False`.
     """
     if out is None or not has_checkpoint(Path(out)):
-        return _with_exploration_of_source(Config.parse(sources.read(source, overrides)))
+        config = Config.parse(sources.read(source, overrides))
+        if may_be_new:
+            refuse_unused_keys(config, source, overrides)
+        return _with_exploration_of_source(config)
     saved = saved_config(Path(out))
     config = Config.parse(_resumed(source, overrides, saved.to_sections()))
     if config.run.start_from not in (None, saved.run.start_from):
@@ -68,7 +75,7 @@ def read_for_server(
 
     preset = sources.read(source)
     env_id, tables = saved_tables(own_folder)
-    if env_id and env_id == _value(preset, overrides, "env.id"):
+    if env_id and env_id == sources.value_of(preset, overrides, "env.id"):
         for name in preset["tables"].keys() & tables.keys():
             table = preset["tables"][name]
             if table.get("kind") == tables[name]["kind"]:
@@ -130,15 +137,15 @@ def _resumed(source: Source, overrides: Mapping[str, Any], saved: Sections) -> S
     leaves out, since their defaults may have changed.
     """
     given = sources.read(source)
-    env_id = _value(given, overrides, "env.id")
-    algorithm = _value(given, overrides, _ALGORITHM) or ALGORITHMS.default
-    if env_id not in (None, _value(saved, {}, "env.id")) or algorithm != _value(
+    env_id = sources.value_of(given, overrides, "env.id")
+    algorithm = sources.value_of(given, overrides, _ALGORITHM) or ALGORITHMS.default
+    if env_id not in (None, sources.value_of(saved, {}, "env.id")) or algorithm != sources.value_of(
         saved, {}, _ALGORITHM
     ):
         return sources.read(given, overrides)  # It is for another run, and will be refused as such.
     if sources.is_preset(source):
         # A run that has reached its return must go on when it is merely given more steps.
-        until_return = _value(given, {}, "run.until_return")
+        until_return = sources.value_of(given, {}, "run.until_return")
         return sources.read(saved, {"run.until_return": until_return, **overrides})
     sections = sources.read(given, overrides)
     for name in ("run", "env", "actor", "policy"):
@@ -165,11 +172,3 @@ def _fixed(section: Mapping[str, Any], name: str) -> dict[str, Any]:
         for key, value in section.items()
         if not any(each.fullmatch(f"{name}.{key}") for each in (FREE_KEYS, LOGGED_KEYS))
     }
-
-
-def _value(sections: Sections, overrides: Mapping[str, Any], key: str) -> Any:
-    """Returns what a dotted key is set to, or None. The sections have not been checked."""
-    value: Any = sections
-    for name in key.split("."):
-        value = value.get(name) if isinstance(value, Mapping) else None
-    return overrides.get(key, value)

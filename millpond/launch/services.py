@@ -141,11 +141,12 @@ def learner(
 
     if out and name != MAIN:
         out = out / name
-    settings = read_config(config.source, config.overrides, out)
+    is_first_rank = _rank_of_this_process(local_rank) == 0
+    settings = read_config(config.source, config.overrides, out, may_be_new=is_first_rank)
     if name not in settings.learners:
         raise ConfigError(f'the config has no learner "{name}"{suggest(name, settings.learners)}')
     split_addresses(server.address)
-    if _rank_of_this_process(local_rank) > 0:
+    if not is_first_rank:
         _follow(settings, name, server, metrics, local_rank)
         return
     with open_run_folder("learner", out, config.source, settings) as folder:
