@@ -81,4 +81,4 @@ def _write(job: Job, algorithm: Algorithm, report: Report) -> None:
 
 def _fault(job: Job, error: OSError) -> str:
     cause = why_unwritable(job.folder, error)
-    return f"cannot save to {job.folder}, so the last checkpoint stands: {cause}"
+    return f"cannot save to {job.folder}, so any earlier checkpoint stands: {cause}"

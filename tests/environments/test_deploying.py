@@ -247,6 +247,7 @@ class Echo(millpond.Policy):
         (spaces.Box(0, 255, (2, 2)), FRAME, True),
         (FOUR, np.full(4, 6 + 1j), False),
         (FOUR, ["6"] * 4, False),
+        (FOUR, np.full(4, 1e300), False),
         (FOUR, torch.full((4,), 6, dtype=torch.bfloat16), True),
         (CHOICE, 1.0, True),
         (CHOICE, 0.6, False),

@@ -341,7 +341,7 @@ class Writer:
         if self._continuity.has_gap_before(steps):
             self._send_appended()
             self._is_after_a_gap = True
-            self._continuity.mend()
+            self._continuity.note_cut()
 
     def _append(self, row: Chunk) -> None:
         self._check_open()

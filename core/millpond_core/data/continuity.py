@@ -20,15 +20,15 @@ class Continuity:
         self._timed_out: bytes | None = None  # The digest of the steps that had no room.
 
     def has_gap_before(self, steps: Chunk) -> bool:
-        """Takes the steps of the call under way. If it says yes, cut the lanes and call `mend`."""
+        """Takes the steps of the call under way. If it says yes, cut the lanes and call `note_cut`."""
         self._offered = steps
         if self._timed_out:
             self._has_gap |= _digest(steps) != self._timed_out
             self._timed_out = None
         return self._has_gap
 
-    def mend(self) -> None:
-        """Notes that the lanes have been cut."""
+    def note_cut(self) -> None:
+        """Notes that the lanes have been cut, so the next steps follow on again."""
         self._has_gap = False
 
     def __enter__(self) -> None:

@@ -119,7 +119,11 @@ def _as_batch(space: Space, obs: Any) -> tuple[dict[KeyPath, Any], bool]:
 
 def _cast(path: KeyPath, values: Array, space: Any) -> Array:
     """Gives an entry its space's dtype, unless the numbers would then mean something else."""
-    if not fits(values, space.dtype) or _is_on_another_scale(values, space):
+    if (
+        not fits(values, space.dtype)
+        or _overflows(values, space)
+        or _is_on_another_scale(values, space)
+    ):
         is_real = values.dtype.kind in "biuf" and values.size
         span = f" from {values.min():.4g} to {values.max():.4g}" if is_real else ""
         raise MillpondError(
@@ -127,6 +131,12 @@ def _cast(path: KeyPath, values: Array, space: Any) -> Array:
             f"trained on {space}: give it with the dtype and the scale that the environment has"
         )
     return values.astype(space.dtype)
+
+
+def _overflows(values: Array, space: Any) -> bool:
+    if values.dtype == space.dtype or space.dtype.kind != "f":
+        return False
+    return bool((np.isfinite(values) & (np.abs(values) > np.finfo(space.dtype).max)).any())
 
 
 def _is_on_another_scale(values: Array, space: Any) -> bool:

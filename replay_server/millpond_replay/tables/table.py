@@ -196,7 +196,7 @@ class Table:
     ) -> None:
         if self._continuity[writer].has_gap_before(steps):
             self._end_lanes(writer, timeout)
-            self._continuity[writer].mend()
+            self._continuity[writer].note_cut()
 
     def _end_lanes(self, writer: Hashable, timeout: float | None) -> None:
         self._store_appended(writer, timeout)
