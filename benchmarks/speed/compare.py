@@ -134,7 +134,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help=f"any of {', '.join(trials(''))}; default: all")
     parser.add_argument("--device", default="cpu", help="of the tables")
-    parser.add_argument("--rounds", type=int, default=5, help="twice as many seeds solve CartPole")
+    parser.add_argument("--rounds", type=int, default=3, help="twice as many seeds solve CartPole")
     parser.add_argument("--chart", type=Path, help="a file to draw the ratios in")
     args = parser.parse_args()
     known, bars = trials(args.device), []
