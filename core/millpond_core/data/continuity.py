@@ -20,7 +20,7 @@ class Continuity:
         self._timed_out: bytes | None = None  # The digest of the steps that had no room.
 
     def has_gap_before(self, steps: Chunk) -> bool:
-        """Takes the steps of the call under way. If it says yes, cut the lanes and call `note_cut`."""
+        """Takes the steps of this call. If it says yes, cut the lanes and call `note_cut`."""
         self._offered = steps
         if self._timed_out:
             self._has_gap |= _digest(steps) != self._timed_out
