@@ -74,10 +74,11 @@ def report(name: str, figure: float, goal: float) -> None:
 
 
 def with_frames(lanes: int) -> dict[str, Any]:
-    """Returns the preset `pong` with this many lanes an actor, whose policy acts on the GPU."""
-    overrides: dict[str, Any] = {"env.lanes": lanes, "actor.device": "cuda"}
+    """Returns the preset `pong` with this many lanes an actor."""
+    overrides: dict[str, Any] = {"env.lanes": lanes}
     if not HAS_PONG:
         overrides |= {"env.id": "Catch", "env.backend": "gymnasium", "actor.workers": 1}
+        overrides["env.kwargs"] = {}
     return dict(sources.read("pong", overrides))
 
 
@@ -104,19 +105,20 @@ def dqn(seconds: float, shrink: int) -> None:
 
 
 def points(seconds: float, shrink: int) -> None:
-    """These are the usual settings for a legged robot."""
+    """Runs the preset `locomotion`. Neither side normalises observations."""
     lanes, length = 4096 // shrink**2, 24
-    learner: dict[str, Any] = {"batch_size": lanes * length, "minibatch_size": lanes * length // 4}
-    learner |= {"epochs": 5, "learning_rate": 1e-3, "desired_kl": 0.01, "max_grad_norm": 1.0}
-    learner |= {"clip": 0.2, "value_clip": 0.2, "value_coef": 1.0, "entropy_coef": 0.01}
-    config = {
-        "run": {"steps": max(20 // shrink, 3) * lanes * length},  # This is for rsl_rl.
-        "env": {"id": "Points", "lanes": lanes, "kwargs": {"device": "cuda"}},
-        "actor": {"chunk_length": length},
-        "policy": {"hidden": [each // shrink for each in (512, 256, 128)], "activation": "elu"},
-        "tables": {"paths": {"max_lag": 0, "capacity": 400_000, "gamma": 0.99, "lam": 0.95}},
-        "learners": {"main": learner | {"precision": "bfloat16"}},
+    overrides = {
+        "run.steps": max(20 // shrink, 3) * lanes * length,  # This is for rsl_rl.
+        "env.id": "Points",
+        "env.lanes": lanes,
+        "env.kwargs": {"device": "cuda"},
+        "policy.hidden": [each // shrink for each in (512, 256, 128)],
+        "policy.normalize_obs": False,
+        "learners.main.batch_size": lanes * length,
+        "learners.main.minibatch_size": lanes * length // 4,
+        "learners.main.precision": "bfloat16",
     }
+    config = dict(sources.read("locomotion", overrides))
     ours, _ = steady_rates(config, seconds)
     print(f"PPO on Points at max_lag = 0, in bfloat16: {ours:,.0f} steps a second")
     if not find_spec("rsl_rl"):
@@ -135,7 +137,7 @@ def points(seconds: float, shrink: int) -> None:
 
 
 def pong(seconds: float, shrink: int) -> None:
-    config = with_frames(32 // shrink)
+    config = with_frames(64 // shrink)
     learner = config["learners"]["main"]
     learner |= {key: learner[key] // shrink for key in ("batch_size", "minibatch_size")}
     ours, _ = steady_rates(config, seconds)

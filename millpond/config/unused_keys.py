@@ -7,7 +7,7 @@ from millpond.config import sources
 from millpond.config.config import Config
 from millpond.config.sources import Source
 from millpond_core.errors import ConfigError
-from millpond_core.policies.settings import POLICIES
+from millpond_core.policies.settings import POLICIES, NetworkSettings
 from millpond_core.system.settings import Settings
 
 
@@ -33,6 +33,15 @@ def _without_effect(config: Config) -> Iterator[tuple[list[str], str, str]]:
     is_own = POLICIES.registered(policy.kind)  # A user's own policy may read any key.
     if not is_own and getattr(policy, "core", "") is None:
         yield _changed(policy, "policy", "core_size"), "policy.core", '"gru" or "lstm"'
+    if not is_own and isinstance(policy, NetworkSettings):
+        if not policy.hidden:
+            yield _changed(policy, "policy", "norm", "blocks"), "policy.hidden", "given a width"
+        if policy.encoder not in ("auto", "cnn"):
+            yield (
+                _changed(policy, "policy", "normalize_images"),
+                "policy.encoder",
+                '"auto" or "cnn"',
+            )
     if not policy.normalize_reward:
         yield _changed(policy, "policy", "reward_gamma"), "policy.normalize_reward", "true"
     if config.evaluation.every_steps is None:

@@ -48,6 +48,13 @@ def masked(size):
 POLICIES = {
     "mlp": (FOUR, TORQUES, "ppo", {"activation": "elu"}),
     "cnn": (spaces.Box(0, 255, (40, 40, 3), np.uint8), FOUR, "ppo", {"cnn_features": 8}),
+    "cnn without its background": (
+        spaces.Box(0, 255, (8, 8, 3), np.uint8),
+        CHOICE,
+        "dqn",
+        {"cnn_features": 8, "normalize_images": True, "norm": True},
+    ),
+    "blocks": (FOUR, TORQUES, "sac", {"blocks": True, "norm": True}),
     "lstm": (FOUR, TORQUES, "ppo", {"core": "lstm"}),
     "gru": (spaces.Discrete(5), CHOICE, "ppo", {"core": "gru"}),
     "masked": (masked(3), CHOICE, "ppo", {}),

@@ -89,6 +89,20 @@ def test_an_image_without_bounds_is_standardised_by_channel():
     torch.testing.assert_close(seen[:, :, 0, 0], torch.tensor([[-1.0, -1], [1, 1]]))
 
 
+def test_the_mean_image_is_subtracted_pixel_by_pixel():
+    obs = np.zeros((2, 32, 32, 1), np.uint8)
+    obs[:, 0, 0, 0], obs[:, 0, 1, 0] = (200, 200), (10, 61)
+    seen = first_convolutions_input(frames(32, 32, 1), obs, normalize_images=True)
+    torch.testing.assert_close(seen[:, 0, 0, :3], torch.tensor([[0, -0.8, 0], [0, 0.8, 0]]))
+
+
+def test_an_image_without_bounds_is_standardised_once_the_mean_image_is_gone():
+    obs = np.float32([[[[1000], [0]]], [[[1004], [4]]]]).repeat(32, 1).repeat(16, 2)
+    keys = {"normalize_obs": True, "normalize_images": True}
+    seen = first_convolutions_input(spaces.Box(0, np.inf, (32, 32, 1)), obs, **keys)
+    torch.testing.assert_close(seen[:, 0, 0, [0, 31]], torch.tensor([[-1.0, -1], [1, 1]]))
+
+
 def test_a_camera_gets_a_network_of_a_size_that_can_be_published():
     policy = make_policy(settings(), Spaces(spaces.Box(0, 10, (480, 640, 4)), TWO))
     last = [each for each in policy.encoder.modules() if isinstance(each, torch.nn.Linear)]

@@ -40,5 +40,11 @@ def test_random_nested_spaces_are_captured(seed):
 
 
 @each_recording
+def test_norms_blocks_and_the_mean_image_are_recorded(device, compile):
+    keys = {f"policy__{key}": True for key in ("norm", "blocks", "normalize_images")}
+    check_recorded_like_eager(PARTS["camera"], spaces.Discrete(2), "ppo", device, compile, **keys)
+
+
+@each_recording
 def test_sets_images_a_critics_entry_and_branching_actions_are_recorded(device, compile):
     check_recorded_like_eager(PARTS, MOVES, "ppo", device, compile, policy__critic_only=["secret"])

@@ -25,6 +25,10 @@ def test_a_resolved_config_reads_back_the_same(preset):
     assert Config.parse(tomllib.loads(config.to_toml())).to_toml() == config.to_toml()
 
 
+def test_the_pong_preset_is_the_atari_preset_on_that_game():
+    assert parse(source="pong").to_toml() == parse("env.id=Pong-v5", source="atari").to_toml()
+
+
 def test_the_cartpole_preset_is_the_one_that_the_docs_measure():
     config = parse()
     ppo = config.learners["main"]

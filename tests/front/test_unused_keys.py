@@ -15,6 +15,12 @@ SIZED = {"env": {"id": "CartPole-v1"}, "policy": {"core_size": 8}}
         ("cartpole", {"policy.core_size": 8}, "policy.core"),
         ("cartpole-dqn", {"policy.core_size": 8}, "policy.core"),
         ("cartpole-dqn", {"policy.reward_gamma": 0.9}, "policy.normalize_reward"),
+        ("pong", {"policy.blocks": True}, "policy.hidden"),
+        (
+            "ppo",
+            {"policy.normalize_images": True, "policy.encoder": "mlp", "env.id": "A"},
+            "policy.encoder",
+        ),
         ("cartpole", {"evaluation.episodes": 3}, "evaluation.every_steps"),
         (
             "cartpole-reinforce",

@@ -83,7 +83,7 @@ def _part(
         return _OneHot(space.nvec.ravel().astype(np.int64), space.start.ravel().astype(np.int64))
     if image:
         assert isinstance(space, spaces.Box)
-        return ImageEncoder(space, image, settings.cnn_features)
+        return ImageEncoder(space, image, settings)
     return Numbers(math.prod(space.shape or ()), is_standardized(space, image, settings))
 
 

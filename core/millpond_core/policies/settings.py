@@ -60,10 +60,13 @@ class NetworkSettings(PolicySettings):
 
     hidden: tuple[PositiveInt, ...] = (64, 64)
     activation: Literal["tanh", "relu", "elu"] = "tanh"
+    norm: bool = False
+    blocks: bool = False
     encoder: Literal["auto", "mlp", "cnn"] | str = "auto"
     encoder_kwargs: dict[str, Any] = Field(default_factory=dict)
     cnn_features: int = Field(512, ge=1)
     normalize_obs: bool = False
+    normalize_images: bool = False
     critic_only: tuple[str, ...] = PRIVILEGED_GROUPS
     sets: dict[str, str] = Field(default_factory=dict)
     set_features: int = Field(64, ge=1)

@@ -18,7 +18,7 @@ log = logging.getLogger("millpond")
 
 # With another value of one of these, the same weights would compute something else.
 _KEYS_THAT_GIVE_WEIGHTS_THEIR_MEANING = (
-    *("kind", "activation", "scale_actions", "sets"),
+    *("kind", "activation", "norm", "blocks", "scale_actions", "sets"),
     *("critic_only", "conditions", "encoder_kwargs"),
 )
 _MOST_TENSORS_LISTED = 12
