@@ -1,6 +1,7 @@
 """Adam, with gradient clipping and a learning rate that follows a schedule or the KL."""
 
 import math
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -51,6 +52,7 @@ class Optimizer:
         self._always = torch.ones((), dtype=torch.bool, device=device)
         self._flags: dict[tuple[bool, ...], Tensor] = {}
         self._skipped_and_tried = torch.zeros(2, device=device)
+        self._held_for: Tensor | None = None  # It has a number of steps for each parameter.
         rate = value_at(settings.learning_rate, 0)
         self.learning_rate = torch.full((), rate, dtype=torch.float64, device=device)
 
@@ -61,6 +63,17 @@ class Optimizer:
             rate *= 1 - progress
         if not self._settings.adapts_learning_rate:
             self.learning_rate.fill_(value_at(rate, progress))
+
+    def hold(self, steps: int, but: Iterable[Tensor] = ()) -> None:
+        """Keeps the parameters still for their first `steps` steps, except those in `but`.
+
+        Over as many steps again, their learning rate then rises evenly to the full one.
+        Call it before the first step.
+        """
+        free = set(but)
+        self._held_for = self._steps.new_tensor(
+            [0 if p in free else steps for p in self.parameters]
+        )
 
     def adapt(self, kl: Tensor, desired_kl: float) -> None:
         """Lowers the learning rate if `kl` is over twice that desired, and raises it if under half.
@@ -109,9 +122,10 @@ class Optimizer:
         moves = used * taken
         steps = self._steps.add_(moves).clamp(min=1)
         first_bias, second_bias = (self._log_betas * steps).expm1_().neg_().unbind()
-        step_size = (
-            (self.learning_rate * moves).div_(first_bias).index_select(0, self._parameter_of)
-        )
+        rates = self.learning_rate * moves
+        if self._held_for is not None:
+            rates = rates * (steps / self._held_for - 1).clamp(0, 1)
+        step_size = rates.div_(first_bias).index_select(0, self._parameter_of)
         correction = second_bias.rsqrt().index_select(0, self._parameter_of)
         moves = moves.index_select(0, self._parameter_of)
         self._mean.addcmul_(gradient - self._mean, moves, value=1 - _BETA1)
@@ -130,12 +144,16 @@ class Optimizer:
         state: dict[str, Any] = {"moments": self._moments()}
         if self._settings.adapts_learning_rate:
             state["learning_rates"] = self._settings.learning_rate, self.learning_rate.item()
+        if self._held_for is not None:
+            state["held_for"] = self._held_for
         return state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for name, ours in self._moments().items():
             for tensor, saved in zip(ours, state["moments"][name], strict=True):
                 tensor.copy_(saved)
+        if self._held_for is None and "held_for" in state:
+            self._held_for = state["held_for"].to(self._steps)
         # An adaptive rate goes on from where it was, unless the run was resumed with a new one.
         given, adapted = state.get("learning_rates", (None, None))
         if self._settings.adapts_learning_rate and given == self._settings.learning_rate:

@@ -89,6 +89,14 @@ class ActorCritic(EncodedPolicy):
         if self.critic_encoder:
             self.critic_encoder.observe(batch["obs"], real)
 
+    def untrained_critic(self) -> list[Tensor]:
+        """Returns the weights that only the critic has, if it was never trained, as in a clone."""
+        # A bias starts at exactly zero, and the first gradient step moves it.
+        if self.critic is None or self.critic[-1].get_parameter("bias").any():
+            return []
+        encoder = self.critic_encoder.parameters() if self.critic_encoder else ()
+        return [*self.critic.parameters(), *encoder]
+
     def _features(self, obs: Tree, state: Tree) -> tuple[Tensor, Tree]:
         """Returns the towers' input for one step of each lane, and the next recurrent state."""
         features = self.encoder(obs)

@@ -68,6 +68,13 @@ class SquashedGaussian(EncodedPolicy):
         log_density = -0.5 * noise.square() - log_std - 0.5 * math.log(2 * math.pi) - log_jacobian
         return drawn.tanh(), log_density.sum(1)
 
+    @torch.no_grad()
+    def reset_noise(self, log_std: float) -> None:
+        """Gives every state this deviation before the tanh. Deterministic actions stay the same."""
+        last, size = self.tower[-1], self.middle.numel()
+        last.get_parameter("weight")[size:] = 0
+        last.get_parameter("bias")[size:] = log_std
+
     def act(
         self, obs: Tree, state: Tree, *, deterministic: bool = False
     ) -> tuple[Tensor, dict[str, Tree], Tree]:

@@ -123,6 +123,9 @@ class Algorithm:
         )
         set_precision(job.learner.precision, modules)
 
+    def _let_fresh_critics_catch_up(self, job: Job) -> None:
+        """Is called before the first update of a run that starts from a saved policy."""
+
     def _workload(self, job: Job) -> Workload:
         return Workload()
 

@@ -34,9 +34,13 @@ def make_algorithm(
     seed_globals(job.run.seed)
     policy = make_policy(network, spaces)
     # This comes before the algorithm, which may copy the policy as its target network.
-    if job.is_main and job.run.start_from and not has_checkpoint(job.folder):
-        start_from(policy, job.run.start_from)
-    return algorithm_for(job, policy, device)
+    source = job.run.start_from if job.is_main and not has_checkpoint(job.folder) else None
+    if source:
+        start_from(policy, source)
+    algorithm = algorithm_for(job, policy, device)
+    if source:
+        algorithm._let_fresh_critics_catch_up(job)
+    return algorithm
 
 
 def algorithm_for(job: Job, policy: Policy, device: torch.device) -> Algorithm:

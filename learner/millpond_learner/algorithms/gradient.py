@@ -1,5 +1,6 @@
 """The base of the algorithms whose gradient step is one function of tensors."""
 
+import logging
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, ClassVar, TypeAlias
 
@@ -17,6 +18,8 @@ from millpond_learner.optimizer import Optimizer, optimizers_of
 from millpond_learner.schedules import scheduled_keys, value_at
 from millpond_learner.settings import Job, OptimizerSettings
 
+log = logging.getLogger("millpond")
+
 Minibatches: TypeAlias = Iterable[Tensor | None]
 """The rows of a batch that each gradient step takes. None stands for the whole batch."""
 
@@ -26,6 +29,8 @@ _SECONDS_TO_COMPILE = 15.0
 _SECONDS_SAVED = 0.0007
 _SECONDS_TO_COMPILE_A_TIME_STEP = 1.5
 _SECONDS_SAVED_A_TIME_STEP = 0.00007
+
+_LONGEST_HOLD = 0.25  # A policy waits for fresh critics for at most this share of a run.
 
 
 class GradientAlgorithm(Algorithm):
@@ -135,6 +140,12 @@ class GradientAlgorithm(Algorithm):
 
     def _steps_per_batch(self) -> int:
         return 1
+
+    def _steps_to_hold(self, job: Job, needed: float) -> int:
+        """Returns for how many gradient steps fresh critics train alone, and logs that."""
+        steps = int(min(needed, _LONGEST_HOLD * job.expected_batches * self._steps_per_batch()))
+        log.info("the policy stays as it is for %s gradient steps, while its critic learns", steps)
+        return steps
 
     def _workload(self, job: Job) -> Workload:
         length = job.sequence_length if self._is_recurrent else 0

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from millpond_core.data.batch import Batch
 from millpond_core.errors import ConfigError
+from millpond_core.policies.actor_critic import ActorCritic
 from millpond_core.policies.base import Evaluation, Policy
 from millpond_core.policies.modes import as_when_acting, own_copy, own_statistics, without_dropout
 from millpond_learner.algorithms.base import Batches
@@ -15,7 +16,9 @@ from millpond_learner.algorithms.gradient import GradientAlgorithm, Minibatches
 from millpond_learner.algorithms.outcomes import OutcomeCollector
 from millpond_learner.maths import losses
 from millpond_learner.maths.batches import single_steps
-from millpond_learner.settings import OnPolicySettings, PathParameters
+from millpond_learner.settings import Job, OnPolicySettings, PathParameters
+
+_UPDATES_TO_CATCH_UP = 10
 
 
 class OnPolicyAlgorithm(GradientAlgorithm):
@@ -54,6 +57,11 @@ class OnPolicyAlgorithm(GradientAlgorithm):
             if steps.info.mask.numel() > 1:
                 with torch.no_grad(), without_dropout(self.policy):
                     self.policy.evaluate(own_copy(steps))
+
+    def _let_fresh_critics_catch_up(self, job: Job) -> None:
+        if isinstance(self.policy, ActorCritic) and (fresh := self.policy.untrained_critic()):
+            needed = _UPDATES_TO_CATCH_UP * self._steps_per_batch()
+            self.optimizer.hold(self._steps_to_hold(job, needed), but=fresh)
 
     def _with_entropy_bonus(self, loss: Tensor, entropy: Tensor) -> Tensor:
         if not self.settings.entropy_coef:

@@ -24,9 +24,11 @@ from millpond_learner.algorithms.off_policy import OffPolicyAlgorithm, TargetMov
 from millpond_learner.algorithms.outcomes import PRIORITY, Metrics
 from millpond_learner.in_step import common_statistics
 from millpond_learner.maths.n_step import first_steps, n_step
-from millpond_learner.settings import SACSettings
+from millpond_learner.settings import Job, SACSettings
 
 _CRITICS_OF_A_USERS_POLICY = NetworkSettings(hidden=(256, 256), activation="relu")
+_BACKUPS_TO_CATCH_UP = 20  # The target network takes in one backup in about 1 / tau steps.
+_LOG_STD_TO_CATCH_UP = 1.0
 
 
 class Critics(nn.Module):
@@ -157,6 +159,14 @@ class SAC(OffPolicyAlgorithm):
             with common_statistics(self.critics.encoder):
                 self.critics.encoder.observe(first_steps(batch)[0])
         self._target_mover.copy_buffers()
+
+    def _let_fresh_critics_catch_up(self, job: Job) -> None:
+        steps = self._steps_to_hold(job, needed=_BACKUPS_TO_CATCH_UP / self.settings.tau)
+        self.optimizer.hold(steps)
+        self.temperature_optimizer.hold(steps)
+        # Critics that saw only a good policy's actions would overrate others, and lead it astray.
+        if isinstance(self.policy, SquashedGaussian):
+            self.policy.reset_noise(_LOG_STD_TO_CATCH_UP)
 
     def _temperature(self) -> Tensor:
         temperature: Tensor = self.log_temperature[0].detach().exp()
