@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from in_process import LocalRun
+from millpond import ConfigError
 from millpond_core.policies.file import save_policy
 from millpond_learner.optimizer import Optimizer
 from millpond_learner.settings import OptimizerSettings
@@ -82,3 +83,14 @@ def test_ppo_waits_only_for_a_critic_that_was_never_trained(
     assert run.policy.critic[-1].bias.any()
     run.train(1)
     assert not torch.equal(actions(run), actions(source))
+
+
+def test_a_clone_explores_anew_and_may_have_its_rewards_scaled(tmp_path):
+    source = LocalRun("Pendulum-v1", "ppo", **PPO)
+    source.policy.head.log_std.data.fill_(-4)
+    run = started_from(source, "ppo", tmp_path, policy__normalize_reward=True, **PPO)
+    assert (run.policy.head.log_std.item(), run.policy.return_moments.count.item()) == (0, 0)
+    source.train(1)
+    assert started_from(source, "ppo", tmp_path, **PPO).policy.head.log_std.item() < -3.9
+    with pytest.raises(ConfigError, match="normalize_reward is False there"):
+        started_from(source, "ppo", tmp_path, policy__normalize_reward=True, **PPO)

@@ -1,5 +1,6 @@
 """The default policy: an encoder, perhaps a recurrent core, and towers for actions and values."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import gymnasium
@@ -89,11 +90,15 @@ class ActorCritic(EncodedPolicy):
         if self.critic_encoder:
             self.critic_encoder.observe(batch["obs"], real)
 
-    def untrained_critic(self) -> list[Tensor]:
-        """Returns the weights that only the critic has, if it was never trained, as in a clone."""
+    def has_untrained_critic(self, weights: Mapping[str, Tensor]) -> bool:
+        """Says whether the critic in these weights is as it was made, as a clone's is."""
         # A bias starts at exactly zero, and the first gradient step moves it.
-        if self.critic is None or self.critic[-1].get_parameter("bias").any():
-            return []
+        bias = weights.get(f"critic.{len(self.critic) - 1}.bias") if self.critic else None
+        return bias is not None and not bias.any()
+
+    def critic_parameters(self) -> list[Tensor]:
+        """Returns the weights that only the critic uses."""
+        assert self.critic
         encoder = self.critic_encoder.parameters() if self.critic_encoder else ()
         return [*self.critic.parameters(), *encoder]
 

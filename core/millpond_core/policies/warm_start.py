@@ -7,12 +7,14 @@ from typing import Any
 from torch import Tensor
 
 from millpond_core.errors import ConfigError
+from millpond_core.policies.actor_critic import ActorCritic
 from millpond_core.policies.base import Policy
 from millpond_core.policies.entries import SafetyClip
 from millpond_core.policies.file import read_policy
 from millpond_core.policies.heads import Gaussian
 from millpond_core.policies.settings import IMAGE_KEYS
 from millpond_core.policies.spaces import Spaces
+from millpond_core.policies.squashed_gaussian import SquashedGaussian
 
 log = logging.getLogger("millpond")
 
@@ -31,7 +33,12 @@ def start_from(policy: Policy, source: str) -> None:
         ConfigError: The saved policy has other tensors, or settings that change their meaning.
     """
     saved = read_policy(source)
-    faults = list(_differing_tensors(saved.weights, policy.state_dict()))
+    weights = dict(saved.weights)
+    is_a_clone = isinstance(policy, ActorCritic) and policy.has_untrained_critic(weights)
+    if is_a_clone or isinstance(policy, SquashedGaussian):
+        # Only a trained critic depends on the rewards' scale, so this run may have its own.
+        weights = _of_rewards(policy.state_dict()) | weights
+    faults = list(_differing_tensors(weights, policy.state_dict()))
     if (hidden := len(faults) - _MOST_TENSORS_LISTED) > 0:
         faults[_MOST_TENSORS_LISTED:] = [f"and {hidden} more tensors"]
     settings = policy.settings.to_section()
@@ -54,16 +61,19 @@ def start_from(policy: Policy, source: str) -> None:
         heading = f"cannot start from {source}, whose policy does not fit this run's:"
         cure = "Give this run the same [policy] section, and an environment with the same spaces."
         raise ConfigError("\n  ".join([heading, *faults]) + f"\n{cure}")
-    policy.load_state_dict(saved.weights)
-    if "initial_log_std" in changed:
+    policy.load_state_dict(weights)
+    # A clone's noise is only the error of its fit, which is too little to learn from.
+    if is_a_clone or "initial_log_std" in changed:
         for head in (each for each in policy.modules() if isinstance(each, Gaussian)):
             head.log_std.data.fill_(settings["initial_log_std"])
-        log.info(
-            "exploring anew from policy.initial_log_std, which differs from that of %s", source
-        )
+            log.info("exploring anew from policy.initial_log_std, and not as %s did", source)
     if not has_same_spaces:
         log.warning("%s was trained on %s, but this run has %s", source, saved.spaces, ours)
     log.info("starting from the weights and normalisers of %s", source)
+
+
+def _of_rewards(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {name: each for name, each in weights.items() if name.startswith("return_moments.")}
 
 
 def _differing_tensors(saved: Mapping[str, Tensor], ours: Mapping[str, Any]) -> Iterator[str]:

@@ -59,9 +59,10 @@ class OnPolicyAlgorithm(GradientAlgorithm):
                     self.policy.evaluate(own_copy(steps))
 
     def _let_fresh_critics_catch_up(self, job: Job) -> None:
-        if isinstance(self.policy, ActorCritic) and (fresh := self.policy.untrained_critic()):
+        policy = self.policy
+        if isinstance(policy, ActorCritic) and policy.has_untrained_critic(policy.state_dict()):
             needed = _UPDATES_TO_CATCH_UP * self._steps_per_batch()
-            self.optimizer.hold(self._steps_to_hold(job, needed), but=fresh)
+            self.optimizer.hold(self._steps_to_hold(job, needed), but=policy.critic_parameters())
 
     def _with_entropy_bonus(self, loss: Tensor, entropy: Tensor) -> Tensor:
         if not self.settings.entropy_coef:
