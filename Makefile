@@ -99,6 +99,7 @@ learning: .venv/.dev examples/gallery/gallery.so
 	$(BIN)/python benchmarks/learning.py
 	$(BIN)/python benchmarks/world_model.py
 	$(BIN)/python benchmarks/demonstrations.py
+	$(BIN)/python benchmarks/imitation.py
 	$(BIN)/python examples/hindsight.py
 
 # The peers need Python 3.11 and 7 GB, and Reverb needs iproute2.

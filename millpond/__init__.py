@@ -33,7 +33,7 @@ if TYPE_CHECKING:
         ServerUnavailableError,
     )
     from millpond_core.policies.base import Evaluation, Policy
-    from millpond_core.policies.file import load_policy
+    from millpond_core.policies.file import load_policy, save_policy
     from millpond_core.policies.settings import PolicySettings
     from millpond_core.policies.spaces import Branching
     from millpond_learner.algorithms.base import Algorithm
@@ -89,6 +89,7 @@ __all__ = [
     "register_policy",
     "register_scorer",
     "register_wrapper",
+    "save_policy",
     "train",
 ]
 
@@ -131,6 +132,7 @@ _HOMES = {
     "register_policy": "millpond.registering",
     "register_scorer": "millpond.registering",
     "register_wrapper": "millpond.registering",
+    "save_policy": "millpond_core.policies.file",
     "train": "millpond.launch.training",
 }
 

@@ -2,6 +2,7 @@
 
 import logging
 import time
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -40,9 +41,16 @@ CLAIM_SECONDS = 15.0
 
 
 def run_learner(
-    client: RunClient, job: Job, registry: CollectorRegistry, evaluator: Evaluator | None = None
+    client: RunClient,
+    job: Job,
+    registry: CollectorRegistry,
+    evaluator: Evaluator | None = None,
+    find_spaces: Callable[[], Spaces] | None = None,
 ) -> None:
-    """Trains until the run is done. It resumes from the job's checkpoint, if there is one."""
+    """Trains until the run is done. It resumes from the job's checkpoint, if there is one.
+
+    The main learner of a run with no actors reports the spaces itself, from `find_spaces`.
+    """
     client.check_has_every_shard()
     report = Report(job.folder, job.learner.table, registry)
     if resumes := has_checkpoint(job.folder):
@@ -57,6 +65,10 @@ def run_learner(
         except MillpondError as error:
             log.warning("%s", error)
     else:
+        if job.is_main:
+            _announce(client, job, report)
+        if find_spaces:
+            client.report_environment(find_spaces().to_json().encode())
         cure = f'lower the batch sizes of learners.{job.name}, or set its table\'s device to "cpu"'
         with needing_gpu_memory("training", cure):
             _train(client, job, report, resumes, evaluator)
@@ -68,8 +80,6 @@ def _train(
     client: RunClient, job: Job, report: Report, resumes: bool, evaluator: Evaluator | None
 ) -> None:
     device = resolve_device(job.learner.device)
-    if job.is_main:
-        _announce(client, job, report)
     algorithm = _wait_for_algorithm(client, job, report, device)
     if algorithm is None:
         dismiss_followers()
@@ -131,7 +141,8 @@ def _wait_for_algorithm(
     client: RunClient, job: Job, report: Report, device: torch.device
 ) -> Algorithm | None:
     """Makes the algorithm once the spaces are known. Returns None if the run finishes first."""
-    log.info("waiting for an actor to report the environment's spaces")
+    if not job.run.is_offline:
+        log.info("waiting for an actor to report the environment's spaces")
     run = client.wait_for_environment()
     if run is None:
         return None
@@ -145,6 +156,8 @@ def _wait_for_algorithm(
 
     spaces = Spaces.from_json(run.spaces)
     check_datasets(client, job, spaces)
+    if job.run.is_offline:
+        _check_has_windows(client, job)
     try:
         algorithm = make_algorithm(job, spaces, device, example)
     except StopIteration:
@@ -152,6 +165,17 @@ def _wait_for_algorithm(
     for name, reading in describe_inputs(spaces, algorithm.policy.settings).items():
         log.info("the policy's input %s is %s", name, reading)
     return algorithm
+
+
+def _check_has_windows(client: RunClient, job: Job) -> None:
+    """Refuses a loaded table with nothing to draw, since no actor will add to it."""
+    tables = client.totals()["tables"]
+    for name in job.learner.table_names:
+        if not tables[name]["ready_steps"]:
+            raise ConfigError(
+                f'table "{name}" has no window to draw, and with run.actors = 0 never will: lower '
+                f'tables.{name}.window to fit its episodes, or set episode_ends = "pad"'
+            )
 
 
 def _publish_first(client: RunClient, job: Job, policy: Policy, last_version: int) -> None:
@@ -204,7 +228,10 @@ def _reason_to_stop(job: Job, line: dict[str, Any]) -> str | None:
     if not (job.is_main and line):
         return None
     target = job.run.until_return
-    has_a_mean = line["episodes"] >= RECENT_EPISODES and line["mean_return"] is not None
-    if target is not None and has_a_mean and line["mean_return"] >= target:
+    if job.run.is_offline:
+        mean_return = (line["evaluation"] or {}).get("mean_return")
+    else:
+        mean_return = line["mean_return"] if line["episodes"] >= RECENT_EPISODES else None
+    if target is not None and mean_return is not None and mean_return >= target:
         return "until_return"
     return "steps" if line["env_steps"] >= job.run.steps else None

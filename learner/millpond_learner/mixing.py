@@ -1,4 +1,4 @@
-"""Makes sure that the datasets in a learner's `mix` mean what the run's own steps do."""
+"""Makes sure that the datasets that a learner reads mean what the run's own steps would."""
 
 from typing import Any, NoReturn
 
@@ -80,13 +80,16 @@ class MixedDatasets:
             return batch
         columns = dict(batch)
         info = batch.info
-        of_datasets = torch.stack([info.table == info.tables.index(t) for t in self._tables]).any(0)
+        of_datasets = torch.ones_like(info.key, dtype=torch.bool)
+        if info.table is not None:
+            each_table = [info.table == info.tables.index(table) for table in self._tables]
+            of_datasets = torch.stack(each_table).any(0)
 
         def replace(name: str, values: Tensor) -> None:
             rows = of_datasets.view(-1, *[1] * (values.ndim - 1))
             columns[name] = values.where(rows, batch[name])
 
-        if self._action_bounds:
+        if self._action_bounds and "action" in batch:
             replace("action", batch["action"].clamp(*self._action_bounds).to(batch["action"].dtype))
         if self._has_game_rewards:
             replace("reward", batch["reward"].clamp(*self._job.reward_bounds))
@@ -109,8 +112,9 @@ class MixedDatasets:
 
 
 def _datasets_of(client: RunClient, job: Job) -> dict[str, dict[str, Any]]:
-    """Returns the description of each table in the mix that has loaded a dataset."""
-    described = {table: client.describe(table) for table in getattr(job.learner, "mix", ())}
+    """Returns the description of each table that has loaded a dataset in place of actors."""
+    tables = job.learner.table_names if job.run.is_offline else getattr(job.learner, "mix", ())
+    described = {table: client.describe(table) for table in tables}
     return {table: each for table, each in described.items() if each["dataset"] and each["spec"]}
 
 

@@ -5,8 +5,8 @@ import logging
 import torch
 
 from millpond_core.errors import ConfigError, MillpondError
-from millpond_core.policies.file import save_policy
-from millpond_core.system.files import remake_folder, why_unwritable
+from millpond_core.policies.file import dump_policy
+from millpond_core.system.files import remake_folder, why_unwritable, write_atomically
 from millpond_core.system.run_folder import CHECKPOINT, POLICY, PREVIOUS_CHECKPOINT
 from millpond_core.system.stopping import saving
 from millpond_core.tensors.convert import resolve_device
@@ -75,7 +75,7 @@ def _write(job: Job, algorithm: Algorithm, report: Report) -> None:
     # The policy comes first. A learner that finds a finished run's checkpoint exits at once, so a
     # crash between the two writes would otherwise leave an old policy for good.
     if report.latest:
-        save_policy(algorithm.policy, job.folder / POLICY)
+        write_atomically(job.folder / POLICY, dump_policy(algorithm.policy))
     save_checkpoint(state, job.folder / CHECKPOINT, previous=job.folder / PREVIOUS_CHECKPOINT)
 
 

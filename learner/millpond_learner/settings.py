@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar, Literal, NamedTuple, Self
 
-from pydantic import Field, PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, PositiveFloat, PositiveInt, field_validator, model_validator
 
+from millpond_core.errors import ConfigError
 from millpond_core.execution.settings import Compile, Precision
 from millpond_core.policies.settings import PolicySettings
 from millpond_core.system.plugins import Registry
@@ -23,9 +24,14 @@ class RunSettings(Settings):
     steps: int = Field(500_000, ge=1)
     until_return: float | None = None
     seed: int = Field(0, ge=0, lt=2**63)
-    actors: int = Field(1, ge=1)
+    actors: int = Field(1, ge=0)
     ranks: int = Field(1, ge=1)
     start_from: str | None = None
+
+    @property
+    def is_offline(self) -> bool:
+        """Whether the run has no actors, and learns from loaded tables alone."""
+        return self.actors == 0
 
 
 class LearnerSettings(Settings):
@@ -76,6 +82,12 @@ class LearnerSettings(Settings):
     def sampled_tables(self) -> str | dict[str, float]:
         """What to give `Client.sample`: the table, or each table with its share of a batch."""
         return self.table
+
+    @property
+    def table_names(self) -> list[str]:
+        """The tables that it reads."""
+        tables = self.sampled_tables
+        return [tables] if isinstance(tables, str) else list(tables)
 
 
 class OptimizerSettings(LearnerSettings):
@@ -226,6 +238,35 @@ class WorldModelSettings(OffPolicySettings):
     hidden: tuple[PositiveInt, ...] = (256, 256)
 
 
+class BCSettings(OffPolicySettings):
+    policy_methods = ("act", "evaluate")
+
+    @staticmethod
+    def check_can_train_memory(table: str, draws_episodes: bool) -> None:
+        if not draws_episodes:
+            raise ConfigError(
+                "a dataset has no recurrent state, so bc trains a policy with memory on whole "
+                f'episodes: set tables.{table}.stride = "episode", and its window to the length of '
+                "the longest"
+            )
+
+
+class DistillSettings(OptimizerSettings):
+    table_kind = "path"
+    takes_memory = True
+    policy_methods = ("act", "evaluate")
+    may_change = (*OptimizerSettings.may_change, "teacher")
+
+    teacher: str = Field(min_length=1)
+    epochs: int = Field(4, ge=1)
+    minibatch_size: int = Field(512, ge=1)
+
+    @field_validator("teacher", mode="before")
+    @classmethod
+    def _as_text(cls, given: object) -> object:
+        return str(given) if isinstance(given, Path) else given
+
+
 class LocalRank(NamedTuple):
     """One of the ranks that `millpond train` starts, which meet at this port of this machine."""
 
@@ -261,7 +302,8 @@ class Job:
         actor_settings: What the actors need to know, for the server to pass on.
         fingerprint: Names the run across restarts.
         folder: Where its files go.
-        reward_bounds: What the run's wrappers clip rewards to, if it mixes in a dataset.
+        reward_bounds: What the run's wrappers clip rewards to, if it reads a dataset.
+        draws_episodes: Whether each window of its table starts an episode.
     """
 
     name: str
@@ -276,6 +318,7 @@ class Job:
     fingerprint: str
     folder: Path
     reward_bounds: tuple[float, float] = (-math.inf, math.inf)
+    draws_episodes: bool = False
 
     @property
     def is_main(self) -> bool:
@@ -285,6 +328,10 @@ class Job:
 
 ALGORITHMS: Registry[LearnerSettings] = Registry(
     "algorithm", key="algorithm", default=_DEFAULT_ALGORITHM
+)
+ALGORITHMS.register("bc", "millpond_learner.algorithms.imitation:BehaviourCloning", BCSettings)
+ALGORITHMS.register(
+    "distill", "millpond_learner.algorithms.imitation:Distillation", DistillSettings
 )
 ALGORITHMS.register("dqn", "millpond_learner.algorithms.dqn:DQN", DQNSettings)
 ALGORITHMS.register("impala", "millpond_learner.algorithms.impala:IMPALA", ImpalaSettings)

@@ -31,7 +31,8 @@ class Updater:
     """Makes updates one after another, and publishes the policy after each.
 
     The run's steps are those of the environment. For a table that serves each step once, they are
-    the steps taken from it. For any other, they are the steps that it has stored.
+    the steps taken from it. For any other, they are the steps that it has stored. With no actors,
+    they are the steps of the windows that were drawn.
 
     Args:
         so_far: The checkpoint's last line of metrics, which is empty in a new run.
@@ -58,6 +59,7 @@ class Updater:
         moments = algorithm.policy.return_moments
         self._reward_scale = RewardScale(moments) if moments and not job.serves_once else None
         self._datasets = MixedDatasets(client, job, algorithm.policy)
+        self._counts_draws = job.serves_once or job.run.is_offline
         self._is_first_batch = True
         self._steps_taken: list[torch.Tensor] = []  # It has a count for each batch of the update.
         self._last_arrival = 0.0  # This clock stands still while the learner compiles.
@@ -75,7 +77,7 @@ class Updater:
         policy_lag = self._sampler.policy_lag
         version = self._client.publish_ahead(self._guard.good_weights, name=self._job.name)
         table = status["tables"][self._job.learner.table]
-        if not self._job.serves_once:
+        if not self._counts_draws:
             self._count_stored(table["inserted_steps"], list(status.get("shards", {}).values()))
         return Update(
             metrics=metrics,
@@ -86,7 +88,7 @@ class Updater:
             steps_per_second=self._counter.steps_per_second,
             blocked_seconds=self._batches.blocked_seconds,
             status=status,
-            bottleneck=table["bottleneck"] or None,
+            bottleneck=None if self._job.run.is_offline else table["bottleneck"] or None,
             policy_lag=policy_lag,
         )
 
@@ -105,7 +107,7 @@ class Updater:
         self._steps_taken.clear()
         metrics = self._algorithm.update(self._batches, progress)
         skipped = self._guard.check(metrics)
-        if self._job.serves_once:
+        if self._counts_draws:
             # The guard has waited for the device, so the counts have arrived.
             steps = ranks.total(sum(map(int, self._steps_taken)))
             self._counter.add(int(steps), self._last_arrival)
@@ -115,18 +117,15 @@ class Updater:
     def _prepare(self, batch: Batch) -> Batch:
         self._last_arrival = time.monotonic() - self._algorithm._runner.seconds_compiling
         batch = self._datasets.as_in_the_run(batch, check=self._is_first_batch)
-        # An update on replayed steps draws many batches, and its first says enough about the data.
-        if self._job.serves_once or self._is_first_batch:
-            self._take_note_of(batch)
-        self._is_first_batch = False
-        return self._reward_scale.apply(batch) if self._reward_scale else batch
-
-    def _take_note_of(self, batch: Batch) -> None:
-        if self._job.serves_once:
+        if self._counts_draws:
             mask = batch.info.mask
             real = real_steps(batch) if mask.ndim > 1 else torch.ones_like(mask)
             self._steps_taken.append(start_copy_to_host(real.sum()))
-        update_normalizers(self._algorithm.policy, batch)
+        # An update on replayed steps draws many batches, and its first says enough about the data.
+        if self._job.serves_once or self._is_first_batch:
+            update_normalizers(self._algorithm.policy, batch)
+        self._is_first_batch = False
+        return self._reward_scale.apply(batch) if self._reward_scale else batch
 
     def _count_stored(self, inserted_steps: int, shards_up: list[bool]) -> None:
         before = inserted_steps if self._inserted_steps is None else self._inserted_steps
@@ -141,7 +140,7 @@ class Updater:
 def sample_options(algorithm: Algorithm, job: Job) -> dict[str, Any]:
     """Returns the algorithm's keywords for `Client.sample`, with the fields that scale rewards."""
     options = algorithm.sample_options()
-    if algorithm.policy.return_moments is None or not options.get("fields"):
+    if algorithm.policy.return_moments is None or job.run.is_offline or not options.get("fields"):
         return options
     fields = [*options["fields"], "discounted_return"]
     if "reward" in fields and not job.serves_once and job.policy.scale_rewards_when == "drawn":
@@ -161,7 +160,7 @@ def update_normalizers(policy: Policy, batch: Batch) -> None:
             policy.observe(steps, real_steps(steps) if batch.info.mask.ndim > 1 else None)
         elif type(policy).observe is not Policy.observe:
             policy.observe(own_copy(single_steps(batch)))
-        if policy.return_moments is not None:
+        if policy.return_moments is not None and "discounted_return" in steps:
             policy.return_moments.update(steps["discounted_return"], steps.info.mask)
 
 

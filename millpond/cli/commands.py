@@ -109,7 +109,8 @@ def train(
     own_code = "".join(f" --plugin {each}" for each in plugin or ())
     if library:
         own_code += f" --library {library}"
-    print(f"Try it: millpond evaluate {summary['out']}{own_code}")
+    where = "" if sources.read_saved(Path(summary["out"]))["env"]["id"] else " --env ID"
+    print(f"Try it: millpond evaluate {summary['out']}{where}{own_code}")
 
 
 @app.command()

@@ -26,7 +26,7 @@ Config = Annotated[
 Env = Annotated[str | None, flag("env", "The environment's id (env.id).", metavar="ID")]
 Actors = Annotated[
     str | None,
-    flag("actors", "How many actors the train command starts (run.actors).", metavar="N"),
+    flag("actors", "How many actors train starts; 0 trains offline (run.actors).", metavar="N"),
 ]
 Ranks = Annotated[
     str | None,

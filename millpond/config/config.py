@@ -2,22 +2,25 @@
 
 import math
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn, Self, TypeVar
 
 from millpond.config.off_policy import check_off_policy, reward_bounds
+from millpond.config.offline import check_gets_its_data, check_returns_have_a_source
 from millpond.config.sources import Sections
 from millpond.config.writing import as_toml
 from millpond_actor.settings import ActorSettings, Assignment, EnvSettings, EvaluationSettings
 from millpond_core.errors import ConfigError, suggest
 from millpond_core.migrations import CONFIG_VERSION
 from millpond_core.policies.settings import POLICIES, PolicySettings
+from millpond_core.system.run_folder import policy_file
 from millpond_core.system.settings import MAIN
 from millpond_learner.reporting.waste import MAX_STALE_SHARE
 from millpond_learner.settings import (
     ALGORITHMS,
+    DistillSettings,
     ImpalaSettings,
     Job,
     LearnerSettings,
@@ -60,25 +63,20 @@ class Config:
     def parse(cls, sections: Sections) -> Self:
         """Checks the sections that `sources.read` gave, and raises `ConfigError` for a fault."""
         tables = parse_tables(sections)
-        if (
-            sections.get("env")
-            and isinstance(sections["env"], Mapping)
-            and "id" not in sections["env"]
-        ):
-            raise ConfigError('config key "env.id" is required: name the environment with --env ID')
         learners = _named(sections, "learners", ALGORITHMS.parse)
         _check_pairing(tables, learners)
         main = learners[MAIN]
         config = cls(
             policy=_parse_policy(sections.get("policy", {}), main, tables[main.table]),
             run=RunSettings.parse(sections.get("run", {}), "run"),
-            env=EnvSettings.parse(sections.get("env", {}), "env"),
+            env=_parse_env(sections.get("env", {})),
             actor=ActorSettings.parse(sections.get("actor", {}), "actor"),
             evaluation=EvaluationSettings.parse(sections.get("evaluation", {}), "evaluation"),
             server=parse_server(sections),
             tables=tables,
             learners=learners,
         )
+        check_returns_have_a_source(config.run, config.env, config.evaluation)
         for name in learners:
             config._check_learner(name)
         return config
@@ -92,7 +90,7 @@ class Config:
             policy=self.policy,
             tables=[name for name, table in self.tables.items() if table.is_written_by_actors],
             seed=self.run.seed,
-            steps_per_actor=self.run.steps // self.run.actors,
+            steps_per_actor=self.run.steps // max(self.run.actors, 1),
             replays=not all(table.serves_once for table in self.tables.values()),
         )
 
@@ -105,6 +103,7 @@ class Config:
         """Returns the kind and the name of each thing in the config that a user may register."""
         scorers = filter(None, (getattr(table, "scorer", None) for table in self.tables.values()))
         return [
+            *self._names_of_teachers(),
             ("environment", self.env.id),
             *(("wrapper", each["name"]) for each in self.env.wrappers),
             ("encoder", str(getattr(self.policy, "encoder", ""))),
@@ -139,7 +138,7 @@ class Config:
         table = self.tables[learner.table]
         if isinstance(learner, OffPolicySettings):
             # A fetch must leave a limiter room for the next, and the server must serve it.
-            tolerances = [getattr(self.tables[t], "tolerance", None) for t in _read_by(learner)]
+            tolerances = [getattr(self.tables[t], "tolerance", None) for t in learner.table_names]
             halves = [each / 2 for each in tolerances if each]
             learner = learner.fetching_at_most(min([self.server.max_batch_size, *halves]))
         paths = None
@@ -158,6 +157,7 @@ class Config:
             fingerprint=self.fingerprint,
             folder=folder,
             reward_bounds=reward_bounds(name, learner, self.tables, self.env),
+            draws_episodes=getattr(table, "stride", None) == "episode",
         )
 
     def to_sections(self) -> Sections:
@@ -175,10 +175,20 @@ class Config:
     def to_toml(self) -> str:
         return as_toml(self.to_sections())
 
+    def _names_of_teachers(self) -> Iterator[tuple[str, str]]:
+        for learner in self.learners.values():
+            if isinstance(learner, DistillSettings):
+                from millpond_core.policies.file import read_policy  # It imports torch.
+
+                section = read_policy(policy_file(learner.teacher)).section
+                yield from (("encoder", section.get("encoder", "")), ("policy", section["kind"]))
+
     def _expected_draws(self, table: TableSettings) -> float:
         """Returns about how many steps or windows a learner draws from a table in the whole run."""
         if not isinstance(table, WindowSettings):
             return self.run.steps
+        if self.run.is_offline:
+            return self.run.steps / table.length
         stride = table.stride if isinstance(table.stride, int) else self.actor.chunk_length
         return self.run.steps / stride * (table.samples_per_insert or _USUAL_SAMPLES_PER_INSERT)
 
@@ -192,6 +202,7 @@ class Config:
         table = self.tables[learner.table]
         learner_key = f"learners.{name}"
         table_key = f"tables.{learner.table}"
+        check_gets_its_data(name, learner, self.tables, self.run, self.policy)
         if learner.table_kind not in (None, table.kind):
             raise ConfigError(
                 f'{learner.algorithm} needs {table_key}.kind = "{learner.table_kind}"'
@@ -207,7 +218,7 @@ class Config:
         self.server.check("max_lanes", self.env.lanes, "config's actor", _refuse)
         self.server.check("max_batch_size", learner.batch_size, f"config's {learner_key}", _refuse)
         capacity = f"{table_key}.capacity = {table.capacity}"
-        if self.env.lanes > table.capacity:
+        if self.env.lanes > table.capacity and not self.run.is_offline:
             raise ConfigError(f"env.lanes = {self.env.lanes} is above {capacity}")
         if table.serves_once and learner.batch_size > table.capacity:
             raise ConfigError(
@@ -219,11 +230,6 @@ class Config:
         if isinstance(learner, OffPolicySettings):
             check_off_policy(name, learner, self.tables, self.policy, self.actor.chunk_length)
             reward_bounds(name, learner, self.tables, self.env)
-        if name == MAIN and not table.is_written_by_actors:
-            raise ConfigError(
-                f"{learner_key}.table is the one that the actors fill, but {table_key} loads a "
-                f"dataset: give the learner another, and set mix = {{ {learner.table} = 0.5 }}"
-            )
 
     def _check_on_policy(self, name: str, table: PathSettings) -> None:
         """Refuses a learner whose paths would lack what its algorithm needs."""
@@ -274,6 +280,11 @@ def _refuse(reason: str) -> NoReturn:
     raise ConfigError(reason)
 
 
+def _parse_env(values: Any) -> EnvSettings:
+    """Reads [env]. Its id is empty if it has none, as a run with no actors may."""
+    return EnvSettings.parse({"id": "", **values} if isinstance(values, Mapping) else values, "env")
+
+
 def _parse_policy(values: Any, learner: LearnerSettings, table: TableSettings) -> PolicySettings:
     """Reads [policy], whose kind and discount default to those that go with the main learner."""
     if isinstance(values, Mapping) and learner.policy_kind:
@@ -300,11 +311,6 @@ def _named(sections: Sections, group: str, parse: Callable[[Any, str], T]) -> di
     return {name: parse(values, f"{group}.{name}") for name, values in members.items()}
 
 
-def _read_by(learner: LearnerSettings) -> list[str]:
-    tables = learner.sampled_tables
-    return [tables] if isinstance(tables, str) else list(tables)
-
-
 def _check_pairing(
     tables: Mapping[str, TableSettings], learners: Mapping[str, LearnerSettings]
 ) -> None:
@@ -316,5 +322,5 @@ def _check_pairing(
             known = suggest(learner.table, tables)
             raise ConfigError(f'learners.{name}.table: there is no table "{learner.table}"{known}')
     for table, settings in tables.items():
-        readers = [name for name, learner in learners.items() if table in _read_by(learner)]
+        readers = [name for name, learner in learners.items() if table in learner.table_names]
         settings.check_readers(readers, table)

@@ -8,7 +8,13 @@ from millpond_actor.settings import EnvSettings
 from millpond_core.client.batches.mixing import split_size
 from millpond_core.errors import ConfigError, suggest
 from millpond_core.policies.settings import PolicySettings
-from millpond_learner.settings import DQNSettings, LearnerSettings, OffPolicySettings, TDSettings
+from millpond_learner.settings import (
+    BCSettings,
+    DQNSettings,
+    LearnerSettings,
+    OffPolicySettings,
+    TDSettings,
+)
 from millpond_replay.tables.settings import TableSettings
 from millpond_replay.tables.windows.settings import WindowSettings
 
@@ -32,6 +38,8 @@ def check_off_policy(
             f"{learner.algorithm} takes a window to be steps of one episode with nothing before "
             f'them: set tables.{learner.table}.history = 0 and episode_ends = "pad"'
         )
+    if isinstance(learner, BCSettings) and getattr(policy, "core", None):
+        learner.check_can_train_memory(learner.table, table.stride == "episode")
     if not isinstance(learner, TDSettings):
         return
     if isinstance(learner, DQNSettings) and is_recurrent:
@@ -58,7 +66,7 @@ def reward_bounds(
     bounds = -math.inf, math.inf
     if not (isinstance(learner, TDSettings) and learner.mix_rewards == "game"):
         return bounds
-    if all(tables[table].is_written_by_actors for table in learner.mix):
+    if all(tables[table].is_written_by_actors for table in learner.table_names):
         return bounds
 
     from gymnasium import RewardWrapper, wrappers

@@ -38,6 +38,8 @@ def evaluate(
         )
     sections = sources.read(sources.read_saved(file.parent) if config.is_file() else {}, overrides)
     env = EnvSettings.parse(sections.get("env", {}), "env")
+    if not env.id:
+        raise ConfigError(f"{file} was trained with no environment: give --env ID to play in")
     actor = ActorSettings.parse(sections.get("actor", {}), "actor")
 
     # These import torch, which takes seconds.

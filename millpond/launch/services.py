@@ -11,6 +11,7 @@ import time
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -131,7 +132,7 @@ def learner(
 ) -> None:
     """Runs the config's learner of that name, or one rank of it, until the run is done.
 
-    The library of `code` is loaded only by the process that evaluates the policy.
+    The library of `code` is loaded only to evaluate the policy, or offline to see its spaces.
     """
     process.prepare(threads=None)
     replace(code, library=None).load()
@@ -157,6 +158,7 @@ def learner(
 
         import torch
 
+        from millpond.launch.offline import find_spaces
         from millpond_learner import ranks
         from millpond_learner.loop import run_learner
 
@@ -169,7 +171,9 @@ def learner(
             if job.is_main and settings.evaluation.every_steps:
                 task = Task(settings.env, settings.actor, settings.evaluation, settings.run.seed)
                 evaluator = stack.enter_context(closing(EvaluatorProcess(task, code)))
-            run_learner(client, job, registry, evaluator)
+            reports_spaces = job.is_main and settings.run.is_offline
+            finder = partial(find_spaces, settings, code, client) if reports_spaces else None
+            run_learner(client, job, registry, evaluator, finder)
 
 
 def _rank_of_this_process(local_rank: "LocalRank | None") -> int:

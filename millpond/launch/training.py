@@ -76,9 +76,9 @@ def train(
     Args:
         config: A preset's name, the path of a TOML file, or a mapping of sections.
         env: Sets `env.id`.
-        actors: Sets `run.actors`, the number of actor processes.
+        actors: Sets `run.actors`, the number of actor processes. With 0, it trains offline.
         ranks: Sets `run.ranks`, the number of processes that share the main learner's work.
-        steps: Sets `run.steps`, the environment steps to train on.
+        steps: Sets `run.steps`, the environment steps to train on, or offline the steps to draw.
         until_return: Sets `run.until_return`, the mean return at which to stop early.
         seed: Sets `run.seed`.
         start_from: Sets `run.start_from`, a run's folder or a policy's file to take weights from.
@@ -123,7 +123,8 @@ def train(
     shortcuts = {sources.SHORTCUTS[key]: value for key, value in given.items() if value is not None}
     with reminding_of_plugins(Path(out), code) if out else nullcontext():
         settings = read_config(config, {**(overrides or {}), **shortcuts}, out)
-        check_exists(settings.env)
+        if settings.env.id:
+            check_exists(settings.env)
     code = replace(code, carried=[*pickle_for_services(settings, has_plugins=bool(plugins))])
 
     server_access = ServerAccess(token, insecure, tls_cert, tls_key)
@@ -144,7 +145,10 @@ def train(
         view = None
         if progress:
             verb = "Resuming" if earlier else "Training"
-            print(f"{verb} on {settings.env.id}, with a replay server at {server.address}")
+            source = settings.env.id
+            if settings.run.is_offline:
+                source = f'the dataset of table "{settings.learners[MAIN].table}"'
+            print(f"{verb} on {source}, with a replay server at {server.address}")
             if settings.run.start_from and not earlier:
                 print(f"It starts from the policy of {settings.run.start_from}.")
             if earlier and earlier["env_steps"] >= settings.run.steps:

@@ -30,16 +30,34 @@ class SavedPolicy(NamedTuple):
     spaces: Spaces
 
 
-def save_policy(policy: Policy, path: Path) -> None:
-    """Writes the file that `load_policy` reads. A reader never sees half of it."""
-    write_atomically(path, dump_policy(policy))
+def save_policy(policy: Policy, path: str | Path) -> None:
+    """Saves a policy for `load_policy`, `millpond evaluate`, `millpond export` and `--from`.
+
+    The file has its weights, its settings and its spaces. A reader never sees half of it.
+
+    Args:
+        policy: One that `load_policy` gave, or one of a class that `register_policy` has named.
+            It may be on any device.
+        path: The file to write, whose folder is made if need be. In a folder that exists already,
+            the file is policy.safetensors.
+
+    Raises:
+        ConfigError: It is no `Policy`, its class is not registered, or Millpond cannot use one of
+            its spaces.
+        OSError: The file cannot be written.
+    """
+    data = dump_policy(policy, _kind_of(policy))
+    path = _file_at(path)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    write_atomically(path, data)
 
 
-def dump_policy(policy: Policy) -> bytes:
-    """Returns the bytes of a policy's file."""
+def dump_policy(policy: Policy, kind: str | None = None) -> bytes:
+    """Returns the bytes of a policy's file. `kind` replaces that of its settings."""
+    kind = kind or policy.settings.kind
     metadata = {
-        "kind": policy.settings.kind,
-        "settings": json.dumps(policy.settings.to_section()),
+        "kind": kind,
+        "settings": json.dumps(policy.settings.to_section() | {"kind": kind}),
         "spaces": Spaces(policy.observation_space, policy.action_space).to_json(),
     }
     return dump_file(policy.state_dict(), metadata, "policy", POLICY_VERSION)
@@ -74,9 +92,7 @@ def load_policy(path: str | Path) -> Policy:
 
 def read_policy(path: str | Path) -> SavedPolicy:
     """Reads a policy's file, or that of a run's folder. It needs none of the user's classes."""
-    path = Path(path)
-    if path.is_dir():
-        path /= POLICY
+    path = _file_at(path)
     try:
         weights, metadata, version = read_file(path, "policy", POLICY_VERSION)
         section = dict(json.loads(metadata["settings"]))
@@ -87,3 +103,22 @@ def read_policy(path: str | Path) -> SavedPolicy:
     except (ValueError, LookupError, TypeError) as error:  # Not every file has a checksum.
         raise DamagedFileError(f"the policy {path} is damaged ({error!r}): {_CURE}") from None
     return SavedPolicy(path, weights, section, spaces)
+
+
+def _file_at(path: str | Path) -> Path:
+    return Path(path, POLICY) if Path(path).is_dir() else Path(path)
+
+
+def _kind_of(policy: object) -> str:
+    """Returns the name of a policy's class. Settings that a user has made have the default one."""
+
+    def full_name(kind: type) -> tuple[str, str]:
+        return kind.__module__, kind.__qualname__  # A notebook may have defined the class again.
+
+    names = [n for n in POLICIES.names if full_name(POLICIES.load(n)) == full_name(type(policy))]
+    if not (names and isinstance(policy, Policy)):
+        raise ConfigError(
+            f"a {type(policy).__name__} could not be loaded again: make it a subclass of "
+            "millpond.Policy, and name its class with millpond.register_policy"
+        )
+    return policy.settings.kind if policy.settings.kind in names else names[0]

@@ -6,8 +6,10 @@ import gymnasium
 import torch
 from torch import Tensor
 
+from millpond_core.data.batch import Batch, real_steps
 from millpond_core.data.tree import Tree
 from millpond_core.errors import ConfigError, MillpondError
+from millpond_core.policies.base import Evaluation
 from millpond_core.policies.cores import Core
 from millpond_core.policies.encoded_policy import EncodedPolicy
 from millpond_core.policies.heads import FORBIDDEN
@@ -82,6 +84,22 @@ class QNetwork(EncodedPolicy):
         memory, state = self.core.run(sequences, state)
         values = self._values(torch.cat([features, memory.flatten(0, 1)], dim=1), obs)
         return values.unflatten(0, real.shape).where(real[..., None], 0), state
+
+    def evaluate(self, batch: Batch) -> Evaluation:
+        """Takes the action values as logits, so that imitation makes the given action the best."""
+        if self.core is None:
+            values, action = self.q_values(batch["obs"]), batch["action"]
+        else:
+            real = real_steps(batch)
+            obs, action = (filled_steps(batch[name], real) for name in ("obs", "action"))
+            features = self.encoder(obs)
+            sequences = features.unflatten(0, real.shape)
+            memory = self.core.unroll(sequences, batch.info.state, batch.info.first)
+            values = self._values(torch.cat([features, memory.flatten(0, 1)], dim=1), obs)
+        log_p = values.log_softmax(1)
+        log_prob = log_p.gather(1, action.long()[:, None] - self._start)
+        shape = batch.info.mask.shape
+        return Evaluation(log_prob.view(shape), -(log_p.exp() * log_p).sum(1).view(shape))
 
     def epsilons(self, lanes: int, device: torch.device | None = None) -> Tensor:
         """Returns the exploration rate of each lane, [lanes].

@@ -13,14 +13,17 @@ import torch
 from torch import Tensor
 from torch.nn.functional import softplus
 
+from millpond_core.data.batch import Batch
 from millpond_core.data.tree import Tree
 from millpond_core.errors import ConfigError
+from millpond_core.policies.base import Evaluation
 from millpond_core.policies.encoded_policy import EncodedPolicy
 from millpond_core.policies.entries import real_bounds
 from millpond_core.policies.networks import tower
 from millpond_core.policies.settings import SquashedGaussianSettings
 
 LOG_STD_RANGE = (-10.0, 2.0)
+_EDGE = 0.995  # Tanh never reaches a bound, so a recorded action counts as at most this near one.
 
 
 class SquashedGaussian(EncodedPolicy):
@@ -59,14 +62,18 @@ class SquashedGaussian(EncodedPolicy):
 
     def draw(self, obs: Tree, deterministic: bool = False) -> tuple[Tensor, Tensor]:
         """Returns [N, size] actions in [-1, 1], with gradients, and their log-densities, [N]."""
-        mean, log_std = self.tower(self.encoder(obs)).chunk(2, dim=1)
-        log_std = log_std.clamp(*LOG_STD_RANGE)
+        mean, log_std = self._normals(obs)
         noise = torch.zeros_like(mean) if deterministic else torch.randn_like(mean)
         drawn = mean + noise * log_std.exp()
-        # This is log(1 - tanh(drawn) ** 2), in a form that stays finite.
-        log_jacobian = 2 * (math.log(2) - drawn - softplus(-2 * drawn))
-        log_density = -0.5 * noise.square() - log_std - 0.5 * math.log(2 * math.pi) - log_jacobian
-        return drawn.tanh(), log_density.sum(1)
+        return drawn.tanh(), _log_density(drawn, noise, log_std)
+
+    def evaluate(self, batch: Batch) -> Evaluation:
+        """The densities are of actions in [-1, 1], and the entropy is that before the tanh."""
+        mean, log_std = self._normals(batch["obs"])
+        unit = (batch["action"].float() - self.middle) / self.half_range.clamp(min=1e-8)
+        drawn = unit.reshape(mean.shape).clamp(-_EDGE, _EDGE).atanh()
+        entropy = (log_std + 0.5 * math.log(2 * math.pi * math.e)).sum(1)
+        return Evaluation(_log_density(drawn, (drawn - mean) / log_std.exp(), log_std), entropy)
 
     @torch.no_grad()
     def reset_noise(self, log_std: float) -> None:
@@ -80,3 +87,15 @@ class SquashedGaussian(EncodedPolicy):
     ) -> tuple[Tensor, dict[str, Tree], Tree]:
         unit = self.draw(obs, deterministic)[0].view(-1, *self.middle.shape)
         return self.middle + self.half_range * unit, {}, state
+
+    def _normals(self, obs: Tree) -> tuple[Tensor, Tensor]:
+        """Returns the means and the logarithms of the deviations, both [N, size]."""
+        mean, log_std = self.tower(self.encoder(obs)).chunk(2, dim=1)
+        return mean, log_std.clamp(*LOG_STD_RANGE)
+
+
+def _log_density(drawn: Tensor, noise: Tensor, log_std: Tensor) -> Tensor:
+    """Returns that of `tanh(drawn)`, [N], where `drawn` lies `noise` deviations from its mean."""
+    # This is log(1 - tanh(drawn) ** 2), in a form that stays finite.
+    log_jacobian = 2 * (math.log(2) - drawn - softplus(-2 * drawn))
+    return (-0.5 * noise.square() - log_std - 0.5 * math.log(2 * math.pi) - log_jacobian).sum(1)
