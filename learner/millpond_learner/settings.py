@@ -93,7 +93,7 @@ class LearnerSettings(Settings):
 class OptimizerSettings(LearnerSettings):
     """The keys of a `GradientAlgorithm`, which are those of its optimiser."""
 
-    may_change = (
+    may_change: ClassVar[tuple[str, ...]] = (
         *("learning_rate", "decay_learning_rate", "desired_kl", "batches_per_fetch"),
         *("entropy_coef", "value_coef", "contact_coef", "target_entropy", "mix_rewards"),
     )

@@ -2,9 +2,10 @@
 
 import warnings
 
-import gymnasium
 import minari
+import numpy as np
 import pytest
+from minari.data_collector import EpisodeBuffer
 
 import millpond
 from millpond import ConfigError
@@ -15,14 +16,16 @@ from support import lines_of
 @pytest.fixture
 def config(tmp_path, monkeypatch):
     monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path / "minari"))
-    env = minari.DataCollector(gymnasium.make("CartPole-v1", max_episode_steps=100))
-    for episode in range(5):
-        obs, ended = env.reset(seed=episode)[0], False
-        while not ended:
-            obs, _, terminated, truncated, _ = env.step(int(obs[2] + obs[3] > 0))
-            ended = terminated or truncated
+    # These are no real episodes, but their actions are those of a controller that balances.
+    seen = np.random.default_rng(0).normal(0, 0.2, (5, 101, 4)).astype(np.float32)
+    outcomes = {"rewards": np.ones(100), "terminations": np.zeros(100, bool)}
+    outcomes["truncations"] = np.arange(100) == 99
+    episodes = [
+        EpisodeBuffer(observations=obs, actions=(obs[:-1, 2:].sum(1) > 0).astype(int), **outcomes)
+        for obs in seen
+    ]
     with warnings.catch_warnings(action="ignore"):  # Minari asks for authors and links.
-        env.create_dataset("balance-v0")
+        minari.create_dataset_from_buffers("balance-v0", episodes, env="CartPole-v1")
     return {
         "run": {"actors": 0},
         "tables": {"windows": {"kind": "window", "load": "balance-v0"}},

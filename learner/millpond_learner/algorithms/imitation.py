@@ -9,6 +9,7 @@ from millpond_core.data.batch import Batch
 from millpond_core.data.tree import map_tree
 from millpond_core.policies.base import Policy
 from millpond_core.policies.modes import own_copy
+from millpond_core.policies.squashed_gaussian import SquashedGaussian
 from millpond_core.tensors.convert import filled_steps
 from millpond_learner.algorithms.base import Batches
 from millpond_learner.algorithms.gradient import GradientAlgorithm
@@ -25,11 +26,16 @@ def imitation_loss(policy: Policy, steps: Batch) -> tuple[Tensor, Metrics]:
 
     `steps` are [N, ...], or [T, B, ...] sequences for a policy with memory.
     """
-    mask = steps.info.mask
-    loss_weight = losses.loss_weights(mask)
+    loss_weight = losses.loss_weights(steps.info.mask)
     log_prob, entropy, _ = policy.evaluate(own_copy(steps))
     loss = -losses.mean(log_prob, loss_weight)
-    return loss, {"policy_loss": loss, "entropy": losses.mean(entropy, loss_weight)}
+    metrics = {"policy_loss": loss, "entropy": losses.mean(entropy, loss_weight)}
+    if isinstance(policy, SquashedGaussian):
+        # Its deviation depends on the observation, so it could give up on a hard step by widening
+        # there. Weighting each step by its variance prevents that (beta-NLL, Seitzer et al. 2022).
+        weight = loss_weight * (2 * entropy.detach() / policy.middle.numel()).exp()
+        loss = -losses.mean(log_prob, weight / weight.sum().clamp(min=1e-30))
+    return loss, metrics
 
 
 class BehaviourCloning(OffPolicyAlgorithm):
