@@ -270,6 +270,7 @@ def test_predict_takes_another_dtype_only_if_the_numbers_keep_their_meaning(spac
             policy.predict(obs)
 
 
+@millpond.register_policy("distributed")
 class Distributed(millpond.Policy):
     """It has a part for each of the usual distributions, and they all validate their arguments."""
 
