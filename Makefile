@@ -50,7 +50,7 @@ test-learning: .venv/.dev
 
 # Needs g++.
 test-compiled: .venv/.dev
-	$(BIN)/pytest -q -n 2 -m compiles tests/execution
+	$(BIN)/pytest -q -n 2 -m compiles tests/execution tests/learner
 
 test-pretend-gpu: .venv/.dev
 	PYTHONPATH=$(CURDIR)/tests/pretend_gpu $(BIN)/pytest -q -n 2 -m cuda
