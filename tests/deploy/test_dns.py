@@ -11,14 +11,16 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from millpond import Client, PathTable, Server
 
+TOKEN = "a token for the test of names"
 hosts = Path("/etc/hosts")
 
 def start():
-    server = Server([PathTable("paths", device="cpu")], "127.0.0.1:7420")
+    server = Server([PathTable("paths", device="cpu")], "127.0.0.1:7420", token=TOKEN)
     hosts.write_text("127.0.0.1 localhost replay.test\\n")
     return server
 
-with start() as server, Client("replay.test:7420") as client, ThreadPoolExecutor() as pool:
+server = start()
+with server, Client("replay.test:7420", token=TOKEN) as client, ThreadPoolExecutor() as pool:
     client.publish({})
     hosts.write_text("127.0.0.1 localhost\\n")
     server.close()

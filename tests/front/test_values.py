@@ -120,6 +120,7 @@ def test_a_warm_start_keeps_its_noise_unless_another_is_given(given, expected, t
     both = Spaces(spaces.Box(-1, 1, (2,)), spaces.Box(-1, 1, (1,)))
     source = make_policy(POLICIES.parse({"initial_log_std": -1.0}, "policy"), both)
     source.head.log_std.data.fill_(-3)
+    source.critic[-1].bias.data.fill_(1)  # Its critic has been trained, so it is no clone.
     save_policy(source, tmp_path / "source")
     keys = {"env.id": "any", "run.start_from": str(tmp_path / "source")}
     keys |= {} if given is None else {"policy.initial_log_std": given}

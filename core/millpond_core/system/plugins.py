@@ -96,8 +96,9 @@ class Registry(Generic[S]):
         for key in (key for key in values if key not in settings.model_fields):
             owners = [n for n, each in self._entries.items() if key in each.settings.model_fields]
             if owners:
+                owner = self.default if self.default in owners else owners[0]
                 raise ConfigError(
-                    f'unknown config key "{section}.{key}": {self._noun} "{owners[0]}" has it, but '
+                    f'unknown config key "{section}.{key}": {self._noun} "{owner}" has it, but '
                     f'"{name}" does not. Take it out of the config. If that is a preset, edit the '
                     "copy that `millpond presets NAME` prints"
                 )
