@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from millpond import Client, PathTable, Server
 
-TOKEN = "a token for the test of names"
+TOKEN = "a-token-for-the-test-of-names"
 hosts = Path("/etc/hosts")
 
 def start():
