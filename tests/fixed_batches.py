@@ -63,6 +63,12 @@ CASES = {
     "r2d2": ({"algorithm": "dqn", "burn_in": 1, "gradient_steps": 2}, {"core": "gru"}, CHOICE),
     "r2d2 with an lstm": ({"algorithm": "dqn", "burn_in": 1, "gradient_steps": 2}, LSTM, CHOICE),
     "sac": ({"algorithm": "sac"} | OFF_POLICY, {}, TORQUE),
+    "sac with bins and a delay": (
+        {"algorithm": "sac", "value_bins": 11, "policy_every": 2} | OFF_POLICY,
+        {"norm": True},
+        TORQUE,
+    ),
+    "dqn with bins": ({"algorithm": "dqn", "value_bins": 11} | OFF_POLICY, {}, MASKED),
     "a gradient that is not finite": (PPO | {"minibatch_size": 96}, {}, CHOICE),
 }
 LENGTH, LANES, UPDATES = 4, 128, 4

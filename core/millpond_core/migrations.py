@@ -22,7 +22,7 @@ from millpond_core.proto import replay_pb2 as pb
 
 CONFIG_VERSION = 3
 POLICY_VERSION = 4
-CHECKPOINT_VERSION = 4
+CHECKPOINT_VERSION = 5
 SNAPSHOT_VERSION = 3
 
 Record: TypeAlias = dict[str, Any]
@@ -132,6 +132,7 @@ def _with_rules_as_keys(policy: Mapping[str, Any], rules: int, kind: Any) -> Rec
 # Version 4 of a policy stores how each image is read, which was worked out as the file was loaded.
 # Version 4 of a checkpoint has Adam's moments by the names of their parameters, and not in a list.
 # The attributes of the built-in algorithms lost their underscores, and the report has `execution`.
+# Version 5 of a checkpoint has SAC's two critics as one tower, whose tensors have an axis for them.
 
 _NORMALISER_COUNT = re.compile(r"(.*\.)?(parts|sets)\.\d+\.moments\.count|(states|changes)\.count")
 
@@ -172,9 +173,51 @@ def migrate_checkpoint(
     if version < 2:
         state = _with_a_count_for_each_entry(state)
     if version < 4:
-        algorithm = _with_moments_by_name(state["algorithm"], parameter_names)
+        names = {name: _unstacked(name, each) for name, each in parameter_names.items()}
+        algorithm = _with_moments_by_name(state["algorithm"], names)
         state = state | {"algorithm": algorithm, "report": state["report"] | {"execution": None}}
+    if version < 5:
+        state = state | {"algorithm": _with_stacked_critics(state["algorithm"])}
     return state
+
+
+def _unstacked(optimizer: str, names: Sequence[str]) -> Sequence[str]:
+    """Returns the names that an optimiser's parameters had while each critic had its own tower."""
+    if optimizer != "critic_optimizer":
+        return names
+    inside = [name.removeprefix("tower.") for name in names if name.startswith("tower.")]
+    others = [name for name in names if not name.startswith("tower.")]
+    return [*others, *(f"towers.{critic}.{name}" for critic in (0, 1) for name in inside)]
+
+
+def _with_stacked_critics(algorithm: Record) -> Record:
+    if not {"critics", "target", "critic_optimizer", "log_temperature"} <= algorithm.keys():
+        return algorithm
+
+    def stacked(first: Any, second: Any) -> Any:
+        if isinstance(first, tuple):  # They are Adam's two moments, and its count of steps.
+            return stacked(first[0], second[0]), stacked(first[1], second[1]), first[2]
+        both = first.new_empty(2, *first.shape)
+        both[0], both[1] = first, second
+        return both
+
+    def joined(tensors: Any) -> Any:
+        if not isinstance(tensors, Mapping):
+            return tensors
+        inside = [name[len("towers.0.") :] for name in tensors if name.startswith("towers.0.")]
+        return {name: each for name, each in tensors.items() if not name.startswith("towers.")} | {
+            f"tower.{name}": stacked(tensors[f"towers.0.{name}"], tensors[f"towers.1.{name}"])
+            for name in inside
+        }
+
+    optimizer = algorithm["critic_optimizer"]
+    if "moments" not in optimizer:
+        return algorithm  # It is a user's algorithm, with torch's optimiser.
+    return algorithm | {
+        "critics": joined(algorithm["critics"]),
+        "target": joined(algorithm["target"]),
+        "critic_optimizer": optimizer | {"moments": joined(optimizer["moments"])},
+    }
 
 
 def _with_moments_by_name(algorithm: Record, names: Mapping[str, Sequence[str]]) -> Record:

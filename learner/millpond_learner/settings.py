@@ -189,6 +189,7 @@ class TDSettings(OffPolicySettings):
     tau: float = Field(0.01, gt=0, le=1)
     mix: dict[str, PositiveFloat] = Field(default_factory=dict)
     mix_rewards: Literal["game", "training"] = "game"
+    value_bins: int | None = Field(None, ge=2)
 
     @property
     def sampled_tables(self) -> str | dict[str, float]:
@@ -200,6 +201,15 @@ class TDSettings(OffPolicySettings):
             "train on the game's own rewards, or give a dataset that has the rewards that are "
             f'trained on and set learners.{name}.mix_rewards = "training"'
         )
+
+    @model_validator(mode="after")
+    def _has_values_that_bins_can_hold(self) -> Self:
+        if self.value_bins and self.gamma == 1:
+            raise ValueError(
+                "with gamma = 1 no scale of the rewards keeps the values within value_bins: "
+                'lower gamma, or set value_bins = "none"'
+            )
+        return self
 
     @model_validator(mode="after")
     def _leaves_a_share(self) -> Self:
@@ -225,6 +235,8 @@ class SACSettings(TDSettings):
 
     initial_temperature: float = Field(0.2, gt=0)
     target_entropy: float | None = None
+    critic_hidden: tuple[PositiveInt, ...] | None = None
+    policy_every: int = Field(1, ge=1)
 
 
 class WorldModelSettings(OffPolicySettings):

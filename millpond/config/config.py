@@ -14,13 +14,14 @@ from millpond.config.writing import as_toml
 from millpond_actor.settings import ActorSettings, Assignment, EnvSettings, EvaluationSettings
 from millpond_core.errors import ConfigError, suggest
 from millpond_core.migrations import CONFIG_VERSION
-from millpond_core.policies.settings import POLICIES, PolicySettings
+from millpond_core.policies.settings import POLICIES, PolicySettings, QNetworkSettings
 from millpond_core.system.run_folder import policy_file
 from millpond_core.system.settings import MAIN
 from millpond_learner.reporting.waste import MAX_STALE_SHARE
 from millpond_learner.settings import (
     ALGORITHMS,
     DistillSettings,
+    DQNSettings,
     ImpalaSettings,
     Job,
     LearnerSettings,
@@ -290,6 +291,10 @@ def _parse_policy(values: Any, learner: LearnerSettings, table: TableSettings) -
     if isinstance(values, Mapping) and learner.policy_kind:
         values = {"kind": learner.policy_kind, **values}
     policy = POLICIES.parse(values, "policy")
+    if isinstance(learner, DQNSettings) and isinstance(policy, QNetworkSettings):
+        if policy.value_bins not in (None, learner.value_bins):
+            raise ConfigError(f"leave policy.value_bins out, and set learners.{MAIN}.value_bins")
+        policy = policy.model_copy(update={"value_bins": learner.value_bins})
     if "reward_gamma" in policy.model_fields_set:
         return policy
     gamma = getattr(table, "gamma", getattr(learner, "gamma", policy.reward_gamma))

@@ -9,6 +9,7 @@ from millpond.config.sources import Source
 from millpond_core.errors import ConfigError
 from millpond_core.policies.settings import POLICIES, NetworkSettings
 from millpond_core.system.settings import Settings
+from millpond_learner.settings import SACSettings, TDSettings
 
 
 def refuse_unused_keys(config: Config, source: Source, overrides: Mapping[str, Any]) -> None:
@@ -48,9 +49,19 @@ def _without_effect(config: Config) -> Iterator[tuple[list[str], str, str]]:
         keys = _changed(config.evaluation, "evaluation", "episodes", "lanes", "max_steps")
         yield keys, "evaluation.every_steps", "given"
     for name, learner in config.learners.items():
+        if isinstance(learner, TDSettings) and is_own and _gives_plain_values(is_own, learner):
+            keys = ["value_bins", *(["critic_hidden"] if isinstance(learner, SACSettings) else [])]
+            yield _changed(learner, f"learners.{name}", *keys), "policy.kind", "a built-in one"
         if learner.algorithm == "reinforce" and not getattr(policy, "critic", True):
             keys = _changed(learner, f"learners.{name}", "value_steps", "value_coef")
             yield keys, "policy.critic", "true"
+
+
+def _gives_plain_values(policy_class: type, learner: TDSettings) -> bool:
+    """Tells whether a user's policy has networks of its own for the learner's action values."""
+    if isinstance(learner, SACSettings):
+        return hasattr(policy_class, "make_critic")
+    return not hasattr(policy_class, "q_logits")
 
 
 def _changed(settings: Settings, section: str, *keys: str) -> list[str]:

@@ -5,6 +5,7 @@ import pickle
 import shutil
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -216,7 +217,9 @@ def test_a_saved_policy_is_evaluated_in_the_environment_that_it_had(run):
     assert evaluation.evaluate(run, episodes=2, seed=0, deterministic=True)["mean_return"] == 15
 
 
-@pytest.mark.parametrize("run", [*OF_THE_RELEASES, *runs("named-moments-*/config.toml")])
+@pytest.mark.parametrize(
+    "run", [*OF_THE_RELEASES, *runs("named-moments-*/config.toml", "stacked-*/config.toml")]
+)
 def test_a_learner_restores_all_of_a_checkpoint(run):
     """A part that was renamed, or was not restored, would be missing or have its first values."""
     job, policy = saved_config(run).job("main", run), load_policy(run)
@@ -231,6 +234,27 @@ def test_a_learner_restores_all_of_a_checkpoint(run):
     for name, (mean, mean_square, steps) in checkpoint["algorithm"]["optimizer"]["moments"].items():
         assert mean.shape == mean_square.shape == policy.get_parameter(name).shape
         assert steps > 0
+
+
+def test_the_critics_of_a_release_keep_their_values_and_their_moments():
+    run = CASES / "release-4188ccb/sac"
+    job, policy = saved_config(run).job("main", run), load_policy(run)
+    spaces = Spaces(policy.observation_space, policy.action_space)
+    sac = make_algorithm(job, spaces, torch.device("cpu"), example=None)
+    restore_run(job, sac)
+    with mock.patch("millpond_learner.checkpoint.migrate_checkpoint", lambda state, *_: state):
+        old = load_newest_checkpoint(run)["algorithm"]
+    obs, action = torch.randn(5, 3), torch.rand(5, 1)
+    for critic in (0, 1):
+        layers = [v for k, v in old["_critics"].items() if k.startswith(f"towers.{critic}.")]
+        by_name = {k: v for k, v in old["_critics"].items() if k.startswith(f"towers.{critic}.")}
+        values = torch.cat([sac.critics.encoder(obs), action], 1)
+        for number in range(0, len(layers), 2):
+            weight, bias = (by_name[f"towers.{critic}.{number}.{k}"] for k in ("weight", "bias"))
+            values = (values.relu() if number else values) @ weight.T + bias
+        torch.testing.assert_close(sac.critics(obs, action)[critic], values[:, 0])
+        mean = sac.critic_optimizer.state_dict()["moments"]["tower.0.weight"][0]
+        assert mean[critic].equal(old["_critic_optimizer"]["moments"][critic * len(layers)][0])
 
 
 def test_old_moments_go_to_the_parameters_in_their_order_and_a_users_state_stays_as_it_is():

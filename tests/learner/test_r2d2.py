@@ -51,7 +51,7 @@ def test_a_network_unrolled_from_the_stored_state_gives_the_actors_values(core, 
     assert 0 < batch.info.first[:, 0].sum() < 300
     algorithm = DQN(policy.to(device), DQNSettings(burn_in=burn_in))
     steps = as_sequences(batch, burn_in, gamma=1)
-    values = algorithm._unrolled(policy, steps, batch.info.state)
+    values, _ = algorithm._unrolled(policy, steps, batch.info.state)
     for n in range(300):
         skipped = 0 if batch.info.first[n, 0] else burn_in
         expected = batch["q"][n, skipped:][batch.info.mask[n, skipped:]]

@@ -44,10 +44,18 @@ def _product_with_bias(bias: Tensor, left: Tensor, right: Tensor, **factors: Any
     return left @ right + bias
 
 
+def _stacked_product(left: Tensor, right: Tensor) -> Any:
+    """Takes a few large products one by one, so that each gets the rewrite above."""
+    if len(left) > _MOST_FEW_COLUMNS or left.dtype != torch.float32:
+        return NotImplemented
+    return torch.stack([each @ other for each, other in zip(left, right, strict=True)])
+
+
 def for_a_cpu() -> dict[Any, Callable[..., Any]]:
     """Returns the rewrites by operation, as `make_fx` takes them."""
     aten = torch.ops.aten
     rewrites: dict[Any, Callable[..., Any]] = {aten.tanh.default: tanh_by_sigmoid}
     if torch.backends.mkldnn.is_available():
         rewrites |= {aten.mm.default: _product, aten.addmm.default: _product_with_bias}
+        rewrites[aten.bmm.default] = _stacked_product
     return rewrites

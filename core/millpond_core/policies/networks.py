@@ -3,8 +3,11 @@
 import itertools
 import math
 from collections.abc import Iterator, Sequence
+from typing import Any
 
+import torch
 from torch import Tensor, nn
+from torch.nn.functional import layer_norm
 
 from millpond_core.policies.settings import NetworkSettings
 from millpond_core.tensors.activations import tanh_by_sigmoid
@@ -41,11 +44,55 @@ class Residual(nn.Sequential):
         return values + change
 
 
-def tower(inputs: int, outputs: int, settings: NetworkSettings, gain: float) -> nn.Sequential:
-    """Returns an MLP from [N, inputs] to [N, outputs]. `gain` scales its last layer's weights."""
+class Stacked(nn.Module):
+    """The weights and the biases of several layers of one shape, with a first axis for the layers.
+
+    A subclass applies each layer to its own part of a [members, N, inputs] tensor, all at once.
+    """
+
+    def __init__(self, layers: Sequence[nn.Module]) -> None:
+        super().__init__()
+        self.weight, self.bias = (
+            nn.Parameter(torch.stack([each.get_parameter(name).detach() for each in layers]))
+            for name in ("weight", "bias")
+        )
+
+
+class StackedLinear(Stacked):
+    static = True
+
+    def forward(self, values: Tensor) -> Tensor:
+        return values @ self.weight.mT + self.bias[:, None]
+
+
+class StackedNorm(Stacked):
+    static = True
+
+    def forward(self, values: Tensor) -> Tensor:
+        return layer_norm(values, values.shape[-1:]) * self.weight[:, None] + self.bias[:, None]
+
+
+def tower(
+    inputs: int, outputs: int, settings: NetworkSettings, gain: float, members: int | None = None
+) -> nn.Sequential:
+    """Returns an MLP from [N, inputs] to [N, outputs]. `gain` scales its last layer's weights.
+
+    With `members`, it is that many independent MLPs, from [members, N, inputs].
+    """
+    if members:
+        return _stacked([tower(inputs, outputs, settings, gain) for _ in range(members)])
     widths = (inputs, *settings.hidden)
     hidden = (_blocks if settings.blocks else _plain_layers)(widths, settings)
     return nn.Sequential(*hidden, initialized(nn.Linear(widths[-1], outputs), gain))
+
+
+def _stacked(modules: Sequence[Any]) -> Any:
+    """Returns one module that does the work of these, which have the same layers."""
+    first = modules[0]
+    if isinstance(first, nn.Sequential):
+        return type(first)(*map(_stacked, zip(*modules, strict=True)))
+    kind = {nn.Linear: StackedLinear, nn.LayerNorm: StackedNorm}.get(type(first))
+    return kind(modules) if kind else first
 
 
 def _plain_layers(widths: Sequence[int], settings: NetworkSettings) -> Iterator[nn.Module]:

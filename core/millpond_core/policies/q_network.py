@@ -15,6 +15,7 @@ from millpond_core.policies.encoded_policy import EncodedPolicy
 from millpond_core.policies.heads import FORBIDDEN
 from millpond_core.policies.networks import tower
 from millpond_core.policies.settings import QNetworkSettings
+from millpond_core.policies.value_bins import expected_value
 from millpond_core.tensors.convert import filled_steps
 
 
@@ -42,7 +43,8 @@ class QNetwork(EncodedPolicy):
         if settings.core:
             self.core = Core(settings.core, width, settings.core_size)
             width += self.core.width
-        self.tower = tower(width, int(action_space.n) + 1, settings, gain=0.01)
+        self._bins = settings.value_bins or 1
+        self.tower = tower(width, (int(action_space.n) + 1) * self._bins, settings, gain=0.01)
         # Each actor has a seed of its own, so actors with one lane get different epsilons.
         self._lone_position = float(torch.rand(()))
 
@@ -57,6 +59,10 @@ class QNetwork(EncodedPolicy):
         if self.core:
             raise MillpondError("this network's values depend on its state: call step or unroll")
         return self._values(self.encoder(obs), obs)
+
+    def q_logits(self, obs: Tree) -> Tensor:
+        """Returns the distributions that `q_values` are the means of, as [N, actions, bins]."""
+        return self._outputs(self.encoder(obs))
 
     def step(self, obs: Tree, state: Tree) -> tuple[Tensor, Tree]:
         """Returns the action values of one step of each lane, [N, actions], and the next state."""
@@ -77,13 +83,27 @@ class QNetwork(EncodedPolicy):
         Returns:
             The action values as [T, N, actions], with zeros for padding, and the last state.
         """
+        values, _, state = self.unroll_with_outputs(obs, real, state)
+        return values, state
+
+    def unroll_with_outputs(
+        self, obs: Tree, real: Tensor, state: Tree
+    ) -> tuple[Tensor, Tensor, Tree]:
+        """Does what `unroll` does, and returns [T, N, actions, bins or 1] between its results."""
         assert self.core
         obs = filled_steps(obs, real)
         features = self.encoder(obs)
         sequences = features.unflatten(0, real.shape).where(real[..., None], 0)
         memory, state = self.core.run(sequences, state)
-        values = self._values(torch.cat([features, memory.flatten(0, 1)], dim=1), obs)
-        return values.unflatten(0, real.shape).where(real[..., None], 0), state
+        outputs = self._outputs(torch.cat([features, memory.flatten(0, 1)], dim=1))
+        values = self._values_of(outputs, obs).unflatten(0, real.shape).where(real[..., None], 0)
+        return values, outputs.unflatten(0, real.shape), state
+
+    @torch.no_grad()
+    def make_indifferent(self) -> None:
+        """Gives all actions the same value, so that `act` chooses at random until it is trained."""
+        for each in self.tower[-1].parameters():
+            each.zero_()
 
     def evaluate(self, batch: Batch) -> Evaluation:
         """Takes the action values as logits, so that imitation makes the given action the best."""
@@ -116,22 +136,27 @@ class QNetwork(EncodedPolicy):
         self, obs: Tree, state: Tree, *, deterministic: bool = False
     ) -> tuple[Tensor, dict[str, Tree], Tree]:
         values, state = self.step(obs, state)
-        choice = values.argmax(1)
-        if not deterministic:
-            lanes, device = len(choice), choice.device
-            explores = torch.rand(lanes, device=device) < self.epsilons(lanes, device)
-            at_random = (
-                torch.rand(values.shape, device=device)
-                .masked_fill(values == FORBIDDEN, -1)
-                .argmax(1)
-            )
-            choice = torch.where(explores, at_random, choice)
+        if deterministic:
+            return values.argmax(1) + self._start, {}, state
+        lanes, device = len(values), values.device
+        explores = torch.rand(lanes, device=device) < self.epsilons(lanes, device)
+        # It draws among all the allowed actions, or else among those that share the best value.
+        is_worse = values < values.amax(1, keepdim=True)
+        left_out = torch.where(explores[:, None], values == FORBIDDEN, is_worse)
+        choice = torch.rand(values.shape, device=device).masked_fill(left_out, -1).argmax(1)
         return choice + self._start, {}, state
 
     def _values(self, features: Tensor, obs: Tree) -> Tensor:
-        output: Tensor = self.tower(features)
+        return self._values_of(self._outputs(features), obs)
+
+    def _outputs(self, features: Tensor) -> Tensor:
+        """Returns each action's value as [N, actions, 1], or its logits as [N, actions, bins]."""
+        output: Tensor = self.tower(features).unflatten(1, (-1, self._bins))
         advantages = output[:, 1:]
-        values = output[:, :1] + advantages - advantages.mean(1, keepdim=True)
+        return output[:, :1] + advantages - advantages.mean(1, keepdim=True)
+
+    def _values_of(self, outputs: Tensor, obs: Tree) -> Tensor:
+        values = expected_value(outputs) if self._bins > 1 else outputs.squeeze(2)
         if (allowed := self.allowed(obs)) is None:
             return values
         return values.masked_fill(~allowed & allowed.any(1, keepdim=True), FORBIDDEN)

@@ -139,6 +139,7 @@ class QNetworkSettings(NetworkSettings):
     core_size: int = Field(64, ge=1)
     epsilon: float = Field(0.4, ge=0, le=1)
     epsilon_spread: float = Field(7.0, ge=0)
+    value_bins: int | None = Field(None, ge=2)  # A config takes it from the learner's section.
 
 
 class SquashedGaussianSettings(NetworkSettings):

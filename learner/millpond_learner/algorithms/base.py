@@ -126,6 +126,9 @@ class Algorithm:
     def _let_fresh_critics_catch_up(self, job: Job) -> None:
         """Is called before the first update of a run that starts from a saved policy."""
 
+    def _explore_at_random_at_first(self) -> None:
+        """Is called before the first publish of any other run."""
+
     def _workload(self, job: Job) -> Workload:
         return Workload()
 

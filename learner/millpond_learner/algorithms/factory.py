@@ -40,6 +40,8 @@ def make_algorithm(
     algorithm = algorithm_for(job, policy, device)
     if source:
         algorithm._let_fresh_critics_catch_up(job)
+    else:
+        algorithm._explore_at_random_at_first()
     return algorithm
 
 

@@ -10,7 +10,8 @@ from millpond_core.policies.base import MaskingPolicy, Policy
 from millpond_learner.algorithms.base import Batches
 from millpond_learner.algorithms.gradient import GradientAlgorithm
 from millpond_learner.algorithms.outcomes import OutcomeCollector
-from millpond_learner.settings import OffPolicySettings
+from millpond_learner.reward_scale import ScaleForBins
+from millpond_learner.settings import OffPolicySettings, TDSettings
 
 
 class OffPolicyAlgorithm(GradientAlgorithm):
@@ -41,6 +42,25 @@ class OffPolicyAlgorithm(GradientAlgorithm):
 
     def _begin_update(self, batch: Batch) -> None:
         """Is called with an update's first batch, once the policy's normalisers have seen it."""
+
+
+class TDAlgorithm(OffPolicyAlgorithm):
+    """Learns action values by temporal differences, as numbers or as distributions over bins."""
+
+    settings: TDSettings
+
+    def __init__(self, policy: Policy, settings: TDSettings, has_bins: bool) -> None:
+        super().__init__(policy, settings)
+        scale = ScaleForBins(settings.gamma).to(self._runner.device) if has_bins else None
+        self.reward_scale = scale
+
+    def _begin_update(self, batch: Batch) -> None:
+        if self.reward_scale:
+            self.reward_scale.widen(batch)
+
+    def _scaled(self, batch: Batch) -> Batch:
+        """Returns the batch with its rewards in the units of the networks' values."""
+        return self.reward_scale(batch) if self.reward_scale else batch
 
 
 class TargetMover:

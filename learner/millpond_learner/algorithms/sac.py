@@ -1,7 +1,9 @@
 """Soft actor-critic, with a learnt temperature (Haarnoja et al. 2018)."""
 
 import copy
+import itertools
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -12,66 +14,23 @@ from millpond_core.data.batch import Batch
 from millpond_core.data.tree import Tree
 from millpond_core.errors import ConfigError, MillpondError
 from millpond_core.policies.base import Policy, has_state
-from millpond_core.policies.encoded_policy import JoinedEncoders
-from millpond_core.policies.encoders import Encoder
 from millpond_core.policies.modes import as_when_acting, own_copy
-from millpond_core.policies.networks import tower
-from millpond_core.policies.own_encoder import OwnEncoder
-from millpond_core.policies.settings import NetworkSettings
 from millpond_core.policies.squashed_gaussian import SquashedGaussian
-from millpond_learner.algorithms.gradient import loss_and_metrics, needed_metric
-from millpond_learner.algorithms.off_policy import OffPolicyAlgorithm, TargetMover
-from millpond_learner.algorithms.outcomes import PRIORITY, Metrics
+from millpond_learner.algorithms.critics import Critics, OwnCritics
+from millpond_learner.algorithms.gradient import Minibatches, loss_and_metrics, needed_metric
+from millpond_learner.algorithms.off_policy import TargetMover, TDAlgorithm
+from millpond_learner.algorithms.outcomes import PRIORITY, Metrics, Outcome, outcome_of
 from millpond_learner.in_step import common_statistics
+from millpond_learner.maths.batches import minibatch
 from millpond_learner.maths.n_step import first_steps, n_step
+from millpond_learner.maths.values import values_and_losses
 from millpond_learner.settings import Job, SACSettings
 
-_CRITICS_OF_A_USERS_POLICY = NetworkSettings(hidden=(256, 256), activation="relu")
 _BACKUPS_TO_CATCH_UP = 20  # The target network takes in one backup in about 1 / tau steps.
 _LOG_STD_TO_CATCH_UP = 1.0
 
 
-class Critics(nn.Module):
-    """Two Q-functions, with one encoder of their own.
-
-    For the built-in policy they have its shape, and start with a copy of its encoder.
-    """
-
-    static = True
-
-    def __init__(self, policy: Policy, action_size: int) -> None:
-        super().__init__()
-        self.encoder: Encoder | OwnEncoder | JoinedEncoders
-        if isinstance(policy, SquashedGaussian):
-            settings = policy.settings
-            self.encoder = policy.make_full_encoder()
-        else:
-            settings = _CRITICS_OF_A_USERS_POLICY
-            self.encoder = Encoder(policy.observation_space, settings)
-        inputs = self.encoder.width + action_size
-        self.towers = nn.ModuleList(tower(inputs, 1, settings, gain=1.0) for _ in range(2))
-
-    def forward(self, obs: Tree, action: Tensor) -> Tensor:
-        """Returns both values, [2, N], of actions that are scaled to lie between -1 and 1."""
-        features = torch.cat([self.encoder(obs), action], 1)
-        return torch.stack([each(features).squeeze(1) for each in self.towers])
-
-
-class OwnCritics(nn.Module):
-    """Two Q-functions from a policy's `make_critic`. It is called as `Critics` is."""
-
-    static = True
-
-    def __init__(self, policy: Any) -> None:
-        super().__init__()
-        self.critics = nn.ModuleList(policy.make_critic() for _ in range(2))
-
-    def forward(self, obs: Tree, action: Tensor) -> Tensor:
-        values = (each(own_copy(obs), action) for each in self.critics)
-        return torch.stack([value.reshape(len(action)) for value in values])
-
-
-class SAC(OffPolicyAlgorithm):
+class SAC(TDAlgorithm):
     """Soft actor-critic. To change a loss, subclass it and override `loss` or `critic_loss`.
 
     Attributes:
@@ -92,15 +51,16 @@ class SAC(OffPolicyAlgorithm):
             )
         if not (isinstance(space, Box) and space.is_bounded()):
             raise ConfigError(f"sac needs actions in a bounded Box, not {space}")
-        super().__init__(policy, settings)
+        has_own = hasattr(policy, "make_critic")
+        super().__init__(policy, settings, has_bins=bool(settings.value_bins) and not has_own)
         device = self._runner.device
         low, high = (
             torch.tensor(b, device=device).float().flatten() for b in (space.low, space.high)
         )
         self._middle = (high + low) / 2
         self._half_range = ((high - low) / 2).clamp(min=1e-8)
-        has_own = hasattr(policy, "make_critic")
-        self.critics = (OwnCritics(policy) if has_own else Critics(policy, len(low))).to(device)
+        self.critics = OwnCritics(policy) if has_own else Critics(policy, len(low), settings)
+        self.critics.to(device)
         self.target = copy.deepcopy(self.critics).requires_grad_(False).eval()
         start = torch.tensor(math.log(settings.initial_temperature), device=device)
         self.log_temperature = nn.ParameterList([start])
@@ -109,6 +69,7 @@ class SAC(OffPolicyAlgorithm):
         entropy = settings.target_entropy
         self._target_entropy = -len(low) if entropy is None else entropy
         self._target_mover = TargetMover(self.target, self.critics)
+        self._step_numbers = itertools.count()  # They start anew with each update.
 
     def sample_options(self) -> dict[str, Any]:
         return self._of_transitions(super().sample_options())
@@ -119,15 +80,16 @@ class SAC(OffPolicyAlgorithm):
         Its `obs` and `next_obs` are [size, 1, ...]: those at the window's two ends.
         The metric "priority" has each window's error, which goes back to the table.
         """
-        steps = n_step(batch, self.settings.gamma)
+        steps = n_step(self._scaled(batch), self.settings.gamma)
         with torch.no_grad(), as_when_acting(self.policy):
             action, log_density = self._draw(steps.next_obs)
             next_value = self.target(steps.next_obs, action).amin(0)
             soft_value = next_value - self._temperature() * log_density
             target = steps.reward + steps.discount * soft_value
-        errors = self.critics(own_copy(steps.obs), self.to_unit(steps.action)) - target
-        loss = errors.square().mean(0).dot(steps.loss_weight)
-        priority = errors.detach().abs().mean(0) * batch.info.mask[:, 0]
+        outputs = self.critics.outputs(own_copy(steps.obs), self.to_unit(steps.action))
+        values, losses = values_and_losses(outputs, target)
+        loss = losses.mean(0).dot(steps.loss_weight)
+        priority = (values.detach() - target).abs().mean(0) * batch.info.mask[:, 0]
         return loss, {"value_loss": loss, PRIORITY: priority}
 
     def loss(self, batch: Batch) -> tuple[Tensor, Metrics]:
@@ -144,17 +106,39 @@ class SAC(OffPolicyAlgorithm):
         return loss, {"policy_loss": loss, "entropy": entropy, "temperature": temperature}
 
     def step(self, batch: Batch) -> Metrics:
-        """Trains the critics, the policy and the temperature in turn, and moves the target."""
-        critic_loss, critic_metrics = loss_and_metrics(self.critic_loss(batch))
-        self.critic_optimizer.step(critic_loss)
+        """Trains the critics, the policy and the temperature in turn.
+
+        It takes one gradient step in every `policy_every`, and `critic_step` takes the others.
+        """
+        critic_metrics = self.critic_step(batch)
         loss, metrics = loss_and_metrics(self.loss(batch))
         self.optimizer.step(loss)
         surplus = needed_metric(metrics, "entropy", "the temperature") - self._target_entropy
         self.temperature_optimizer.step(self.log_temperature[0] * surplus)
-        self._target_mover.move(self.settings.tau)
         return critic_metrics | metrics
 
+    def critic_step(self, batch: Batch) -> Metrics:
+        """Trains the critics alone, and moves their target."""
+        loss, metrics = loss_and_metrics(self.critic_loss(batch))
+        self.critic_optimizer.step(loss)
+        self._target_mover.move(self.settings.tau)
+        return metrics
+
+    def _steps_on(self, batch: Batch, minibatches: Minibatches) -> Iterator[Outcome]:
+        every = self.settings.policy_every
+        turns = ((rows, next(self._step_numbers) % every == 0) for rows in minibatches)
+        return self._runner.repeat(self._turn_on, batch, turns)
+
+    def _turn_on(self, batch: Batch, turn: tuple[Tensor | None, bool]) -> Outcome:
+        rows, trains_policy = turn
+        if trains_policy:
+            return self._step_on(batch, rows)
+        batch = batch if rows is None else minibatch(batch, rows)
+        return outcome_of(self.critic_step(batch), batch)
+
     def _begin_update(self, batch: Batch) -> None:
+        super()._begin_update(batch)
+        self._step_numbers = itertools.count()
         if isinstance(self.critics, Critics):
             with common_statistics(self.critics.encoder):
                 self.critics.encoder.observe(first_steps(batch)[0])
@@ -162,8 +146,8 @@ class SAC(OffPolicyAlgorithm):
 
     def _let_fresh_critics_catch_up(self, job: Job) -> None:
         steps = self._steps_to_hold(job, needed=_BACKUPS_TO_CATCH_UP / self.settings.tau)
-        self.optimizer.hold(steps)
-        self.temperature_optimizer.hold(steps)
+        for optimizer in (self.optimizer, self.temperature_optimizer):
+            optimizer.hold(steps // self.settings.policy_every)
         # Critics that saw only a good policy's actions would overrate others, and lead it astray.
         if isinstance(self.policy, SquashedGaussian):
             self.policy.reset_noise(_LOG_STD_TO_CATCH_UP)
