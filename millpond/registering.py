@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 from millpond_actor import environments
 from millpond_actor.adapters.named_wrappers import WRAPPERS
 from millpond_core.errors import ConfigError
+from millpond_core.policies.opponents import RANDOM, SCRIPTS
 from millpond_core.policies.settings import BUILT_IN_ENCODERS, ENCODERS, POLICIES
 from millpond_core.system.plugins import Named, Registry
 from millpond_learner.settings import ALGORITHMS
@@ -14,7 +15,7 @@ from millpond_replay.tables.scorers.settings import SCORERS
 F = TypeVar("F", bound=Callable[..., Any])
 C = TypeVar("C", bound=type)
 
-_NAMED = {"wrapper": WRAPPERS, "encoder": ENCODERS}
+_NAMED = {"wrapper": WRAPPERS, "encoder": ENCODERS, "opponent": SCRIPTS}
 _REGISTRIES: dict[str, Registry[Any]] = {
     "policy": POLICIES,
     "algorithm": ALGORITHMS,
@@ -25,7 +26,7 @@ _REGISTRIES: dict[str, Registry[Any]] = {
 def register_env(name: str, *, vector: bool = False) -> Callable[[F], F]:
     """Decorates a class or function that makes an environment from `env.kwargs`.
 
-    It may make a Gymnasium environment or a PettingZoo `ParallelEnv`.
+    It may make a Gymnasium environment or a PettingZoo game, parallel or in turns.
 
     Args:
         name: The id for `env.id` to name.
@@ -67,6 +68,19 @@ def register_encoder(name: str) -> Callable[[F], F]:
     if isinstance(name, str) and name.lower() in BUILT_IN_ENCODERS:
         raise ConfigError(f'encoder "{name}" is built in: choose another name')
     return _naming(ENCODERS, name)
+
+
+def register_opponent(name: str) -> Callable[[F], F]:
+    """Decorates a script that plays a game, so that `[agents]` and `--against` can name it.
+
+    It is called with one agent's observation whenever that is to act, and returns its action.
+
+    Raises:
+        ConfigError: The name is taken.
+    """
+    if name == RANDOM:
+        raise ConfigError(f'opponent "{name}" is built in: choose another name')
+    return _naming(SCRIPTS, name)
 
 
 def register_policy(name: str) -> Callable[[C], C]:

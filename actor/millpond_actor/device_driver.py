@@ -4,8 +4,9 @@ from typing import Any
 
 import numpy as np
 
+from millpond_actor.acting import to_tensors
 from millpond_actor.adapters.tensor_vector import TensorVector
-from millpond_actor.driver import Driver, call_env, to_tensors
+from millpond_actor.driver import Driver, call_env
 from millpond_actor.recorder import Recorder
 from millpond_actor.vectors.base import Step
 from millpond_actor.vectors.info import RAW_REWARD
@@ -25,8 +26,8 @@ class DeviceDriver(Driver):
 
     def __init__(self, *arguments: Any, **keywords: Any) -> None:
         super().__init__(*arguments, **keywords)
-        self.obs = map_tree(self._copy_on_device, to_tensors(self.obs))
-        self._first = self._copy_on_device(to_tensors(self._first))
+        self.obs = map_tree(self.acting.copy_on_device, to_tensors(self.obs))
+        self._first = self.acting.copy_on_device(to_tensors(self._first))
         self._unnumbered: Any = np.zeros(self.vector.lanes, np.int64)
         self._extras: list[dict[str, Any]] = []
         self._info_recorder = Recorder()

@@ -4,17 +4,18 @@ import copy
 import hashlib
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
 from millpond_actor.chunk_checks import ChunkChecks
+from millpond_actor.chunks import check_field_names, step_fields
 from millpond_actor.driver import call_env
 from millpond_actor.heartbeat import Heartbeat
 from millpond_actor.observation_checks import ObservationChecks
 from millpond_actor.recorder import Recorder
-from millpond_actor.rollout import check_field_names, step_fields
 from millpond_actor.simulator_checks import StepChecks, check_before_steps
 from millpond_actor.vectors.base import (
     Flags,
@@ -31,7 +32,7 @@ from millpond_actor.vectors.info_log import means
 from millpond_core.data.arrays import Array
 from millpond_core.data.chunk import Chunk
 from millpond_core.data.seeding import seed_globals
-from millpond_core.data.tree import KeyPath, Tree, at, flatten, nest
+from millpond_core.data.tree import KeyPath, Tree, at, flatten, map_tree, nest
 from millpond_core.errors import ConfigError, MillpondError
 from millpond_core.policies.base import make_policy
 from millpond_core.policies.entries import entries, real_bounds
@@ -117,7 +118,7 @@ class EnvCheck:
         self._choices = masked_choices(vector.spaces, policy.action_mask)
         self._conditions = condition_entries(vector.spaces.observation, policy)
         self._inputs = describe_inputs(vector.spaces, policy)
-        self._step_checks = StepChecks(vector, policy, self._note)
+        self._step_checks = StepChecks(vector, vector.spaces, policy, self._note)
         self._observation_checks = ObservationChecks(vector.spaces.observation, policy, self._note)
         self._recorder = Recorder()
         self._heartbeat = Heartbeat()
@@ -134,7 +135,9 @@ class EnvCheck:
             vector.spaces.action, max(steps, _COMPARED_STEPS)
         )
         try:
-            check_before_steps(vector, self._policy, self._allows_obs_statistics, self._note)
+            check_before_steps(
+                vector, vector.spaces, self._policy, self._allows_obs_statistics, self._note
+            )
             make_policy(self._policy, vector.spaces)  # This refuses spaces that do not suit it.
             plays = [self._play(n * _SEED_SPACING, length) for n, length in enumerate(lengths)]
             self._look_for_repeats(plays)
@@ -176,27 +179,32 @@ class EnvCheck:
         obs = copied(call_env(self._heartbeat, vector.reset, seed))
         checks = ChunkChecks(self._choices, self._conditions)
         play = _Play(vector.lanes, length)
+        turn: Tree = None
         for t in range(length):
             if t % _COMPARED_STEPS == 0:
                 self._recorder.start(min(_COMPARED_STEPS, length - t))
             action = self._choose(obs, play.positions)
+            # In a game in turns, a step that ends now has the action of its agent's last turn.
+            acting, chosen = vector.acting, {"obs": obs, "action": action}
+            turn = map_tree(partial(_where, acting), chosen, turn or chosen)
             started = time.perf_counter()
             step = call_env(self._heartbeat, vector.step, action)
             self._seconds += time.perf_counter() - started
             check_field_names(of_policy=set(), of_info=step.info.keys())
             vector.info_log.count(games_over(step))
-            self._recorder.add(step_fields(obs, action, step, first=play.positions == 0))
-            if (t + 1) % _COMPARED_STEPS == 0 or t + 1 == length:
-                columns = self._recorder.columns()
+            if (real := real_lanes(step)).any():
+                first = play.positions == 0
+                self._recorder.add(step_fields(turn["obs"], turn["action"], step, first))
+            ends_a_chunk = (t + 1) % _COMPARED_STEPS == 0 or t + 1 == length
+            if ends_a_chunk and (columns := self._recorder.columns()):
                 self._observation_checks.check_chunk(columns)
                 self._step_checks.check_chunk(columns)
                 chunk = Chunk.of(columns)  # This makes the checks that hold for every writer.
                 self._step_bytes = chunk.spec.step_bytes
                 checks.check(columns, states={})
-            real = real_lanes(step)
             self._steps += int(real.sum())
             self._ticks += int(np.where(real, step.info.get("ticks", 1), 0).sum())
-            play.add(obs, step)
+            play.add(turn["obs"], step)
             obs = copied(step.obs)
         return play
 
@@ -221,6 +229,9 @@ class EnvCheck:
             self._note(
                 "reset() takes its seed, yet all episodes are alike: the game is deterministic"
             )
+            return
+        if _all_repeat(first_episodes) and self._vector.agents > 1:
+            self._note("the same actions give the same game whatever the seed: it has no chance")
             return
         if _all_repeat(first_episodes):
             cause = "whatever the seed: reset() must use the seed that it is given"
@@ -249,6 +260,10 @@ class EnvCheck:
             if with_hashes:
                 seen.append(vector.state_hash())
         return seen
+
+
+def _where(lanes: Flags, chosen: Array, otherwise: Array) -> Array:
+    return np.where(lanes.reshape(-1, *[1] * (chosen.ndim - 1)), chosen, otherwise)
 
 
 def _random_actions(space: spaces.Space[Any], count: int) -> dict[KeyPath, Array]:

@@ -6,7 +6,7 @@ A name that a user has registered comes before those that Gymnasium or EnvPool k
 import hashlib
 import inspect
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -20,7 +20,7 @@ from millpond_actor.adapters.gymnasium_env import GymnasiumLane, stated_version_
 from millpond_actor.adapters.gymnasium_vector import GymnasiumVector
 from millpond_actor.adapters.internals.vector_lanes import wrapping_async_lanes
 from millpond_actor.adapters.named_wrappers import Wrapper, find_wrappers, wrapped
-from millpond_actor.adapters.pettingzoo_game import ParallelGame, is_game
+from millpond_actor.adapters.pettingzoo_game import ParallelGame, TurnsGame, is_game
 from millpond_actor.settings import ActorSettings, EnvSettings
 from millpond_actor.vectors.base import Identity, Vector, as_stated
 from millpond_actor.vectors.info import InfoPicker
@@ -237,7 +237,7 @@ def _lane_maker(
     make_env = partial(source.single, **_keywords(source.single, env, to_render))
     _check_is_not_for_vectors(make_env, env.id)
     chain = find_wrappers(env.wrappers)
-    return partial(_make_lane, make_env, chain, frozenset(picker.keys), env.drop_obs)
+    return partial(_make_lane, make_env, chain, frozenset(picker.keys), env)
 
 
 def _check_is_not_for_vectors(make_env: Callable[..., Any], name: str) -> None:
@@ -255,11 +255,13 @@ def _check_is_not_for_vectors(make_env: Callable[..., Any], name: str) -> None:
 
 
 def _make_lane(
-    make_env: Callable[[], Any], chain: list[Wrapper], keys: frozenset[str], drop_obs: Sequence[str]
+    make_env: Callable[[], Any], chain: list[Wrapper], keys: frozenset[str], settings: EnvSettings
 ) -> Any:
     env = wrapped(make_env(), chain)
-    is_multi_agent = is_game(env) and not isinstance(env, gymnasium.Env)
-    return (ParallelGame if is_multi_agent else GymnasiumLane)(env, keys, drop_obs)
+    if isinstance(env, gymnasium.Env) or not is_game(env):
+        return GymnasiumLane(env, keys, settings.drop_obs)
+    kind = TurnsGame if hasattr(env, "agent_iter") else ParallelGame
+    return kind(env, keys, settings)
 
 
 def _refuse_wrappers(env: EnvSettings, kind: str) -> None:

@@ -1,7 +1,7 @@
 """Plays whole games with a saved policy, to measure its returns or to film it."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -12,11 +12,16 @@ import torch
 
 from millpond_actor.driver import Driver, call_env
 from millpond_actor.environments import open_vector, steps_as_a_whole
+from millpond_actor.games.evaluation import Company
+from millpond_actor.games.match import Match
+from millpond_actor.games.players import FixedPlayer, Opponents
+from millpond_actor.games.seating import as_a_game
 from millpond_actor.heartbeat import Heartbeat
 from millpond_actor.settings import MAX_EVALUATED_STEPS, ActorSettings, EnvSettings
 from millpond_actor.simulator_checks import check_obs_statistics
-from millpond_actor.vectors.base import Flags, Vector, games_over, raw_rewards, real_lanes
+from millpond_actor.vectors.base import Flags, Step, Vector, games_over, raw_rewards, real_lanes
 from millpond_actor.vectors.info_log import means
+from millpond_actor.vectors.multi_agent import MultiAgentVector
 from millpond_actor.vectors.seeds import first_evaluation_seed
 from millpond_actor.video import check_target, save_video
 from millpond_core.data.seeding import seed_globals
@@ -41,6 +46,18 @@ class _Episode(NamedTuple):
     was_cut: bool
 
 
+class _Round(NamedTuple):
+    """One game in each copy of the environment.
+
+    Attributes:
+        move: Takes a step. It also returns the outcome of each game against an opponent that ends.
+        lanes: Those that the policy plays.
+    """
+
+    move: Callable[[], tuple[Step, dict[int, int]]]
+    lanes: Flags
+
+
 @dataclass(frozen=True)
 class Player:
     """A policy, and the way in which it is to play.
@@ -53,6 +70,7 @@ class Player:
         deterministic: Whether the policy takes its best action instead of exploring.
         max_steps: An episode that has taken this many steps is cut.
         heartbeat: Calls into the environment go inside it.
+        company: Who else plays, in a game of several agents.
     """
 
     policy: Policy
@@ -62,6 +80,7 @@ class Player:
     deterministic: bool
     max_steps: int = MAX_EVALUATED_STEPS
     heartbeat: Heartbeat = field(default_factory=Heartbeat)
+    company: Company = field(default_factory=Company)
 
     def evaluate(self, episodes: int, trained_in: Environment | None = None) -> dict[str, Any]:
         """Plays episodes, and returns statistics of their returns and lengths.
@@ -79,19 +98,22 @@ class Player:
     def play(self, vector: Vector, games: int) -> dict[str, Any]:
         """Does what `evaluate` does, in a vector from `opened`.
 
-        In a multi-agent game, each agent's episode counts in the statistics.
+        In a multi-agent game, each episode of the policy's agents counts in the statistics.
         """
         played: list[_Episode] = []
+        outcomes: list[int] = []
         copies = vector.lanes // vector.agents
         # The whole vector is reset for each round. If a lane went on to its next game by itself,
         # that game's seed would depend on when the policy had ended the others.
         for first in range(0, games, copies):
             seed = first_evaluation_seed(self.seed) + first * vector.agents
             seed_globals(seed)
-            driver = Driver(vector, self.policy, torch.device("cpu"), seed, self.heartbeat)
-            played += self._play_round(driver, np.arange(copies) < games - first)
+            playing = np.arange(copies) < games - first
+            played += self._play_round(vector, self._round(vector, seed, first), playing, outcomes)
         for warning in vector.info_log.describe_missing():
             log.warning("%s", warning)
+        wins, losses = outcomes.count(1), outcomes.count(-1)
+        tally = {"wins": wins, "draws": games - wins - losses, "losses": losses}
         returns, lengths, cuts = zip(*played, strict=True)
         if any(cuts):
             log.warning(
@@ -108,6 +130,7 @@ class Player:
             "mean_length": float(np.mean(lengths)),
             "cut_episodes": sum(cuts),
             "info": means(vector.info_log.take()),
+            **(tally if self.company.against else {}),
         }
 
     def film(self, path: Path) -> None:
@@ -120,10 +143,10 @@ class Player:
         ticks = []
         with replace(self, env=env, actor=ActorSettings()).opened(to_render=True) as vector:
             seed = first_evaluation_seed(self.seed)
-            driver = Driver(vector, self.policy, torch.device("cpu"), seed)
+            move = self._round(vector, seed, first_game=0).move
             while True:
                 frames.append(vector.render())
-                step = driver.move(self.deterministic).step
+                step = move()[0]
                 ticks.append(int(step.info["ticks"][0]) if "ticks" in step.info else 1)
                 if vector.finished_games(step)[0]:
                     break
@@ -144,23 +167,50 @@ class Player:
 
         with call_env(self.heartbeat, make) as vector:
             trained_on = Spaces(self.policy.observation_space, self.policy.action_space)
-            if not vector.spaces.match(trained_on):
-                raise ConfigError(
-                    f'the policy is for {trained_on}, but "{env.id}" has {vector.spaces}'
-                )
+            spaces, company = vector.spaces, self.company
+            if company.against:
+                as_a_game(vector, "an opponent")
+            if isinstance(vector, MultiAgentVector):
+                spaces = company.seating(vector).spaces_of(company.own)
+            if not spaces.match(trained_on):
+                raise ConfigError(f'the policy is for {trained_on}, but "{env.id}" has {spaces}')
             check_obs_statistics(vector, is_allowed=True, warn=log.warning)
             yield vector
 
-    def _play_round(self, driver: Driver, playing: Flags) -> list[_Episode]:
-        """Has each copy of the environment that is `playing` finish one game, or be cut."""
-        vector = driver.vector
+    def _round(self, vector: Vector, seed: int, first_game: int) -> _Round:
+        """Resets the vector. Its games are those of the evaluation from `first_game` on."""
+        if not isinstance(vector, MultiAgentVector):
+            driver = Driver(vector, self.policy, torch.device("cpu"), seed, self.heartbeat)
+            every_lane = np.ones(vector.lanes, bool)
+            return _Round(lambda: (driver.move(self.deterministic).step, {}), every_lane)
+        company, seating = self.company, self.company.seating(vector)
+        own = FixedPlayer(self.policy, vector.lanes, self.deterministic)
+        others = Opponents(vector, seed, company.policy_of, self.heartbeat)
+        lineups = [
+            company.line_up(seating, own, others, first_game + game)
+            for game in range(vector.lanes // vector.agents)
+        ]
+        match = Match(vector, lineups.__getitem__, seed, self.heartbeat)
+        return _Round(
+            lambda: (match.move(), {game: outcome for game, _, outcome in match.outcomes}),
+            np.array([player is own for lineup in lineups for player in lineup.players]),
+        )
+
+    def _play_round(
+        self, vector: Vector, round: _Round, playing: Flags, outcomes: list[int]
+    ) -> list[_Episode]:
+        """Has each copy of the environment that is `playing` finish one game, or be cut.
+
+        The outcomes of those games are added to `outcomes`.
+        """
         score = np.zeros(vector.lanes)
         length = np.zeros(vector.lanes, int)
         played = []
         has_warned = False
         while playing.any():
-            step = driver.move(self.deterministic).step
-            counted = np.repeat(playing, vector.agents)
+            step, ended = round.move()
+            outcomes += [outcome for game, outcome in ended.items() if playing[game]]
+            counted = np.repeat(playing, vector.agents) & round.lanes
             score += raw_rewards(step)
             length += real_lanes(step) & counted
             over = games_over(step)

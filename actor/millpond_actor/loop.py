@@ -2,25 +2,33 @@
 
 import logging
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
+from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
 from prometheus_client import CollectorRegistry, Counter, Gauge
 
+from millpond_actor.acting import Acting
 from millpond_actor.adapters.tensor_vector import TensorVector
+from millpond_actor.chunks import Collected, Credit
 from millpond_actor.device_driver import DeviceDriver
 from millpond_actor.driver import Driver, call_env
 from millpond_actor.environments import open_vector
+from millpond_actor.games.learning_player import LearningPlayer
+from millpond_actor.games.published import PublishedOpponents
+from millpond_actor.games.rollout import GameRollout, check_has_rivals
+from millpond_actor.games.seating import Seating, as_a_game
 from millpond_actor.heartbeat import Heartbeat
 from millpond_actor.rollout import Rollout
-from millpond_actor.settings import Assignment
+from millpond_actor.settings import Assignment, Side
 from millpond_actor.simulator_checks import check_before_steps
 from millpond_actor.vectors.base import Vector
 from millpond_actor.vectors.info_log import InfoLog
+from millpond_actor.vectors.multi_agent import MultiAgentVector
 from millpond_actor.vectors.seeds import Numbering, first_training_seed
 from millpond_core.client.run import RunClient
 from millpond_core.client.writer import Writer
@@ -28,8 +36,9 @@ from millpond_core.data.seeding import seed_globals
 from millpond_core.errors import ChunkError, EnvError, MillpondError, RunFinishedError
 from millpond_core.execution.choice import Workload, choose_runner
 from millpond_core.execution.precision import set_precision
+from millpond_core.execution.runner import Runner
 from millpond_core.policies.base import Policy, make_policy
-from millpond_core.policies.spaces import Spaces
+from millpond_core.policies.spaces import Spaces, spaces_of_run
 from millpond_core.system.run_info import RECENT_EPISODES, Environment
 from millpond_core.tensors.convert import resolve_device
 
@@ -38,6 +47,8 @@ log = logging.getLogger("millpond")
 # What compiling a small network's `act` costs and saves on a CPU.
 _SECONDS_TO_COMPILE = 6.0
 _SECONDS_SAVED = 0.0001
+
+_Collect: TypeAlias = Callable[[Mapping[str, Credit]], dict[str, Collected]]
 
 
 def run_actor(
@@ -97,6 +108,17 @@ class _Metrics:
         )
 
 
+@dataclass
+class _Role:
+    """What an actor has for one side. `version` is that of the weights which are loaded."""
+
+    name: str
+    acting: Acting
+    writer: Writer
+    version: int = 0
+    is_learning: bool = True
+
+
 class _Actor:
     def __init__(
         self,
@@ -137,15 +159,13 @@ class _Actor:
                 vector = self._open(seed)
                 stack.callback(self._close, vector)
                 vector.numbering = numbering
-                policy, rollout = self._prepare(vector, self._report(vector), seed)
+                actings, collect = self._prepare(vector, seed)
                 stack.enter_context(suppress(RunFinishedError))
-                writer = self._client.actor_writer(
-                    job.tables,
-                    lanes=vector.lanes,
-                    chunk_length=job.actor.chunk_length,
-                    env_failures=self._heartbeat.failures,
-                )
-                self._act(stack.enter_context(writer), policy, rollout, vector.info_log)
+                roles = [
+                    _Role(side.name, acting, stack.enter_context(self._writer(side, acting)))
+                    for side, acting in zip(job.sides, actings, strict=True)
+                ]
+                self._act(roles, collect, vector.info_log)
             except RunFinishedError:
                 raise  # It is a ChunkError, but no failure. The stack suppresses it.
             except (EnvError, ChunkError) as error:
@@ -162,71 +182,146 @@ class _Actor:
         make = partial(open_vector, to_record=True, seed=seed)
         return call_env(self._heartbeat, make, job.env, job.actor)
 
-    def _report(self, vector: Vector) -> Spaces:
-        """Checks the environment, and describes it to the server. Returns the learner's spaces."""
+    def _report(self, vector: Vector, spaces: list[Spaces]) -> list[Spaces]:
+        """Checks each side's spaces, and describes them to the server. Returns the learners'."""
         job = self._job
-        check_before_steps(vector, job.policy, job.env.allow_obs_statistics, log.warning)
-        spaces = vector.spaces.to_json().encode()
+        by_table: dict[str, Spaces] = {}
+        for side, own in zip(job.sides, spaces, strict=True):
+            check_before_steps(vector, own, side.policy, job.env.allow_obs_statistics, log.warning)
+            by_table |= dict.fromkeys(side.tables, own)
+        text, known = spaces_of_run(by_table), self._spaces_of_run
         # The server compares the text, which can differ for spaces that one policy fits.
-        if self._spaces_of_run and vector.spaces.match(Spaces.from_json(self._spaces_of_run)):
-            spaces = self._spaces_of_run
+        if known and all(own.match(Spaces.from_json(known, t)) for t, own in by_table.items()):
+            text = known
         environment = Environment(**vector.identity._asdict(), lanes=vector.lanes)
-        self._client.report_environment(spaces, environment)
-        return Spaces.from_json(spaces)
+        self._client.report_environment(text, environment)
+        return [Spaces.from_json(text, side.tables[0]) for side in job.sides]
 
-    def _prepare(self, vector: Vector, spaces: Spaces, seed: int) -> tuple[Policy, Rollout]:
+    def _prepare(self, vector: Vector, seed: int) -> tuple[list[Acting], _Collect]:
+        """Returns the policy of each side, and what collects their chunks."""
         job = self._job
         torch.manual_seed(seed)
+        log.info("stepping %d lanes of %s, seeded from %d", vector.lanes, job.env.id, seed)
+        if job.agents or job.self_play:
+            as_a_game(vector, "[agents]" if job.agents else "[self_play]")
+        if isinstance(vector, MultiAgentVector):
+            return self._prepare_games(vector, seed)
+        (side,), (spaces,) = job.sides, self._report(vector, [vector.spaces])
         kind = DeviceDriver if isinstance(vector, TensorVector) else Driver
         if isinstance(vector, TensorVector):
             device = vector.simulator.device
         else:
             device = resolve_device(job.actor.device)
-        policy = make_policy(job.policy, spaces).to(device).eval()
-        log.info("stepping %d lanes of %s, seeded from %d", vector.lanes, job.env.id, seed)
+        policy, runner = self._policy_of(side, spaces, device, vector.lanes)
+        driver = kind(vector, policy, device, heartbeat=self._heartbeat, runner=runner)
+        if runner.records:
+            driver.warm_up()  # Compiling in mid-chunk would outlast the lease on the credit.
+        rollout = Rollout(driver, side.replays)
+
+        def collect(credits: Mapping[str, Credit]) -> dict[str, Collected]:
+            credit = credits[side.name]
+            columns, state = rollout.collect(credit.length, credit.shares_gpu)
+            return {side.name: Collected(columns, state, vector.info_log.take())}
+
+        return [driver.acting], collect
+
+    def _prepare_games(self, vector: MultiAgentVector, seed: int) -> tuple[list[Acting], _Collect]:
+        job = self._job
+        names = [side.name for side in job.sides]
+        seating = Seating(vector, job.agents, names)
+        if job.self_play:
+            check_has_rivals(seating, names)
+        reported = self._report(vector, [*map(seating.spaces_of, names)])
+        device = resolve_device(job.actor.device)
+        actings, players = [], {}
+        for side, spaces in zip(job.sides, reported, strict=True):
+            seats = seating.seats_of(side.name)
+            lanes = vector.lanes // vector.agents * len(seats)
+            policy, runner = self._policy_of(side, spaces, device, lanes)
+            actings.append(acting := Acting(policy, device, lanes, runner))
+            players[side.name] = LearningPlayer(vector, seats, acting, side.replays)
+            if runner.records:
+                players[side.name].warm_up()
+        publishing = names if job.self_play else names[:1] if job.saved_opponents else []
+        published = PublishedOpponents(self._client, publishing)
+        rollout = GameRollout(
+            vector, seating, players, published, job.self_play, seed, self._heartbeat
+        )
+        return actings, rollout.collect
+
+    def _policy_of(
+        self, side: Side, spaces: Spaces, device: torch.device, lanes: int
+    ) -> tuple[Policy, Runner]:
+        job = self._job
+        policy = make_policy(side.policy, spaces).to(device).eval()
         log.info("the policy acts on %s", device)
         runner = choose_runner(
             key="actor.compile",
             setting=job.actor.compile,
             device=device,
             owners=[policy],
-            workload=Workload(
-                job.steps_per_actor / vector.lanes, _SECONDS_SAVED, _SECONDS_TO_COMPILE
-            ),
+            workload=Workload(job.steps_per_actor / lanes, _SECONDS_SAVED, _SECONDS_TO_COMPILE),
             methods={type(policy): ("act",)},
         )
         set_precision(job.actor.precision, [policy])
-        driver = kind(vector, policy, device, heartbeat=self._heartbeat, runner=runner)
-        if runner.records:
-            driver.warm_up()  # Compiling in mid-chunk would outlast the lease on the credit.
-        return policy, Rollout(driver, job.replays)
+        return policy, runner
 
-    def _act(self, writer: Writer, policy: Policy, rollout: Rollout, info_log: InfoLog) -> None:
-        """Writes a chunk for each grant of credit, until the run finishes."""
-        loaded_version = 0
+    def _writer(self, side: Side, acting: Acting) -> Writer:
+        return self._client.actor_writer(
+            side.name,
+            side.tables,
+            lanes=acting.lanes,
+            chunk_length=self._job.actor.chunk_length,
+            env_failures=self._heartbeat.failures,
+            asks_early=side is self._job.sides[0],
+        )
+
+    def _act(self, roles: list[_Role], collect: _Collect, info_log: InfoLog) -> None:
+        """Writes a chunk of each side for each grant of credit, until the run finishes."""
         episodes = 0
-        while True:
-            asked_at = time.monotonic()
-            if (newest := writer.next_policy()) is None:
-                return
-            self._metrics.blocked_seconds.inc(time.monotonic() - asked_at)
-            if newest.version != loaded_version:
-                load_published(policy, newest.weights)
-                loaded_version = newest.version
-                self._metrics.policy_version.set(loaded_version)
-            columns, state = rollout.collect(
-                writer.credit, on_gpu=writer.shares_gpu(rollout.device)
-            )
-            self._client.write_with_totals(writer, columns, state, info_log.take())
+        while credits := self._wait_for_credit(roles):
+            chunks = collect(credits)
+            ended = 0
+            # The first side comes last, because it asks for its next credit as it writes.
+            for role in reversed(roles):
+                if chunk := chunks.get(role.name):
+                    self._client.write_with_totals(role.writer, *chunk)
+                    columns = chunk.columns
+                    skipped = int(np.sum(columns.get("skip", 0)))
+                    self._metrics.steps.inc(columns["reward"].size - skipped)
+                    ended += int(np.sum(columns["terminated"] | columns["truncated"]))
+                self._client.give_credit_back(role.writer)
             self._heartbeat.count_chunk()
-            skipped = int(np.sum(columns.get("skip", 0)))
-            self._metrics.steps.inc(columns["reward"].size - skipped)
-            ended = int(np.sum(columns["terminated"] | columns["truncated"]))
             self._metrics.episodes.inc(ended)
             if episodes < RECENT_EPISODES <= episodes + ended:
                 for warning in info_log.describe_missing():
                     log.warning("%s", warning)
             episodes += ended
+
+    def _wait_for_credit(self, roles: list[_Role]) -> dict[str, Credit]:
+        """Gets credit and weights for each side that still learns, or none if the run has finished.
+
+        Every actor asks in the same order, and has given back all that it had. So no two can each
+        hold credit that the other is waiting for.
+        """
+        credits = {}
+        for role in (each for each in roles if each.is_learning):
+            asked_at = time.monotonic()
+            newest = role.writer.next_policy()
+            self._metrics.blocked_seconds.inc(time.monotonic() - asked_at)
+            if newest is None and role is roles[0]:
+                return {}
+            if newest is None:
+                role.is_learning = False
+                newest = next(self._client.watch(role.name), None)
+            else:
+                shares_gpu = role.writer.shares_gpu(role.acting.device)
+                credits[role.name] = Credit(role.writer.credit, newest.version, shares_gpu)
+            if newest and newest.version != role.version:
+                load_published(role.acting.policy, newest.weights)
+                role.version = newest.version
+        self._metrics.policy_version.set(roles[0].version)
+        return credits
 
     def _close(self, vector: Vector) -> None:
         with suppress(EnvError):  # A vector that has failed may well fail here too.

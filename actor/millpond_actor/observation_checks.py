@@ -18,6 +18,14 @@ from millpond_core.policies.settings import NetworkSettings, PolicySettings
 from millpond_core.tensors.transfer import upload
 
 
+def last_of_their_lanes(columns: Tree) -> Array:
+    """Marks the real steps of a chunk, [T, B], that have no real one in the next row."""
+    real = ~columns.get("skip", np.zeros_like(columns["terminated"]))
+    last: Array = real.copy()
+    last[:-1] &= ~real[1:]
+    return last
+
+
 class ObservationChecks:
     """Checks only what a policy uses.
 
@@ -63,8 +71,7 @@ class ObservationChecks:
         self._check_against_spaces(columns["obs"], real)
         # `next_obs` is checked where a value bootstraps from it. Elsewhere it is the following
         # step's `obs`, or is never used.
-        bootstrapped = columns["truncated"].copy()
-        bootstrapped[-1] = True
+        bootstrapped = columns["truncated"] | last_of_their_lanes(columns)
         bootstrapped &= real & ~columns["terminated"] & (columns.get("censored", 0) == 0)
         self._check_finite(columns["next_obs"], bootstrapped)
 

@@ -60,7 +60,9 @@ class Recorder:
         self._count += 1
 
     def columns(self) -> Tree:
-        """Returns the chunk's fields, nested, as [T, B, ...] columns."""
+        """Returns the steps that were added, nested, as [T, B, ...] columns."""
+        if self._count < self._length:
+            return nest({path: column[: self._count] for path, column in self._columns.items()})
         return nest(self._columns)
 
 

@@ -3,17 +3,18 @@
 import hashlib
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
-from typing import Any, Literal, Self, TypeAlias
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, NamedTuple, Self, TypeAlias
 
 from pydantic import Field, field_validator
 
 from millpond_core.errors import ConfigError
 from millpond_core.execution.settings import Compile, Precision
+from millpond_core.policies.opponents import SelfPlaySettings
 from millpond_core.policies.settings import POLICIES, PolicySettings
 from millpond_core.system.settings import DEFAULT_CHUNK_LENGTH, DEVICE_PATTERN, Settings
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 """The version of an `Assignment` as JSON. An actor takes no other."""
 
 MAX_EVALUATED_STEPS = 100_000
@@ -40,6 +41,7 @@ class EnvSettings(Settings):
     see_into_vectors: bool = True
     allow_obs_statistics: bool = False
     clip_as_range: bool = False
+    masks_from_info: bool = True
 
     @field_validator("wrappers", mode="before")
     @classmethod
@@ -83,6 +85,23 @@ class EvaluationSettings(Settings):
     episodes: int = Field(20, ge=1)
     lanes: int | None = Field(None, ge=1)
     max_steps: int = Field(MAX_EVALUATED_STEPS, ge=1)
+    against: str | None = Field(None, min_length=1)
+
+
+class Side(NamedTuple):
+    """A learner whose policy acts.
+
+    Attributes:
+        name: That of the learner, and of the policy that it publishes.
+        policy: The settings of its policy.
+        tables: Where the steps of its policy go.
+        replays: Whether any of those serves a step more than once.
+    """
+
+    name: str
+    policy: PolicySettings
+    tables: list[str]
+    replays: bool = False
 
 
 @dataclass(frozen=True)
@@ -90,24 +109,29 @@ class Assignment:
     """All that an actor needs to know of a run.
 
     Attributes:
+        sides: The learners that play. The first leads the run, which ends when that one has.
         steps_per_actor: About how many steps each actor will take in the whole run.
-        replays: Whether any of the tables serves a step more than once.
+        agents: The section [agents]. If it is empty, the first side plays every agent.
+        self_play: The section [self_play], if there is one.
+        saved_opponents: The players that are files, which the first side's learner publishes.
     """
 
     env: EnvSettings
     actor: ActorSettings
-    policy: PolicySettings
-    tables: list[str]
+    sides: list[Side]
     seed: int
     steps_per_actor: int = 0
-    replays: bool = False
+    agents: dict[str, str] = field(default_factory=dict)
+    self_play: SelfPlaySettings | None = None
+    saved_opponents: list[str] = field(default_factory=list)
 
     @property
     def fingerprint(self) -> str:
         """A hash of the settings that may not change. It names a new run."""
         env = self.env.to_section()
         del env["log_info"]
-        text = json.dumps([env, self.policy.to_section(), self.tables, self.seed], sort_keys=True)
+        sides = [[side.policy.to_section(), side.tables] for side in self.sides]
+        text = json.dumps([env, sides, [*self.agents.items()], self.seed], sort_keys=True)
         return hashlib.sha256(text.encode()).hexdigest()[:16]
 
     def overridden(self, lanes: int | None, actor: Mapping[str, Any]) -> Self:
@@ -124,11 +148,15 @@ class Assignment:
             "format": FORMAT_VERSION,
             "env": self.env.to_section(),
             "actor": self.actor.to_section(),
-            "policy": self.policy.to_section(),
-            "tables": self.tables,
+            "sides": [
+                [name, policy.to_section(), tables, replays]
+                for name, policy, tables, replays in self.sides
+            ],
             "seed": self.seed,
             "steps_per_actor": self.steps_per_actor,
-            "replays": self.replays,
+            "agents": self.agents,
+            "self_play": self.self_play and self.self_play.to_section(),
+            "saved_opponents": self.saved_opponents,
         }
         return json.dumps(data).encode()
 
@@ -148,9 +176,13 @@ class Assignment:
         return cls(
             env=EnvSettings.parse(data["env"], "env"),
             actor=ActorSettings.parse(data["actor"], "actor"),
-            policy=POLICIES.parse(data["policy"], "policy"),
-            tables=data["tables"],
+            sides=[
+                Side(name, POLICIES.parse(policy, "policy"), tables, replays)
+                for name, policy, tables, replays in data["sides"]
+            ],
             seed=data["seed"],
             steps_per_actor=data["steps_per_actor"],
-            replays=data["replays"],
+            agents=data["agents"],
+            self_play=data["self_play"] and SelfPlaySettings.parse(data["self_play"], "self_play"),
+            saved_opponents=data["saved_opponents"],
         )

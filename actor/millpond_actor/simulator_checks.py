@@ -16,6 +16,7 @@ from millpond_core.policies.settings import (
     NetworkSettings,
     PolicySettings,
 )
+from millpond_core.policies.spaces import Spaces
 
 Warn = Callable[[str], None]
 
@@ -37,7 +38,7 @@ def check_obs_statistics(vector: Vector, is_allowed: bool, warn: Warn) -> None:
 
 
 def check_before_steps(
-    vector: Vector, policy: PolicySettings, allows_obs_statistics: bool, warn: Warn
+    vector: Vector, spaces: Spaces, policy: PolicySettings, allows_obs_statistics: bool, warn: Warn
 ) -> None:
     """Makes the checks that need no step. Raises `ConfigError` for what would spoil the policy."""
     check_obs_statistics(vector, allows_obs_statistics, warn)
@@ -48,7 +49,7 @@ def check_before_steps(
             "that wrapper, and set policy.normalize_reward = true"
         )
     if isinstance(policy, NetworkSettings):
-        space = vector.spaces.observation
+        space = spaces.observation
         hidden = {*critic_only_entries(space, policy), *condition_entries(space, policy)}
         seen = {path[0] for path in entries(space).keys() - hidden if path}
         for group in sorted(seen.intersection(PRIVILEGED_GROUPS)):
@@ -61,11 +62,11 @@ def check_before_steps(
 class StepChecks:
     """Warns once of each thing that a vector's steps show, and that training can go on with."""
 
-    def __init__(self, vector: Vector, policy: PolicySettings, warn: Warn) -> None:
+    def __init__(self, vector: Vector, spaces: Spaces, policy: PolicySettings, warn: Warn) -> None:
         self._vector = vector
         self._warn = warn
         self._warned: set[str] = set()
-        is_masked = masked_choices(vector.spaces, policy.action_mask)
+        is_masked = masked_choices(spaces, policy.action_mask)
         self._looks_for_masks = policy.action_mask is not None and not is_masked
 
     def check_chunk(self, columns: Tree) -> None:

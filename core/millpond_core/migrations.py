@@ -63,7 +63,8 @@ def migrate_config(sections: Record, is_of_a_run: bool) -> Record:
     if not (isinstance(policy, Mapping) and isinstance(env, Mapping)):
         return sections
     if is_of_a_run and version < 3:
-        env = {"clip_as_range": True, "see_into_vectors": False, **_with_sorted_keys(env)}
+        as_they_were = {"clip_as_range": True, "see_into_vectors": False, "masks_from_info": False}
+        env = as_they_were | _with_sorted_keys(env)
         policy = _with_critic_only(policy)
     rules = policy.get("compat_version", 1 if version == 1 and is_of_a_run else 2)
     if rules not in (1, 2):

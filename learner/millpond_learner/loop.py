@@ -12,7 +12,7 @@ from millpond_core.client.run import RunClient
 from millpond_core.data.batch import Batch
 from millpond_core.errors import ConfigError, MillpondError, PolicyTakenError
 from millpond_core.policies.base import Policy
-from millpond_core.policies.file import read_policy
+from millpond_core.policies.file import load_policy, read_policy
 from millpond_core.policies.inputs import describe_inputs
 from millpond_core.policies.spaces import Spaces
 from millpond_core.system.run_folder import ENVIRONMENT, has_checkpoint
@@ -28,6 +28,7 @@ from millpond_learner.feeding import open_batches
 from millpond_learner.follower import dismiss_followers, start_followers
 from millpond_learner.guard import Guard
 from millpond_learner.mixing import check_datasets
+from millpond_learner.opponents import OpponentFiles
 from millpond_learner.reporting.evaluations import Evaluations, Evaluator
 from millpond_learner.reporting.report import Report
 from millpond_learner.saving import LOSS, restore_run, save_last, save_run
@@ -49,31 +50,44 @@ def run_learner(
 ) -> None:
     """Trains until the run is done. It resumes from the job's checkpoint, if there is one.
 
-    The main learner of a run with no actors reports the spaces itself, from `find_spaces`.
+    The leading learner of a run with no actors reports the spaces itself, from `find_spaces`.
     """
     client.check_has_every_shard()
-    report = Report(job.folder, job.learner.table, registry)
+    report = Report(job.folder, job.learner.table, registry, job.acting_policy)
     if resumes := has_checkpoint(job.folder):
         report.load_state_dict(load_newest_checkpoint(job.folder)["report"])
     if reason := _reason_to_stop(job, report.latest):
         log.info("this run has finished already")
         dismiss_followers()
         report.summarize(reason)
-        _announce(client, job, report)
+        if job.leads:
+            _announce(client, job, report)
         try:
             read_policy(job.folder)
         except MillpondError as error:
             log.warning("%s", error)
     else:
-        if job.is_main:
+        if job.leads:
             _announce(client, job, report)
         if find_spaces:
             client.report_environment(find_spaces().to_json().encode())
         cure = f'lower the batch sizes of learners.{job.name}, or set its table\'s device to "cpu"'
         with needing_gpu_memory("training", cure):
             _train(client, job, report, resumes, evaluator)
-    if job.is_main:
+    if job.leads:
         client.finish()
+    elif _reason_to_stop(job, report.latest) and client.wait_for_settings():
+        _play_on(client, job, report)
+
+
+def _play_on(client: RunClient, job: Job, report: Report) -> None:
+    """Leaves the last policy to the actors, and stays to give it to a server that starts again."""
+    log.info("this learner has had its steps, and its policy plays on until the run has finished")
+    policy = load_policy(job.folder)
+    OpponentFiles(client, job, report).start(policy)
+    version = report.latest["policy_version"]
+    client.publish_last(policy.state_dict(), name=job.name, after_version=version)
+    client.wait_for_the_end()
 
 
 def _train(
@@ -83,7 +97,7 @@ def _train(
     algorithm = _wait_for_algorithm(client, job, report, device)
     if algorithm is None:
         dismiss_followers()
-        if job.is_main:
+        if job.leads:
             raise ConfigError(
                 "this server's run has finished: start the server again to train further, or with "
                 "another --out for a new run"
@@ -100,17 +114,21 @@ def _train(
     evaluations = (
         Evaluations(evaluator, algorithm.policy, report, job.folder) if evaluator else None
     )
+    opponents = OpponentFiles(client, job, report)
     options = sample_options(algorithm, job)
     # The sampler opens before the first publish, so that the actors' first credit fits its batches.
     with open_batches(client, job, options, device, group) as sampler:
         updater = Updater(client, job, algorithm, guard, sampler, report.latest)
         _publish_first(client, job, algorithm.policy, report.latest.get("policy_version", 0))
+        opponents.start(algorithm.policy)
         log.info("training with %s on %s", job.learner.algorithm, device)
         if isinstance(job.learner, OffPolicySettings):
             log.info("batches_per_fetch is %d in effect", job.learner.batches_per_fetch)
         stopped_by = "failure"
         try:
-            stopped_by = _update_until_done(job, algorithm, updater, report, guard, evaluations)
+            stopped_by = _update_until_done(
+                job, algorithm, updater, report, guard, evaluations, opponents
+            )
             updater.stop_followers()
         except KeyboardInterrupt:
             stopped_by = "failure" if ranks.has_lost_one() else "interrupt"
@@ -154,7 +172,7 @@ def _wait_for_algorithm(
         with client.sample(job.learner.table, 1, shares={}) as batches:
             return next(batches)
 
-    spaces = Spaces.from_json(run.spaces)
+    spaces = Spaces.from_json(run.spaces, job.learner.table)
     check_datasets(client, job, spaces)
     if job.run.is_offline:
         _check_has_windows(client, job)
@@ -205,6 +223,7 @@ def _update_until_done(
     report: Report,
     guard: Guard,
     evaluations: Evaluations | None,
+    opponents: OpponentFiles,
 ) -> str:
     """Returns why the run stopped, as summary.json names it."""
     saved_at = time.monotonic()
@@ -217,6 +236,7 @@ def _update_until_done(
             return reason
         if evaluations:
             evaluations.after_update()
+        opponents.after_update(algorithm.policy)
         if time.monotonic() - saved_at >= job.learner.checkpoint_seconds:
             save_run(job, algorithm, report)
             guard.note_checkpoint()
@@ -224,10 +244,10 @@ def _update_until_done(
 
 
 def _reason_to_stop(job: Job, line: dict[str, Any]) -> str | None:
-    """Returns the key of [run] that this line of metrics meets. Only the main learner has one."""
-    if not (job.is_main and line):
+    """Returns the key of [run] that this line of metrics meets. A learner that plays has one."""
+    if not (job.plays and line):
         return None
-    target = job.run.until_return
+    target = job.run.until_return if job.leads else None
     if job.run.is_offline:
         mean_return = (line["evaluation"] or {}).get("mean_return")
     else:

@@ -1,6 +1,7 @@
 """The learner's sections of a config, and the algorithms that they can name."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar, Literal, NamedTuple, Self
@@ -9,9 +10,10 @@ from pydantic import Field, PositiveFloat, PositiveInt, field_validator, model_v
 
 from millpond_core.errors import ConfigError
 from millpond_core.execution.settings import Compile, Precision
+from millpond_core.policies.opponents import SelfPlaySettings
 from millpond_core.policies.settings import PolicySettings
 from millpond_core.system.plugins import Registry
-from millpond_core.system.settings import DEFAULT_PREFETCH, DEVICE_PATTERN, MAIN, Settings
+from millpond_core.system.settings import DEFAULT_PREFETCH, DEVICE_PATTERN, Settings
 from millpond_core.tensors.selector import Selector
 from millpond_learner.schedules import LearningRate, Schedule, Scheduled
 
@@ -96,6 +98,7 @@ class OptimizerSettings(LearnerSettings):
     may_change: ClassVar[tuple[str, ...]] = (
         *("learning_rate", "decay_learning_rate", "desired_kl", "batches_per_fetch"),
         *("entropy_coef", "value_coef", "contact_coef", "target_entropy", "mix_rewards"),
+        "entropy_per_action",
     )
 
     learning_rate: LearningRate = 1e-3
@@ -235,6 +238,7 @@ class SACSettings(TDSettings):
 
     initial_temperature: float = Field(0.2, gt=0)
     target_entropy: float | None = None
+    entropy_per_action: float = -1.0
     critic_hidden: tuple[PositiveInt, ...] | None = None
     policy_every: int = Field(1, ge=1)
 
@@ -316,6 +320,12 @@ class Job:
         folder: Where its files go.
         reward_bounds: What the run's wrappers clip rewards to, if it reads a dataset.
         draws_episodes: Whether each window of its table starts an episode.
+        leads: Whether it is the learner that sets the run up, and that ends it.
+        plays: Whether its policy acts.
+        acting_policy: The name of the policy whose steps its table gets.
+        start_from: The saved policy that it starts from in a new run, if any.
+        self_play: The config's section, if this learner keeps a pool.
+        saved_opponents: The runs' folders and policies' files that it publishes to the actors.
     """
 
     name: str
@@ -331,11 +341,12 @@ class Job:
     folder: Path
     reward_bounds: tuple[float, float] = (-math.inf, math.inf)
     draws_episodes: bool = False
-
-    @property
-    def is_main(self) -> bool:
-        """Whether this is the learner whose policy the actors follow, and that ends the run."""
-        return self.name == MAIN
+    leads: bool = True
+    plays: bool = True
+    acting_policy: str = ""
+    start_from: str | None = None
+    self_play: SelfPlaySettings | None = None
+    saved_opponents: Sequence[str] = ()
 
 
 ALGORITHMS: Registry[LearnerSettings] = Registry(

@@ -23,6 +23,7 @@ from millpond_core.system.run_folder import (
     BEST_POLICY,
     CONFIG,
     describe_info,
+    folder_of,
     policy_file,
     show_return,
 )
@@ -271,6 +272,12 @@ def evaluate(
     folder: flags.SavedPolicy,
     episodes: Annotated[int, flag("episodes", "How many episodes to play.", min=1)] = 20,
     seed: Annotated[int, flag("seed", "The seed of the episodes.", min=0, max=2**63 - 1)] = 0,
+    against: Annotated[
+        str | None,
+        flag(
+            "against", 'In a game, count wins over "random", a script or a run.', metavar="PLAYER"
+        ),
+    ] = None,
     stochastic: Annotated[bool, flag("stochastic", "Sample actions, as in training.")] = False,
     video: Annotated[
         Path | None, flag("video", "Save an episode as .gif, .webp or .mp4.", metavar="FILE")
@@ -296,7 +303,7 @@ def evaluate(
     process.prepare(threads=1)
     code = flags.user_code(context)
     # Without its plugin, an id may name another environment, so this is said even if all goes well.
-    if reminder := missing_plugins(_folder_of(folder), code):
+    if reminder := missing_plugins(folder_of(folder), code):
         print(f"note: {reminder}", file=sys.stderr)
     code.load()
     from millpond.launch import evaluation
@@ -306,7 +313,7 @@ def evaluate(
     # A simulator may print as it starts, which must not get into the JSON.
     with redirect_stdout(sys.stderr):
         result = evaluation.evaluate(
-            folder, episodes, seed, not stochastic, video, max_steps, overrides
+            folder, episodes, seed, not stochastic, video, max_steps, overrides, against
         )
     print(json.dumps(result, indent=2) if as_json else evaluation.describe(result))
 
@@ -325,14 +332,14 @@ def export(
     from millpond_core.policies.export import export_policy
     from millpond_core.policies.file import load_policy
 
-    with reminding_of_plugins(_folder_of(source), code):
+    with reminding_of_plugins(folder_of(source), code):
         inputs, outputs = export_policy(load_policy(policy_file(source)), to)
     print(f"Wrote {to}. N is the size of a batch.")
     for side, tensors in (("input", inputs), ("output", outputs)):
         for name, tensor in tensors.items():
             shape = ", ".join(map(str, ["N", *tensor.shape[1:]]))
             print(f"  {side} {name}: {str(tensor.dtype).removeprefix('torch.')}[{shape}]")
-    config = _folder_of(source) / CONFIG
+    config = folder_of(source) / CONFIG
     if config.is_file() and sources.read(config).get("env", {}).get("wrappers"):
         print("The file lacks the run's env.wrappers: use it on the wrapped environment.")
 
@@ -440,11 +447,6 @@ def presets(
         print(known[name], end="")
     else:
         raise ConfigError(f'unknown preset "{name}"{suggest(name, known)}')
-
-
-def _folder_of(saved: Path) -> Path:
-    """Returns the run's folder, given that or a policy's file in it."""
-    return saved if saved.is_dir() else saved.parent
 
 
 def _without_token(arguments: list[str]) -> Iterator[str]:

@@ -7,11 +7,14 @@ from typing import Any
 
 from millpond.config import sources
 from millpond.config.config import Config, parse_server
+from millpond.launch.games import check_game
 from millpond_actor.environments import open_vector, steps_as_a_whole
 from millpond_actor.settings import ActorSettings, EnvSettings
+from millpond_actor.vectors.base import Vector
+from millpond_actor.vectors.multi_agent import MultiAgentVector
 from millpond_core.data.seeding import seed_globals
 from millpond_core.errors import ConfigError
-from millpond_core.policies.settings import POLICIES
+from millpond_core.policies.settings import POLICIES, PolicySettings
 
 
 def is_config(target: str) -> bool:
@@ -28,10 +31,9 @@ def try_env(target: str, overrides: Mapping[str, Any], length: int) -> dict[str,
     policy = config.policy if config else POLICIES.parse(sections.get("policy", {}), "policy")
     seed_globals(0)
     with open_vector(env, actor, to_record=True, seed=0) as vector:
-        from millpond_actor.env_check import EnvCheck  # It imports torch, which takes seconds.
-
-        report = EnvCheck(vector, policy, env.allow_obs_statistics).run(length)
+        report = _report_on(vector, config, policy, env, length)
     if config:
+        check_game(config, folder=None)
         report["notes"] += filter(None, map(config.foreseen_waste, config.learners))
     chunk_bytes = env.lanes * actor.chunk_length * report["bytes_per_step"]
     if chunk_bytes > (limit := parse_server(sections).max_decoded_bytes):
@@ -41,6 +43,42 @@ def try_env(target: str, overrides: Mapping[str, Any], length: int) -> dict[str,
         )
     if report["abilities"]:
         report["abilities"]["render"] = _renders(env, report)
+    return report
+
+
+def _report_on(
+    vector: Vector, config: Config | None, policy: PolicySettings, env: EnvSettings, length: int
+) -> dict[str, Any]:
+    """Checks each kind of agent that a learner would play, and joins what there is to say."""
+    # These import torch, which takes seconds.
+    from millpond_actor.env_check import EnvCheck
+    from millpond_actor.games.one_kind import by_kind_of_agent
+    from millpond_actor.games.seating import Seating
+
+    policies = {}
+    if config and isinstance(vector, MultiAgentVector):
+        seats = zip(
+            vector.seats, Seating(vector, config.agents, config.playing).players, strict=True
+        )
+        policies = {agent.name: config.policies.get(player) for agent, player in seats}
+    reports = {
+        agent: EnvCheck(each, policies.get(agent) or policy, env.allow_obs_statistics).run(length)
+        for agent, each in by_kind_of_agent(vector).items()
+    }
+    report, *others = reports.values()
+    if others:
+        report["observation"] = {
+            f"{agent}: {name}": text
+            for agent, each in reports.items()
+            for name, text in each["observation"].items()
+        }
+        report["action"] = "; ".join(
+            f"{agent}: {each['action']}" for agent, each in reports.items()
+        )
+        for key in ("problems", "notes"):
+            report[key] = [f"{a}: {text}" for a, each in reports.items() for text in each[key]]
+        if not config:
+            report["notes"].append("its agents differ, so [agents] must give each kind a player")
     return report
 
 

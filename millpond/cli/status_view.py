@@ -8,7 +8,7 @@ from rich.console import Console
 from rich.table import Table
 
 from millpond_core.errors import escaped
-from millpond_core.system.run_folder import show_return
+from millpond_core.system.run_folder import WINS, describe_results, show_return
 
 MOST_ACTOR_ROWS = 30
 SILENT_SECONDS = 10.0
@@ -88,6 +88,10 @@ def _summary(status: dict[str, Any]) -> Iterator[str]:
     mean = status["mean_return"]
     mean = "" if mean is None else f", mean return {show_return(mean)}"
     yield f"episodes: {status['episodes']:,}{mean}"
+    for name, results in status["by_policy"].items():
+        yield f"  {describe_results(name, results)}"
+    if WINS in status["info"] and not status["by_policy"]:
+        yield f"wins against the pool: {status['info'][WINS]:.0%}"
     for name, table in status["tables"].items():
         if fills := [
             f"{mark} {fill:.0%} full" for mark, fill in table["archive_fill_ratio"].items()

@@ -3,25 +3,32 @@
 import math
 import re
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NoReturn, Self, TypeVar
 
+from millpond.config.games import (
+    check_sides,
+    owner_of_table,
+    parse_agents,
+    parse_self_play,
+    playing_learners,
+)
 from millpond.config.off_policy import check_off_policy, reward_bounds
 from millpond.config.offline import check_gets_its_data, check_returns_have_a_source
+from millpond.config.policies import check_policy_fits, parse_learner, parse_policies
 from millpond.config.sources import Sections
 from millpond.config.writing import as_toml
-from millpond_actor.settings import ActorSettings, Assignment, EnvSettings, EvaluationSettings
+from millpond_actor.settings import ActorSettings, Assignment, EnvSettings, EvaluationSettings, Side
 from millpond_core.errors import ConfigError, suggest
 from millpond_core.migrations import CONFIG_VERSION
-from millpond_core.policies.settings import POLICIES, PolicySettings, QNetworkSettings
-from millpond_core.system.run_folder import policy_file
+from millpond_core.policies.opponents import SelfPlaySettings, saved_among
+from millpond_core.policies.settings import PolicySettings
+from millpond_core.system.run_folder import POLICY, policy_file
 from millpond_core.system.settings import MAIN
 from millpond_learner.reporting.waste import MAX_STALE_SHARE
 from millpond_learner.settings import (
-    ALGORITHMS,
     DistillSettings,
-    DQNSettings,
     ImpalaSettings,
     Job,
     LearnerSettings,
@@ -38,7 +45,7 @@ from millpond_replay.tables.windows.settings import WindowSettings
 
 T = TypeVar("T")
 _SECTIONS = ("run", "env", "actor", "policy", "evaluation", "server", "tables", "learners")
-_BUILT_IN_POLICIES = ("actor-critic", "dynamics", "q-network", "squashed-gaussian")
+_SECTIONS_OF_A_GAME = ("agents", "self_play")
 _USUAL_SAMPLES_PER_INSERT = 8  # This is a guess, for a table with no limiter.
 
 
@@ -47,28 +54,37 @@ class Config:
     """Every section of a config, checked alone and against the others.
 
     Attributes:
+        policies: The settings of each learner's policy: [policy], with that learner's changes.
+        playing: The learners whose policies act, with the main one first.
+        owners: For each table, the learner whose policy's steps it gets.
         saved_fingerprint: That of the run which is resumed, or empty for a new run.
     """
 
     run: RunSettings
     env: EnvSettings
     actor: ActorSettings
-    policy: PolicySettings
+    policies: dict[str, PolicySettings]
     evaluation: EvaluationSettings
     server: ServerSettings
     tables: dict[str, TableSettings]
     learners: dict[str, LearnerSettings]
+    agents: dict[str, str]
+    self_play: SelfPlaySettings | None
+    playing: list[str]
+    owners: dict[str, str]
     saved_fingerprint: str = ""
 
     @classmethod
     def parse(cls, sections: Sections) -> Self:
         """Checks the sections that `sources.read` gave, and raises `ConfigError` for a fault."""
         tables = parse_tables(sections)
-        learners = _named(sections, "learners", ALGORITHMS.parse)
+        learners = _named(sections, "learners", parse_learner)
         _check_pairing(tables, learners)
-        main = learners[MAIN]
+        playing = playing_learners(sections)
+        owners = {table: owner_of_table(sections, table) for table in tables}
+        check_sides(playing, owners, tables, learners)
         config = cls(
-            policy=_parse_policy(sections.get("policy", {}), main, tables[main.table]),
+            policies=parse_policies(sections, playing, owners, tables, learners),
             run=RunSettings.parse(sections.get("run", {}), "run"),
             env=_parse_env(sections.get("env", {})),
             actor=ActorSettings.parse(sections.get("actor", {}), "actor"),
@@ -76,11 +92,34 @@ class Config:
             server=parse_server(sections),
             tables=tables,
             learners=learners,
+            agents=parse_agents(sections),
+            self_play=parse_self_play(sections),
+            playing=playing,
+            owners=owners,
         )
+        if config.run.is_offline and (config.self_play or len(playing) > 1):
+            raise ConfigError(
+                "with run.actors = 0 nobody plays: leave [self_play] and [agents] out"
+            )
         check_returns_have_a_source(config.run, config.env, config.evaluation)
         for name in learners:
             config._check_learner(name)
         return config
+
+    @property
+    def policy(self) -> PolicySettings:
+        """The settings of the main learner's policy."""
+        return self.policies[MAIN]
+
+    def with_policy(self, name: str, policy: PolicySettings) -> Self:
+        """Returns a copy in which the named learner's policy has these settings."""
+        return replace(self, policies=self.policies | {name: policy})
+
+    @property
+    def opponents(self) -> list[str]:
+        """The players that the config names and that are no learners, but for the evaluations'."""
+        names = [*self.agents.values(), *(self.self_play.opponents if self.self_play else ())]
+        return [name for name in dict.fromkeys(names) if name not in self.playing]
 
     @property
     def assignment(self) -> Assignment:
@@ -88,11 +127,12 @@ class Config:
         return Assignment(
             env=self.env,
             actor=self.actor,
-            policy=self.policy,
-            tables=[name for name, table in self.tables.items() if table.is_written_by_actors],
+            sides=[*map(self._side, self.playing)],
             seed=self.run.seed,
             steps_per_actor=self.run.steps // max(self.run.actors, 1),
-            replays=not all(table.serves_once for table in self.tables.values()),
+            agents=self.agents,
+            self_play=self.self_play,
+            saved_opponents=saved_among(self.opponents, self.playing),
         )
 
     @property
@@ -104,11 +144,12 @@ class Config:
         """Returns the kind and the name of each thing in the config that a user may register."""
         scorers = filter(None, (getattr(table, "scorer", None) for table in self.tables.values()))
         return [
-            *self._names_of_teachers(),
+            *self._names_in_saved_policies(),
             ("environment", self.env.id),
             *(("wrapper", each["name"]) for each in self.env.wrappers),
-            ("encoder", str(getattr(self.policy, "encoder", ""))),
-            ("policy", self.policy.kind),
+            *(("encoder", str(getattr(each, "encoder", ""))) for each in self.policies.values()),
+            *(("policy", each.kind) for each in self.policies.values()),
+            *(("opponent", name) for name in [*self.opponents, self.evaluation.against or ""]),
             *(("algorithm", learner.algorithm) for learner in self.learners.values()),
             *(("scorer", scorer["kind"]) for scorer in scorers),
         ]
@@ -148,7 +189,7 @@ class Config:
         return Job(
             name=name,
             learner=learner,
-            policy=self.policy,
+            policy=self.policies[name],
             run=self.run,
             serves_once=table.serves_once,
             paths=paths,
@@ -159,6 +200,12 @@ class Config:
             folder=folder,
             reward_bounds=reward_bounds(name, learner, self.tables, self.env),
             draws_episodes=getattr(table, "stride", None) == "episode",
+            leads=name == MAIN,
+            plays=name in self.playing,
+            acting_policy=self.owners[learner.table],
+            start_from=self._start_of(name),
+            self_play=self.self_play if name in self.playing else None,
+            saved_opponents=self.assignment.saved_opponents if name == MAIN else [],
         )
 
     def to_sections(self) -> Sections:
@@ -171,18 +218,47 @@ class Config:
                 if isinstance(part, dict)
                 else part.to_section()
             )
+        for name in self.playing[1:]:
+            sections["learners"][name]["policy"] = self.policies[name].to_section()
+        if self.agents:
+            sections["agents"] = dict(self.agents)
+        if self.self_play:
+            sections["self_play"] = self.self_play.to_section()
         return sections
 
     def to_toml(self) -> str:
         return as_toml(self.to_sections())
 
-    def _names_of_teachers(self) -> Iterator[tuple[str, str]]:
-        for learner in self.learners.values():
-            if isinstance(learner, DistillSettings):
-                from millpond_core.policies.file import read_policy  # It imports torch.
+    def _side(self, name: str) -> Side:
+        own = self._tables_of(name)
+        filled = [each for each, table in own.items() if table.is_written_by_actors]
+        replays = not all(table.serves_once for table in own.values())
+        return Side(name, self.policies[name], filled, replays)
 
-                section = read_policy(policy_file(learner.teacher)).section
-                yield from (("encoder", section.get("encoder", "")), ("policy", section["kind"]))
+    def _tables_of(self, name: str) -> dict[str, TableSettings]:
+        """Returns the tables that the named learner reads, or that get its policy's steps."""
+        read = self.learners[name].table_names
+        owner = self.owners[self.learners[name].table]
+        return {n: each for n, each in self.tables.items() if n in read or self.owners[n] == owner}
+
+    def _start_of(self, name: str) -> str | None:
+        """Returns the named learner's part of `run.start_from`. A further one's is its folder."""
+        source = self.run.start_from
+        if not source or name == MAIN:
+            return source
+        has_it = name in self.playing and Path(source, name, POLICY).is_file()
+        return str(Path(source, name)) if has_it else None
+
+    def _names_in_saved_policies(self) -> Iterator[tuple[str, str]]:
+        learners = self.learners.values()
+        teachers = [each.teacher for each in learners if isinstance(each, DistillSettings)]
+        players = saved_among([*self.opponents, self.evaluation.against or MAIN], self.playing)
+        # A run that is resumed has copies of its opponents, whose originals may be gone.
+        for source in [*teachers, *(each for each in players if Path(each).exists())]:
+            from millpond_core.policies.file import read_policy  # It imports torch.
+
+            section = read_policy(policy_file(source)).section
+            yield from (("encoder", section.get("encoder", "")), ("policy", section["kind"]))
 
     def _expected_draws(self, table: TableSettings) -> float:
         """Returns about how many steps or windows a learner draws from a table in the whole run."""
@@ -194,25 +270,21 @@ class Config:
         return self.run.steps / stride * (table.samples_per_insert or _USUAL_SAMPLES_PER_INSERT)
 
     def _takes_sequences(self, name: str) -> bool:
-        is_recurrent = getattr(self.policy, "core", None) is not None
+        is_recurrent = getattr(self.policies[name], "core", None) is not None
         return is_recurrent or isinstance(self.learners[name], ImpalaSettings)
 
     def _check_learner(self, name: str) -> None:
         """Refuses a learner that does not fit its table, the policy or the actors."""
-        learner = self.learners[name]
+        learner, policy = self.learners[name], self.policies[name]
         table = self.tables[learner.table]
         learner_key = f"learners.{name}"
         table_key = f"tables.{learner.table}"
-        check_gets_its_data(name, learner, self.tables, self.run, self.policy)
+        check_gets_its_data(name, learner, self.tables, self.run, policy)
         if learner.table_kind not in (None, table.kind):
             raise ConfigError(
                 f'{learner.algorithm} needs {table_key}.kind = "{learner.table_kind}"'
             )
-        is_built_in = self.policy.kind in _BUILT_IN_POLICIES
-        if is_built_in and learner.policy_kind not in (None, self.policy.kind):
-            raise ConfigError(f'{learner.algorithm} needs policy.kind = "{learner.policy_kind}"')
-        if own_class := POLICIES.registered(self.policy.kind):
-            _check_methods(own_class, self.policy.kind, learner)
+        check_policy_fits(policy, learner)
         if name == MAIN and isinstance(learner, WorldModelSettings):
             raise ConfigError(f"actors follow {learner_key}, so a world model needs another name")
 
@@ -229,14 +301,14 @@ class Config:
         if isinstance(table, PathSettings):
             self._check_on_policy(name, table)
         if isinstance(learner, OffPolicySettings):
-            check_off_policy(name, learner, self.tables, self.policy, self.actor.chunk_length)
+            check_off_policy(name, learner, self._tables_of(name), policy, self.actor.chunk_length)
             reward_bounds(name, learner, self.tables, self.env)
 
     def _check_on_policy(self, name: str, table: PathSettings) -> None:
         """Refuses a learner whose paths would lack what its algorithm needs."""
-        learner = self.learners[name]
+        learner, policy = self.learners[name], self.policies[name]
         table_key = f"tables.{learner.table}"
-        is_recurrent = getattr(self.policy, "core", None) is not None
+        is_recurrent = getattr(policy, "core", None) is not None
         if is_recurrent and learner.policy_kind and not learner.takes_memory:
             raise ConfigError(f"{learner.algorithm} cannot train a policy with a core; ppo can")
         if self._takes_sequences(name) and learner.batch_size % self.actor.chunk_length:
@@ -246,10 +318,12 @@ class Config:
             )
         if learner.needs_whole_episodes and not table.whole_episodes:
             raise ConfigError(f"{learner.algorithm} needs {table_key}.whole_episodes = true")
-        if learner.needs_critic and not getattr(self.policy, "critic", True):
+        if learner.needs_critic and not getattr(policy, "critic", True):
             raise ConfigError(f"{learner.algorithm} needs policy.critic = true")
-        if table.max_lag is not None and table.policy != MAIN:
-            raise ConfigError(f'{table_key}.policy must be "{MAIN}", the policy that actors follow')
+        if table.max_lag is not None and table.policy != (owner := self.owners[learner.table]):
+            raise ConfigError(
+                f'{table_key}.policy must be "{owner}", the policy that actors follow'
+            )
 
 
 def parse_server(sections: Sections) -> ServerSettings:
@@ -258,23 +332,15 @@ def parse_server(sections: Sections) -> ServerSettings:
 
 def parse_tables(sections: Sections) -> dict[str, TableSettings]:
     """Checks the sections' names, and returns each table's settings."""
+    known = (*_SECTIONS, *_SECTIONS_OF_A_GAME)
     for name in sections:
-        if name not in (*_SECTIONS, "format", "fingerprint"):
-            raise ConfigError(f'unknown config section "{name}"{suggest(name, _SECTIONS)}')
-    return _named(sections, "tables", parse_table)
-
-
-def _check_methods(policy_class: type, kind: str, learner: LearnerSettings) -> None:
-    """Refuses a user's policy that lacks a method which its algorithm calls."""
-    from millpond_core.policies.base import Policy  # The user's plugin has imported torch.
-
-    for method in learner.policy_methods:
-        if getattr(policy_class, method, None) is getattr(Policy, method, None):
-            needed = " and ".join(f"{each}()" for each in learner.policy_methods)
-            raise ConfigError(
-                f'{learner.algorithm} needs a policy with {needed}, but "{kind}" does not define '
-                f"{method}(): define it, or choose another algorithm"
-            )
+        if name not in (*known, "format", "fingerprint"):
+            raise ConfigError(f'unknown config section "{name}"{suggest(name, known)}')
+    tables = _named(sections, "tables", parse_table)
+    for name, table in tables.items():
+        if isinstance(table, PathSettings) and "policy" not in table.model_fields_set:
+            tables[name] = table.model_copy(update={"policy": owner_of_table(sections, name)})
+    return tables
 
 
 def _refuse(reason: str) -> NoReturn:
@@ -284,21 +350,6 @@ def _refuse(reason: str) -> NoReturn:
 def _parse_env(values: Any) -> EnvSettings:
     """Reads [env]. Its id is empty if it has none, as a run with no actors may."""
     return EnvSettings.parse({"id": "", **values} if isinstance(values, Mapping) else values, "env")
-
-
-def _parse_policy(values: Any, learner: LearnerSettings, table: TableSettings) -> PolicySettings:
-    """Reads [policy], whose kind and discount default to those that go with the main learner."""
-    if isinstance(values, Mapping) and learner.policy_kind:
-        values = {"kind": learner.policy_kind, **values}
-    policy = POLICIES.parse(values, "policy")
-    if isinstance(learner, DQNSettings) and isinstance(policy, QNetworkSettings):
-        if policy.value_bins not in (None, learner.value_bins):
-            raise ConfigError(f"leave policy.value_bins out, and set learners.{MAIN}.value_bins")
-        policy = policy.model_copy(update={"value_bins": learner.value_bins})
-    if "reward_gamma" in policy.model_fields_set:
-        return policy
-    gamma = getattr(table, "gamma", getattr(learner, "gamma", policy.reward_gamma))
-    return policy.model_copy(update={"reward_gamma": gamma})
 
 
 def _named(sections: Sections, group: str, parse: Callable[[Any, str], T]) -> dict[str, T]:

@@ -46,7 +46,9 @@ def _without_effect(config: Config) -> Iterator[tuple[list[str], str, str]]:
     if not policy.normalize_reward:
         yield _changed(policy, "policy", "reward_gamma"), "policy.normalize_reward", "true"
     if config.evaluation.every_steps is None:
-        keys = _changed(config.evaluation, "evaluation", "episodes", "lanes", "max_steps")
+        keys = _changed(
+            config.evaluation, "evaluation", "episodes", "lanes", "max_steps", "against"
+        )
         yield keys, "evaluation.every_steps", "given"
     for name, learner in config.learners.items():
         if isinstance(learner, TDSettings) and is_own and _gives_plain_values(is_own, learner):

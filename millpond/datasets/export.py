@@ -155,7 +155,7 @@ def _place_of(to: str) -> tuple[Path, str]:
 def _spaces_of_actors(source: Source) -> Spaces | None:
     """Returns the spaces of the run, if it was its actors that filled the table."""
     has_actors = source.run_spaces and "config_hash" in source.description["spec"]
-    return Spaces.from_json(source.run_spaces) if has_actors else None
+    return Spaces.from_json(source.run_spaces, source.name) if has_actors else None
 
 
 def _environment_of(source: Source, env: str | None) -> _Environment:
@@ -169,7 +169,7 @@ def _environment_of(source: Source, env: str | None) -> _Environment:
             deserialize_space(observation), deserialize_space(action), notes.get("env_spec")
         )
     if source.run_spaces:
-        run, spec = Spaces.from_json(source.run_spaces), source.description["spec"]
+        run, spec = Spaces.from_json(source.run_spaces, source.name), source.description["spec"]
         if fits(run.observation, spec["obs"]) and fits(run.action, spec["action"]):
             return _Environment(*run)
     return _Environment()

@@ -124,7 +124,8 @@ def _by_key(config: Config) -> dict[KeyPath, Any]:
         add(("env", "wrappers", str(number)), wrapper, depth=1)
     for name, section in sections.items():
         # A learner's key is one value, even if it is a schedule. A scorer's keys are apart.
-        add((name,), section, depth=3 if name == "tables" else 2)
+        # The order of the patterns of [agents] counts.
+        add((name,), section, depth={"tables": 3, "agents": 0}.get(name, 2))
     return values
 
 

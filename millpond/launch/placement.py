@@ -10,13 +10,13 @@ from typing import Any
 
 import torch
 
+from millpond.config.policies import parse_learner
 from millpond.config.sources import Sections
 from millpond_core.errors import ConfigError
 from millpond_core.system.settings import MAIN
 from millpond_core.tensors.card import card_of
 from millpond_core.tensors.convert import resolve_device
 from millpond_core.wire import invitation
-from millpond_learner.settings import ALGORITHMS
 from millpond_replay.tables.kinds import make_table
 from millpond_replay.tables.settings import TableSettings
 from millpond_replay.tables.table import Table
@@ -73,7 +73,7 @@ def _mixes(learner: Mapping[str, Any], table: str) -> bool:
 
 def _with_defaults(learner: Mapping[str, Any]) -> Mapping[str, Any]:
     try:
-        return dict(ALGORITHMS.parse(learner, "learners"))
+        return dict(parse_learner(learner, "learners"))
     except ConfigError:
         return learner  # A server need not have the plugin of a learner's algorithm.
 

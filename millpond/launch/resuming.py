@@ -25,7 +25,7 @@ FREE_KEYS = re.compile(
 )
 """These keys may change when a run is resumed. They set its length, its hardware and its limits."""
 
-LOGGED_KEYS = re.compile(r"evaluation\..*|env\.log_info")
+LOGGED_KEYS = re.compile(r"evaluation\..*|self_play\.(past|every_steps|pool)|env\.log_info")
 """These may change too, as may each learner's `may_change`. Such a change is logged."""
 
 _ALGORITHM = f"learners.{MAIN}.algorithm"
@@ -96,9 +96,10 @@ def saved_config(folder: Path) -> Config:
     return replace(config, saved_fingerprint=str(sections.get("fingerprint", "")))
 
 
-def with_saved_architecture(config: Config, folder: Path) -> Config:
-    """Returns the config with how the run's policy reads its images, if `folder` has one."""
-    if not (isinstance(config.policy, NetworkSettings) and has_checkpoint(folder)):
+def with_saved_architecture(config: Config, folder: Path, name: str = MAIN) -> Config:
+    """Returns the config with how a learner's policy reads its images, if `folder` has one."""
+    policy = config.policies[name]
+    if not (isinstance(policy, NetworkSettings) and has_checkpoint(folder)):
         return config
 
     from millpond_core.policies.file import read_policy  # It imports torch.
@@ -109,8 +110,8 @@ def with_saved_architecture(config: Config, folder: Path) -> Config:
         if any(read_lines(folder / METRICS)):  # A run saves no policy before its first update.
             log.warning("%s has no sound policy, so how to read any images is guessed anew", folder)
         return config
-    section = config.policy.to_section() | {key: saved[key] for key in IMAGE_KEYS if key in saved}
-    return replace(config, policy=POLICIES.parse(section, "policy"))
+    section = policy.to_section() | {key: saved[key] for key in IMAGE_KEYS if key in saved}
+    return config.with_policy(name, POLICIES.parse(section, "policy"))
 
 
 def _with_exploration_of_source(config: Config) -> Config:
@@ -125,9 +126,8 @@ def _with_exploration_of_source(config: Config) -> Config:
     from millpond_core.policies.file import read_policy  # It imports torch.
 
     saved = read_policy(policy_file(config.run.start_from)).section
-    return replace(
-        config, policy=policy.model_copy(update={key: saved.get(key, getattr(policy, key))})
-    )
+    exploration = {key: saved.get(key, getattr(policy, key))}
+    return config.with_policy(MAIN, policy.model_copy(update=exploration))
 
 
 def _resumed(source: Source, overrides: Mapping[str, Any], saved: Sections) -> Sections:

@@ -162,16 +162,16 @@ def learner(
         from millpond_learner import ranks
         from millpond_learner.loop import run_learner
 
-        job = with_saved_architecture(settings, folder).job(name, folder)
+        job = with_saved_architecture(settings, folder, name).job(name, folder)
         if job.learner.threads:
             torch.set_num_threads(job.learner.threads)
         with _connected(server, metrics) as (client, registry), ExitStack() as stack:
             stack.enter_context(ranks.joined(job.learner.device, local_rank))
             evaluator = None
-            if job.is_main and settings.evaluation.every_steps:
-                task = Task(settings.env, settings.actor, settings.evaluation, settings.run.seed)
-                evaluator = stack.enter_context(closing(EvaluatorProcess(task, code)))
-            reports_spaces = job.is_main and settings.run.is_offline
+            if job.leads and settings.evaluation.every_steps:
+                task = Task.of(settings, folder)
+                evaluator = stack.enter_context(closing(EvaluatorProcess(task, code, client)))
+            reports_spaces = job.leads and settings.run.is_offline
             finder = partial(find_spaces, settings, code, client) if reports_spaces else None
             run_learner(client, job, registry, evaluator, finder)
 

@@ -16,6 +16,7 @@ from millpond.config import sources
 from millpond.config.config import Config
 from millpond.launch import services
 from millpond.launch.folders import make_folder, open_run_folder
+from millpond.launch.games import check_game
 from millpond.launch.plugin_record import reminding_of_plugins
 from millpond.launch.progress import NewLines, ProgressView, newest_line
 from millpond.launch.resuming import read_config
@@ -125,6 +126,7 @@ def train(
         settings = read_config(config, {**(overrides or {}), **shortcuts}, out)
         if settings.env.id:
             check_exists(settings.env)
+            check_game(settings, Path(out) if out else None)
     code = replace(code, carried=[*pickle_for_services(settings, has_plugins=bool(plugins))])
 
     server_access = ServerAccess(token, insecure, tls_cert, tls_key)

@@ -10,7 +10,7 @@ import millpond
 from millpond import Branching, ChunkError, ConfigError
 from millpond_actor.chunk_checks import ChunkChecks
 from millpond_actor.loop import run_actor
-from millpond_actor.settings import ActorSettings, Assignment, EnvSettings
+from millpond_actor.settings import ActorSettings, Assignment, EnvSettings, Side
 from millpond_core.data.tree import at, map_tree
 from millpond_core.policies.inputs import masked_choices
 from millpond_core.policies.settings import PolicySettings
@@ -107,7 +107,12 @@ class Pushy(millpond.Policy):
 
 def start_run(client, **kwargs):
     env = EnvSettings(id="Walker", lanes=2, kwargs=kwargs)
-    job = Assignment(env, ActorSettings(max_failures=1), PolicySettings(kind="pushy"), ["paths"], 0)
+    job = Assignment(
+        env,
+        ActorSettings(max_failures=1),
+        [Side("main", PolicySettings(kind="pushy"), ["paths"])],
+        0,
+    )
     client.announce(job.to_json())
     client.publish({})
 

@@ -7,7 +7,7 @@ import torch
 from prometheus_client import CollectorRegistry
 
 from millpond_actor.loop import run_actor
-from millpond_actor.settings import ActorSettings, Assignment, EnvSettings
+from millpond_actor.settings import ActorSettings, Assignment, EnvSettings, Side
 from millpond_core.policies.settings import PolicySettings
 from millpond_core.system.plugins import load_plugins
 from support import PLUGIN
@@ -20,7 +20,7 @@ def one_batch(client, mode, size, length=None, weights=None, policy=None, **kwar
     kwargs |= {"mode": mode} if mode else {}
     env = EnvSettings(id="CounterVector" if mode else "Counter", lanes=3, kwargs=kwargs)
     policy = PolicySettings(kind="tally", **policy or {})
-    job = Assignment(env, ActorSettings(chunk_length=5), policy, ["paths"], 0)
+    job = Assignment(env, ActorSettings(chunk_length=5), [Side("main", policy, ["paths"])], 0)
     client.announce(job.to_json())
     batches = client.sample("paths", size, length=length, timeout=30)
     client.publish(weights or {})

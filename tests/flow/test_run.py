@@ -73,11 +73,11 @@ def test_a_name_passes_to_another_call_only_with_its_publishers_id_or_once_it_is
 def test_a_saved_run_comes_back_but_for_its_settings_which_the_learner_sends_again():
     run = running()
     run.reserve_seeds(7, at_least=0)
-    run.episodes.extend(3, np.array([1.0, np.nan, 5.0]))
+    run.results.episodes.extend(3, np.array([1.0, np.nan, 5.0]))
     run.policies.publish(PublishCall(), "main", b"weights", after_version=41)
     restored = Run(Ledger(None))
     restored.restore(*run.save())
     assert restored.info == replace(INFO, settings=b"")
-    assert (restored.episodes.count, restored.episodes.mean_return) == (3, 3.0)
+    assert (restored.results.episodes.count, restored.results.episodes.mean_return) == (3, 3.0)
     assert restored.policies.get("main")[:2] == (42, b"weights")
     assert restored.reserve_seeds(1, at_least=0) == 7

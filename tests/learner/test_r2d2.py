@@ -132,4 +132,6 @@ def test_windows_that_a_learner_would_misread_are_refused(preset, overrides, rea
 
 
 def test_actors_do_not_write_to_a_table_that_loads_a_dataset():
-    assert Config.parse(sources.read("pendulum-sac", MIXED)).assignment.tables == ["windows"]
+    assert Config.parse(sources.read("pendulum-sac", MIXED)).assignment.sides[0].tables == [
+        "windows"
+    ]

@@ -16,7 +16,7 @@ from millpond_core.policies.settings import NetworkSettings, QNetworkSettings
 from millpond_core.policies.spaces import Spaces
 from millpond_core.policies.value_bins import cross_entropy, expected_value
 from millpond_learner.algorithms.dqn import DQN
-from millpond_learner.reward_scale import ScaleForBins
+from millpond_learner.maths.values import ScaleForBins
 from millpond_learner.settings import DQNSettings
 from support import chunk, lane
 

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from millpond_actor.settings import ActorSettings, Assignment, EnvSettings
+from millpond_actor.settings import ActorSettings, Assignment, EnvSettings, Side
 from millpond_core.client.run import RunClient
 from millpond_core.policies.settings import PolicySettings
 from millpond_replay.flow.leases import Leases
@@ -124,7 +124,7 @@ def test_an_actor_asks_once_for_its_next_credit_before_its_chunk_leaves(
     learner.publish(WEIGHTS)
     with (
         RunClient(learner.server.address, shared_memory=shared_memory) as actor,
-        actor.actor_writer(["paths"], lanes=1, chunk_length=4, env_failures=0) as writer,
+        actor.actor_writer("main", ["paths"], lanes=1, chunk_length=4, env_failures=0) as writer,
     ):
         for start in (0, 4, 8):
             writer.next_policy()
@@ -139,7 +139,12 @@ def test_an_actor_asks_once_for_its_next_credit_before_its_chunk_leaves(
 def test_a_frozen_actors_credit_goes_to_another_and_its_steps_are_still_kept(serve, launch):
     client = serve(max_lag=0, lease_seconds=1)
     env = EnvSettings(id="Counter", lanes=2, kwargs={"freeze_at": 2})
-    job = Assignment(env, ActorSettings(chunk_length=4), PolicySettings(kind="tally"), ["paths"], 0)
+    job = Assignment(
+        env,
+        ActorSettings(chunk_length=4),
+        [Side("main", PolicySettings(kind="tally"), ["paths"])],
+        0,
+    )
     client.announce(job.to_json())
     batches = client.sample("paths", 8, timeout=60)
     client.publish({})

@@ -110,16 +110,17 @@ def test_simple_spread_passes_check_env():
     assert (report["lanes"], report["episodes"], report["problems"]) == (6, 12, [])
 
 
-@pytest.mark.parametrize(
-    ("make", "message"),
-    [
-        (
-            simple_adversary_v3.parallel_env,
-            'agents "adversary_0" and "agent_0" have different observation spaces',
-        ),
-        (simple_spread_v4.env, "register the game's parallel_env"),
-    ],
-)
-def test_a_game_that_cannot_share_one_policy_is_refused(make, message):
-    with pytest.raises(millpond.ConfigError, match=message):
-        millpond.make_vector(registered(make), 1)
+def test_a_vector_of_agents_that_differ_has_an_entry_for_each_kind():
+    with millpond.make_vector(registered(simple_adversary_v3.parallel_env), 2) as vector:
+        obs = vector.reset(0)
+        step = vector.step({kind: np.zeros(6, int) for kind in obs})
+    shapes = {kind: each.shape for kind, each in step.next_obs.items()}
+    assert shapes == {"adversary_0": (6, 8), "agent_0": (6, 10)}
+
+
+def test_a_vector_of_a_game_in_turns_says_whose_turn_it_is():
+    with millpond.make_vector(registered(simple_spread_v4.env), 1) as vector:
+        vector.reset(0)
+        turns = [(vector.acting.argmax(), vector.step(np.zeros(3, int)).skip) for _ in range(4)]
+    assert [seat for seat, _ in turns] == [0, 1, 2, 0]
+    assert [np.flatnonzero(~skip).tolist() for _, skip in turns] == [[], [], [0], [1]]

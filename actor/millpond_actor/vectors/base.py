@@ -62,8 +62,8 @@ class Step(NamedTuple):
         reward: The rewards, [lanes].
         terminated: Which lanes reached a terminal state, [lanes].
         truncated: Which lanes had their episode cut short, [lanes].
-        skip: Which lanes took no real step, [lanes], because they only reset or their agent is not
-            playing. It is None for a vector where that never happens.
+        skip: Which lanes took no real step, [lanes], because they only reset, or their agent is not
+            playing or is waiting for its turn. It is None for a vector where that never happens.
         obs: The observations to act on next, [lanes, ...]. After an episode's end, it is the first
             of the next episode.
         info: The entries of the environment's info that are recorded, each [lanes, ...].
@@ -219,6 +219,11 @@ class Vector(ABC):
         self._obs = obs
         # These go by position, because keywords would cost a dict on every step.
         return Step(next_obs, reward, terminated, truncated, skip, obs, nest(info), ids, seeds)
+
+    @property
+    def acting(self) -> Flags:
+        """The lanes whose action counts on the next step. In a game in turns, that is not all."""
+        return np.ones(self.lanes, bool)
 
     def finished_games(self, step: Step) -> Flags:
         """Returns which copies of the environment ended a whole game on the last step."""
@@ -420,7 +425,9 @@ def took_seeds(vector: Vector) -> bool:
 
 def raw_rewards(step: Step) -> Array:
     """Returns what a step adds to the return that is reported of each lane's episode."""
-    return np.where(real_lanes(step), step.info.get("raw_reward", step.reward), 0)
+    # An agent's episode may end before its first turn, with a reward and no step.
+    counts = real_lanes(step) | step.terminated | step.truncated
+    return np.where(counts, step.info.get("raw_reward", step.reward), 0)
 
 
 def _environment_of(identity: Identity) -> tuple[str, str, int]:

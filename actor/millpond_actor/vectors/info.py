@@ -104,7 +104,8 @@ class InfoPicker:
                 self._zeros[path] = zeros.astype(np.result_type(zeros, values), copy=False)
                 picked[path] = picked.get(path, zeros).astype(self._zeros[path].dtype)
                 picked[path][lanes] = values[lanes]
-            picked.setdefault(path, self._zeros[path])
+            if path in self._zeros:  # No lane may have given it yet.
+                picked.setdefault(path, self._zeros[path])
         return picked
 
     def _first_dtype(self, path: KeyPath, info: Any, values: Array) -> np.dtype[Any]:

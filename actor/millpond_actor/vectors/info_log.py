@@ -67,9 +67,7 @@ class InfoLog:
             if label.endswith(AT_THE_END):
                 counted &= ended
             if count := int(np.count_nonzero(counted)):
-                before = self._totals.get(label, Total(0.0, 0))
-                total = before.sum + float(values[counted].sum())
-                self._totals[label] = Total(total, before.samples + count)
+                add_totals(self._totals, {label: Total(float(values[counted].sum()), count)})
 
     def take(self) -> dict[str, Total]:
         """Returns the totals since the last call, by name."""
@@ -85,6 +83,13 @@ class InfoLog:
             + suggest(name, self._keys_seen)
             for name in sorted(self._unseen)
         ]
+
+
+def add_totals(totals: dict[str, Total], more: Mapping[str, Total]) -> None:
+    """Adds `more` to `totals`."""
+    for name, total in more.items():
+        before = totals.get(name, Total(0.0, 0))
+        totals[name] = Total(before.sum + total.sum, before.samples + total.samples)
 
 
 def means(totals: Mapping[str, Total]) -> dict[str, float]:

@@ -53,7 +53,7 @@ class LanePool:
             allocate = self._start_workers(make_lane, lanes, seed, files)
             self.description = self._create_lanes()
             self.spaces = Spaces.from_json(self.description.spaces)
-            rows = lanes * max(self.description.agents, 1)
+            rows = lanes * max(len(self.description.agents), 1)
             self.arrays = SharedArrays(self.spaces, rows, allocate)
             for worker in self._workers:
                 worker.attach(self.arrays, self.spaces)

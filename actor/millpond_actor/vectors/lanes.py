@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 from millpond_actor.vectors.failure import Failure
 from millpond_actor.vectors.shared_arrays import SharedArrays
 from millpond_actor.vectors.traits import Traits
+from millpond_core.data.tree import KeyPath
 
 SNAPSHOT_ABILITIES = ("clone_state", "restore_state")
 ABILITIES = (*SNAPSHOT_ABILITIES, "state_hash", "render")
@@ -14,6 +15,18 @@ ABILITIES = (*SNAPSHOT_ABILITIES, "state_hash", "render")
 
 Arguments: TypeAlias = Mapping[int, tuple[Any, ...]]
 """The lanes to call, by number, each with the arguments of its call."""
+
+
+class Agent(NamedTuple):
+    """One of a game's possible agents.
+
+    Attributes:
+        name: Its name in the game, as text.
+        key: Where its spaces are in those of its vector, if the game's agents differ in theirs.
+    """
+
+    name: str
+    key: KeyPath
 
 
 class Description(NamedTuple):
@@ -25,7 +38,7 @@ class Description(NamedTuple):
         config_hash: The hash that the environment states, or 0.
         abilities: Those of `ABILITIES` that it supports.
         traits: What its attributes and its wrappers show.
-        agents: How many agents a multi-agent game has, or 0 for any other environment.
+        agents: The agents of a multi-agent game, or none for any other environment.
     """
 
     spaces: str
@@ -33,7 +46,7 @@ class Description(NamedTuple):
     config_hash: int
     abilities: frozenset[str]
     traits: Traits = Traits()
-    agents: int = 0
+    agents: tuple[Agent, ...] = ()
 
 
 class Lane(Protocol):

@@ -448,6 +448,7 @@ class Client:
         after_version: int,
         resumes: bool,
         most_unanswered: int = 0,
+        is_last: bool = False,
     ) -> int:
         check_name("policy", name or MAIN)
         self._owner.check()
@@ -461,7 +462,7 @@ class Client:
                     publisher.close()
                 publisher = self._live_servers().new_publisher(name, after_version, resumes)
                 self._publishers[name] = publisher
-        return publisher.publish(payload, most_unanswered)
+        return publisher.publish(payload, most_unanswered, is_last)
 
 
 def _seat(group: str | None, rank: int | None, world_size: int | None) -> pb.SampleRequest.Seat:

@@ -37,6 +37,7 @@ class Publisher:
         self._sequence = 0
         self._weights = b""
         self._chosen_version = 0
+        self._is_last = False
         self._unanswered = 0
         self._stream = Stream(
             connection,
@@ -53,13 +54,13 @@ class Publisher:
         """Whether its stream has failed or was closed."""
         return self._stream.ended
 
-    def publish(self, weights: bytes, most_unanswered: int = 0) -> int:
+    def publish(self, weights: bytes, most_unanswered: int = 0, is_last: bool = False) -> int:
         """Sends a safetensors file, and returns the version that the server gave it.
 
         With `most_unanswered`, it returns sooner, with the version that the server should give.
         """
         with self._one_at_a_time:
-            self.send(weights)
+            self.send(weights, is_last=is_last)
             self.wait_for_answers(most_unanswered)
             return self.version
 
@@ -76,13 +77,14 @@ class Publisher:
         return False
 
     @uninterrupted
-    def send(self, weights: bytes, version: int = 0) -> None:
+    def send(self, weights: bytes, version: int = 0, is_last: bool = False) -> None:
         """Starts to publish. The server chooses the version, unless one is given."""
         with self._stream.lock:
             self._sequence += 1
             self.version = version or self.version + 1
             self._weights = weights
             self._chosen_version = version
+            self._is_last = is_last
             self._send()
         if self._sequence == 1:
             self._stream.start(lambda: True)
@@ -107,6 +109,7 @@ class Publisher:
             after_version=0 if self._chosen_version else self.version - 1,
             resumes=self._resumes and self._sequence == 1,
             version=self._chosen_version,
+            is_last=self._is_last,
         )
         self._stream.send_payload(lambda: head, self._weights)
 
@@ -148,12 +151,12 @@ class SharedPublisher:
     def answered_version(self) -> int:
         return max(each.answered_version for each in self._publishers)
 
-    def publish(self, weights: bytes, most_unanswered: int = 0) -> int:
+    def publish(self, weights: bytes, most_unanswered: int = 0, is_last: bool = False) -> int:
         """Does what `Publisher.publish` does, on each shard that is up."""
         with self._one_at_a_time:
             self.version = max(self.version, *(each.version for each in self._publishers)) + 1
             for each in self._publishers:
-                each.send(weights, self.version)
+                each.send(weights, self.version, is_last)
             self.wait_for_answers(most_unanswered)
             return self.version
 

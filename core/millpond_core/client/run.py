@@ -2,7 +2,7 @@
 
 They start in any order, and meet through the server:
 
-1. The main learner calls `announce` with the settings for the actors.
+1. The leading learner calls `announce` with the settings for the actors.
 2. Each actor gets those from `wait_for_settings`, makes its environment, and calls
    `report_environment`.
 3. Each learner gets the spaces from `wait_for_environment`, and calls `publish_first`.
@@ -18,7 +18,6 @@ from millpond_core.data.tree import Tree
 from millpond_core.errors import ConfigError
 from millpond_core.proto import replay_pb2 as pb
 from millpond_core.system.run_info import Environment, RunInfo, Total
-from millpond_core.system.settings import MAIN
 
 _MOST_UNANSWERED = 16
 
@@ -87,6 +86,14 @@ class RunClient(Client):
         """Publishes without waiting for the answer, and returns the version that it should have."""
         return self._publish(weights, name, 0, resumes=False, most_unanswered=_MOST_UNANSWERED)
 
+    def publish_last(self, weights: Mapping[str, Any], *, name: str, after_version: int) -> None:
+        """Publishes a policy whose training is over. Actors then play it, and record nothing."""
+        self._publish(weights, name, after_version, resumes=True, is_last=True)
+
+    def wait_for_the_end(self) -> None:
+        """Returns once the run has finished."""
+        self._join(lambda run: False)
+
     def finish(self) -> None:
         """Finishes the run, once the server has the policies that were published ahead."""
         for publisher in list(self._publishers.values()):
@@ -119,20 +126,50 @@ class RunClient(Client):
         return self._live_servers().reserve_seeds(count)
 
     def actor_writer(
-        self, tables: Sequence[str], *, lanes: int, chunk_length: int, env_failures: int
+        self,
+        policy: str,
+        tables: Sequence[str],
+        *,
+        lanes: int,
+        chunk_length: int,
+        env_failures: int,
+        asks_early: bool = True,
     ) -> Writer:
-        """Opens a writer, and tells the status how often this actor's environment has failed."""
-        opening = pb.WriteRequest.Open(tables=tables, policy=MAIN, env_failures=env_failures)
+        """Opens a writer for the steps of one policy.
+
+        Args:
+            policy: The name of that policy.
+            tables: Where its steps go.
+            lanes: How many lanes it plays.
+            chunk_length: The most steps of each lane in a chunk.
+            env_failures: How often this actor's environment has failed, for the status.
+            asks_early: Whether it asks for its next credit as it sends a chunk. If not, the actor
+                must `give_credit_back` before it waits for anything else.
+        """
+        opening = pb.WriteRequest.Open(tables=tables, policy=policy, env_failures=env_failures)
         writer = self._open_writer(opening, lanes=lanes, chunk_length=chunk_length, timeout=None)
-        writer._asks_for_credit_early = True
+        writer._asks_for_credit_early = asks_early
         return writer
 
     def write_with_totals(
-        self, writer: Writer, columns: Tree, state: Tree | None, totals: Mapping[str, Total]
+        self,
+        writer: Writer,
+        columns: Tree,
+        state: Tree | None,
+        totals: Mapping[str, Total],
+        first_versions: Sequence[int] = (),
     ) -> None:
-        """Writes a chunk, with what the environment logged during its steps."""
-        writer._logged = {name: total._asdict() for name, total in totals.items()}
+        """Writes a chunk, with what the environment logged during its steps.
+
+        `first_versions` may have, for each lane, the version that chose its first step's action.
+        """
+        logged = {name: total._asdict() for name, total in totals.items()}
+        writer._about_next_chunk = {"logged": logged, "first_versions": first_versions}
         writer.write(columns, state=state)
+
+    def give_credit_back(self, writer: Writer) -> None:
+        """Ends a writer's credit with its last chunk, unless it has asked for more already."""
+        writer._give_credit_back()
 
     def _join(self, is_ready: Callable[[RunInfo], object]) -> RunInfo | None:
         """Waits until `is_ready` holds of the run, or it has finished."""

@@ -123,7 +123,7 @@ class Writer:
         self._steps_sent = 0  # This counts the steps of one lane.
         self._continuity = Continuity()
         self._is_after_a_gap = False
-        self._logged: dict[str, Any] | None = None  # `RunClient` sets it, for the next chunk.
+        self._about_next_chunk: dict[str, Any] = {}  # `RunClient` sets these fields of its head.
         # `RunClient` sets this for an actor, which calls `next_policy` after every chunk.
         # The writer then asks for the next credit just before it sends a chunk, so that the server
         # can grant the credit before it stores the chunk.
@@ -415,9 +415,9 @@ class Writer:
                 sequence=self._sequence,
                 version=chunk.version,
                 envelope=envelope,
-                logged=self._logged,
+                **self._about_next_chunk,
             )
-            self._logged = None
+            self._about_next_chunk = {}
             steps = range(self._steps_sent, self._steps_sent + chunk.length)
             self._steps_sent = steps.stop
             self._chunks_sent += 1
@@ -461,6 +461,14 @@ class Writer:
             self._credit_request = pb.WriteRequest(want_credit=wanted)
             if self._opened:
                 self._stream.send(self._credit_request)
+
+    def _give_credit_back(self) -> None:
+        """Lets other writers have what is left of this one's credit."""
+        nothing = pb.WriteRequest.WantCredit(lanes=self._lanes or 1, after_sequence=self._sequence)
+        with self._stream.lock:
+            if self.credit and self._opened and not self._credit_request:
+                self._stream.send(pb.WriteRequest(want_credit=nothing))
+        self.credit = 0
 
     def _transmit(self, sent: _Sent, flush: bool = True) -> None:
         if sent.on_card:

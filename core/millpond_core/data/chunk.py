@@ -2,7 +2,7 @@
 
 import copy
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from functools import lru_cache
 from itertools import chain
@@ -98,10 +98,13 @@ class Chunk:
         skips: Whether any row is skipped.
         packed: The key paths of the columns that are compressed.
         is_on_host: Whether it holds nothing but NumPy arrays.
+        first_versions: None, or [B]: the versions that chose the actions of the first row.
 
     Raises:
         ChunkError: The arrays do not fit together, or a reserved field has a wrong value.
     """
+
+    first_versions: Array | None = None
 
     def __init__(
         self,
@@ -167,6 +170,12 @@ class Chunk:
         fields = fields_of(columns)
         states = {} if state is None else leaves(state, "state")
         return cls(fields, {}, states, version, priority=priority, may_have_gaps=False)
+
+    def set_first_versions(self, versions: Sequence[int]) -> None:
+        """Notes that the first row's actions were chosen under earlier versions than `version`."""
+        if len(versions) != self.lanes or max(versions) > (self.version or -1):
+            refuse("first_versions needs a version for each lane, and none above the chunk's")
+        self.first_versions = np.array(versions, np.int64)
 
     def on_host(self) -> Self:
         """Returns the same steps as NumPy arrays, which takes one download if any are on a GPU."""

@@ -1,6 +1,7 @@
 """The file policy.safetensors: weights, with metadata from which the policy can be rebuilt."""
 
 import json
+import tempfile
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -88,6 +89,13 @@ def load_policy(path: str | Path) -> Policy:
     except RuntimeError as error:
         raise MillpondError(f'{path} does not fit policy "{settings.kind}": {error}') from None
     return policy.eval()
+
+
+def policy_from_bytes(data: bytes) -> Policy:
+    """Undoes `dump_policy`."""
+    with tempfile.NamedTemporaryFile() as file:
+        Path(file.name).write_bytes(data)
+        return load_policy(file.name)
 
 
 def read_policy(path: str | Path) -> SavedPolicy:

@@ -80,7 +80,9 @@ def tower(
     With `members`, it is that many independent MLPs, from [members, N, inputs].
     """
     if members:
-        return _stacked([tower(inputs, outputs, settings, gain) for _ in range(members)])
+        alone = [tower(inputs, outputs, settings, gain) for _ in range(members)]
+        stacked: nn.Sequential = _stacked(alone)
+        return stacked
     widths = (inputs, *settings.hidden)
     hidden = (_blocks if settings.blocks else _plain_layers)(widths, settings)
     return nn.Sequential(*hidden, initialized(nn.Linear(widths[-1], outputs), gain))

@@ -13,6 +13,7 @@ from millpond_core.errors import ConfigError
 from millpond_core.policies.entries import SafetyClip, Space, entries
 
 KIND = "kind"
+_BY_TABLE = "by_table"
 _MOST_BOUNDS_OF_AN_OBSERVATION = 4096
 
 
@@ -85,18 +86,27 @@ class Spaces(NamedTuple):
         return json.dumps(described, sort_keys=True)
 
     @classmethod
-    def from_json(cls, text: str | bytes) -> Self:
-        """Undoes `to_json`.
+    def from_json(cls, text: str | bytes, table: str = "") -> Self:
+        """Undoes `to_json`, or takes the spaces of a table's steps from what `spaces_of_run` gave.
 
         Raises:
             ConfigError: The text has a type of space that this version does not know.
         """
         described = json.loads(text)
+        described = described.get(_BY_TABLE, {}).get(table, described)
         return cls(_build(described["observation"]), _build(described["action"]))
 
     def match(self, other: Self) -> bool:
         """Tells whether one policy fits both."""
         return self.to_json(details=False) == other.to_json(details=False)
+
+
+def spaces_of_run(by_table: Mapping[str, Spaces]) -> bytes:
+    """Returns as JSON the spaces of a run's first table, and of any that has others."""
+    described = {table: json.loads(each.to_json()) for table, each in by_table.items()}
+    first = next(iter(described.values()))
+    others = {table: each for table, each in described.items() if each != first}
+    return json.dumps(first | ({_BY_TABLE: others} if others else {}), sort_keys=True).encode()
 
 
 class _Describer(NamedTuple):

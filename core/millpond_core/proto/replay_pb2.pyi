@@ -85,7 +85,7 @@ class WriteRequest(_message.Message):
         env_failures: int
         def __init__(self, writer_id: _Optional[str] = ..., tables: _Optional[_Iterable[str]] = ..., policy: _Optional[str] = ..., name: _Optional[str] = ..., resumes: bool = ..., answered: _Optional[int] = ..., version: _Optional[int] = ..., env_failures: _Optional[int] = ...) -> None: ...
     class Chunk(_message.Message):
-        __slots__ = ("sequence", "version", "envelope", "in_doubt", "logged", "card")
+        __slots__ = ("sequence", "version", "envelope", "in_doubt", "logged", "card", "first_versions")
         class LoggedEntry(_message.Message):
             __slots__ = ("key", "value")
             KEY_FIELD_NUMBER: _ClassVar[int]
@@ -99,13 +99,15 @@ class WriteRequest(_message.Message):
         IN_DOUBT_FIELD_NUMBER: _ClassVar[int]
         LOGGED_FIELD_NUMBER: _ClassVar[int]
         CARD_FIELD_NUMBER: _ClassVar[int]
+        FIRST_VERSIONS_FIELD_NUMBER: _ClassVar[int]
         sequence: int
         version: int
         envelope: Envelope
         in_doubt: bool
         logged: _containers.MessageMap[str, WriteRequest.Total]
         card: CardPlace
-        def __init__(self, sequence: _Optional[int] = ..., version: _Optional[int] = ..., envelope: _Optional[_Union[Envelope, _Mapping]] = ..., in_doubt: bool = ..., logged: _Optional[_Mapping[str, WriteRequest.Total]] = ..., card: _Optional[_Union[CardPlace, _Mapping]] = ...) -> None: ...
+        first_versions: _containers.RepeatedScalarFieldContainer[int]
+        def __init__(self, sequence: _Optional[int] = ..., version: _Optional[int] = ..., envelope: _Optional[_Union[Envelope, _Mapping]] = ..., in_doubt: bool = ..., logged: _Optional[_Mapping[str, WriteRequest.Total]] = ..., card: _Optional[_Union[CardPlace, _Mapping]] = ..., first_versions: _Optional[_Iterable[int]] = ...) -> None: ...
     class Total(_message.Message):
         __slots__ = ("sum", "samples")
         SUM_FIELD_NUMBER: _ClassVar[int]
@@ -494,13 +496,14 @@ class TableDescription(_message.Message):
     def __init__(self, settings: _Optional[str] = ..., spec: _Optional[_Union[Envelope, _Mapping]] = ..., dataset: _Optional[str] = ...) -> None: ...
 
 class PublishRequest(_message.Message):
-    __slots__ = ("name", "publisher_id", "sequence", "after_version", "resumes", "version", "piece")
+    __slots__ = ("name", "publisher_id", "sequence", "after_version", "resumes", "version", "is_last", "piece")
     NAME_FIELD_NUMBER: _ClassVar[int]
     PUBLISHER_ID_FIELD_NUMBER: _ClassVar[int]
     SEQUENCE_FIELD_NUMBER: _ClassVar[int]
     AFTER_VERSION_FIELD_NUMBER: _ClassVar[int]
     RESUMES_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
+    IS_LAST_FIELD_NUMBER: _ClassVar[int]
     PIECE_FIELD_NUMBER: _ClassVar[int]
     name: str
     publisher_id: str
@@ -508,8 +511,9 @@ class PublishRequest(_message.Message):
     after_version: int
     resumes: bool
     version: int
+    is_last: bool
     piece: Piece
-    def __init__(self, name: _Optional[str] = ..., publisher_id: _Optional[str] = ..., sequence: _Optional[int] = ..., after_version: _Optional[int] = ..., resumes: bool = ..., version: _Optional[int] = ..., piece: _Optional[_Union[Piece, _Mapping]] = ...) -> None: ...
+    def __init__(self, name: _Optional[str] = ..., publisher_id: _Optional[str] = ..., sequence: _Optional[int] = ..., after_version: _Optional[int] = ..., resumes: bool = ..., version: _Optional[int] = ..., is_last: bool = ..., piece: _Optional[_Union[Piece, _Mapping]] = ...) -> None: ...
 
 class PublishResponse(_message.Message):
     __slots__ = ("version",)
@@ -602,7 +606,7 @@ class GetStatusRequest(_message.Message):
     def __init__(self, brief: bool = ..., take_ticket: bool = ..., with_episodes: bool = ...) -> None: ...
 
 class Status(_message.Message):
-    __slots__ = ("tables", "policy_versions", "actors", "waiting_actors", "episodes", "mean_return", "finished", "fleet", "busy_seconds", "busy_ratio", "snapshots", "failed_snapshots", "snapshot_age_seconds", "reserved_seeds", "in_flight_bytes", "mean_length", "info", "shard", "ticket", "recent_episodes")
+    __slots__ = ("tables", "policy_versions", "actors", "waiting_actors", "episodes", "mean_return", "finished", "fleet", "busy_seconds", "busy_ratio", "snapshots", "failed_snapshots", "snapshot_age_seconds", "reserved_seeds", "in_flight_bytes", "mean_length", "info", "shard", "ticket", "recent_episodes", "by_policy")
     class Table(_message.Message):
         __slots__ = ("kind", "device", "capacity", "spec_fingerprint", "inserted_steps", "open_steps", "ready_steps", "prefetched_steps", "sampled_steps", "dropped_steps", "credited_steps", "expired_leases", "refused_chunks", "fill_ratio", "policy_lag", "samplers", "writer_blocked_seconds", "sampler_blocked_seconds", "insert_rate", "sample_rate", "writer_blocked_ratio", "sampler_blocked_ratio", "bottleneck", "served_windows", "archive_fill_ratio", "priority_updates", "stale_updates", "limiter_waits", "unscored_windows", "waiting_for", "marked_windows", "stored_bytes", "field_updates", "stale_field_updates", "writer_lanes", "round_trip_seconds", "network_seconds", "shared_memory_samplers")
         class DroppedStepsEntry(_message.Message):
@@ -751,6 +755,26 @@ class Status(_message.Message):
         returns: _containers.RepeatedScalarFieldContainer[float]
         lengths: _containers.RepeatedScalarFieldContainer[float]
         def __init__(self, returns: _Optional[_Iterable[float]] = ..., lengths: _Optional[_Iterable[float]] = ...) -> None: ...
+    class Results(_message.Message):
+        __slots__ = ("actors", "episodes", "mean_return", "mean_length", "info")
+        class InfoEntry(_message.Message):
+            __slots__ = ("key", "value")
+            KEY_FIELD_NUMBER: _ClassVar[int]
+            VALUE_FIELD_NUMBER: _ClassVar[int]
+            key: str
+            value: float
+            def __init__(self, key: _Optional[str] = ..., value: _Optional[float] = ...) -> None: ...
+        ACTORS_FIELD_NUMBER: _ClassVar[int]
+        EPISODES_FIELD_NUMBER: _ClassVar[int]
+        MEAN_RETURN_FIELD_NUMBER: _ClassVar[int]
+        MEAN_LENGTH_FIELD_NUMBER: _ClassVar[int]
+        INFO_FIELD_NUMBER: _ClassVar[int]
+        actors: int
+        episodes: int
+        mean_return: float
+        mean_length: float
+        info: _containers.ScalarMap[str, float]
+        def __init__(self, actors: _Optional[int] = ..., episodes: _Optional[int] = ..., mean_return: _Optional[float] = ..., mean_length: _Optional[float] = ..., info: _Optional[_Mapping[str, float]] = ...) -> None: ...
     class TablesEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -779,6 +803,13 @@ class Status(_message.Message):
         key: str
         value: float
         def __init__(self, key: _Optional[str] = ..., value: _Optional[float] = ...) -> None: ...
+    class ByPolicyEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: Status.Results
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[Status.Results, _Mapping]] = ...) -> None: ...
     TABLES_FIELD_NUMBER: _ClassVar[int]
     POLICY_VERSIONS_FIELD_NUMBER: _ClassVar[int]
     ACTORS_FIELD_NUMBER: _ClassVar[int]
@@ -799,6 +830,7 @@ class Status(_message.Message):
     SHARD_FIELD_NUMBER: _ClassVar[int]
     TICKET_FIELD_NUMBER: _ClassVar[int]
     RECENT_EPISODES_FIELD_NUMBER: _ClassVar[int]
+    BY_POLICY_FIELD_NUMBER: _ClassVar[int]
     tables: _containers.MessageMap[str, Status.Table]
     policy_versions: _containers.ScalarMap[str, int]
     actors: int
@@ -819,4 +851,5 @@ class Status(_message.Message):
     shard: str
     ticket: int
     recent_episodes: Status.RecentEpisodes
-    def __init__(self, tables: _Optional[_Mapping[str, Status.Table]] = ..., policy_versions: _Optional[_Mapping[str, int]] = ..., actors: _Optional[int] = ..., waiting_actors: _Optional[int] = ..., episodes: _Optional[int] = ..., mean_return: _Optional[float] = ..., finished: bool = ..., fleet: _Optional[_Mapping[str, Status.Actor]] = ..., busy_seconds: _Optional[float] = ..., busy_ratio: _Optional[float] = ..., snapshots: _Optional[int] = ..., failed_snapshots: _Optional[int] = ..., snapshot_age_seconds: _Optional[float] = ..., reserved_seeds: _Optional[int] = ..., in_flight_bytes: _Optional[int] = ..., mean_length: _Optional[float] = ..., info: _Optional[_Mapping[str, float]] = ..., shard: _Optional[str] = ..., ticket: _Optional[int] = ..., recent_episodes: _Optional[_Union[Status.RecentEpisodes, _Mapping]] = ...) -> None: ...
+    by_policy: _containers.MessageMap[str, Status.Results]
+    def __init__(self, tables: _Optional[_Mapping[str, Status.Table]] = ..., policy_versions: _Optional[_Mapping[str, int]] = ..., actors: _Optional[int] = ..., waiting_actors: _Optional[int] = ..., episodes: _Optional[int] = ..., mean_return: _Optional[float] = ..., finished: bool = ..., fleet: _Optional[_Mapping[str, Status.Actor]] = ..., busy_seconds: _Optional[float] = ..., busy_ratio: _Optional[float] = ..., snapshots: _Optional[int] = ..., failed_snapshots: _Optional[int] = ..., snapshot_age_seconds: _Optional[float] = ..., reserved_seeds: _Optional[int] = ..., in_flight_bytes: _Optional[int] = ..., mean_length: _Optional[float] = ..., info: _Optional[_Mapping[str, float]] = ..., shard: _Optional[str] = ..., ticket: _Optional[int] = ..., recent_episodes: _Optional[_Union[Status.RecentEpisodes, _Mapping]] = ..., by_policy: _Optional[_Mapping[str, Status.Results]] = ...) -> None: ...

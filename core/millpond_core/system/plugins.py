@@ -104,6 +104,10 @@ class Registry(Generic[S]):
                 )
         return settings.parse({**values, self._key: name}, section)
 
+    def settings_of(self, name: str) -> type[S]:
+        """Returns the settings model of the class of that name."""
+        return self._entry(name).settings
+
     def load(self, name: str) -> Any:
         """Returns the class of that name, and imports it if need be."""
         target = self._entry(name).target

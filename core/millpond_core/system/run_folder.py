@@ -12,6 +12,10 @@ from millpond_core.system.shard import Shard
 
 _MOST_MEANS_SHOWN = 3
 
+WINS = "wins_against_pool"
+LOSSES = "losses_against_pool"
+"""In self-play, `info` has these shares of the games against earlier policies."""
+
 BEST_POLICY = "best.safetensors"
 CHANGES = "changes.log"
 CHECKPOINT = "checkpoint.safetensors"
@@ -21,8 +25,10 @@ ENVIRONMENT = "environment.json"
 EVALUATIONS = "evaluations.jsonl"
 LEDGER = "replay-ledger.json"
 METRICS = "metrics.jsonl"
+OPPONENTS = "opponents"
 PLUGINS = "plugins.json"
 POLICY = "policy.safetensors"
+POOL = "pool"
 PREVIOUS_CHECKPOINT = "checkpoint.previous.safetensors"
 SNAPSHOTS = "snapshots"
 SUMMARY = "summary.json"
@@ -57,6 +63,14 @@ def policy_file(source: str | Path) -> Path:
     return path / POLICY if path.is_dir() else path
 
 
+def folder_of(saved: Path) -> Path:
+    """Returns a run's folder, given that, or a policy's file in it or in its pool."""
+    if saved.is_dir():
+        return saved
+    is_of_a_pool = saved.parent.name == POOL and not (saved.parent / CONFIG).exists()
+    return saved.parent.parent if is_of_a_pool else saved.parent
+
+
 def read_lines(path: Path) -> Iterator[dict[str, Any]]:
     """Yields the lines of a .jsonl file that are whole, or none if there is no such file."""
     with suppress(FileNotFoundError, NotADirectoryError), path.open("rb") as file:
@@ -86,8 +100,20 @@ def describe(line: Mapping[str, Any]) -> str:
 
 def describe_info(line: Mapping[str, Any]) -> str:
     """Gives the first few means of `env.log_info` in a line of metrics.jsonl."""
-    means = list(line.get("info", {}).items())[:_MOST_MEANS_SHOWN]
+    means = [each for each in line.get("info", {}).items() if each[0] not in (WINS, LOSSES)]
+    means = means[:_MOST_MEANS_SHOWN]
     return ", ".join(f"{escaped(name)} {mean:.3g}" for name, mean in means)
+
+
+def describe_results(name: str, results: Mapping[str, Any]) -> str:
+    """Gives one policy's part of the `by_policy` of a status or of a line of metrics.jsonl."""
+    mean = "-" if results["mean_return"] is None else show_return(results["mean_return"])
+    return ", ".join([f"{escaped(name)}: return {mean}", *_against_the_pool(results)])
+
+
+def _against_the_pool(results: Mapping[str, Any]) -> list[str]:
+    info = results.get("info", {})
+    return [f"beats pool {info[WINS]:.0%}"] if WINS in info else []
 
 
 def describe_more(line: Mapping[str, Any]) -> str:
@@ -95,6 +121,11 @@ def describe_more(line: Mapping[str, Any]) -> str:
     length = "-" if line.get("mean_length") is None else f"{line['mean_length']:,.0f}"
     words = [f"length {length}"]
     if evaluation := line.get("evaluation"):
-        words.append(f"evaluation {show_return(evaluation['mean_return'])}")
+        tally = " ({wins} won, {losses} lost)".format(**evaluation) if "wins" in evaluation else ""
+        words.append(f"evaluation {show_return(evaluation['mean_return'])}{tally}")
+    if by_policy := line.get("by_policy"):
+        words += [describe_results(name, results) for name, results in by_policy.items()]
+    else:
+        words += _against_the_pool(line)
     words += [f"bottleneck {line.get('bottleneck') or '-'}", describe_info(line)]
     return "  ".join(words).rstrip()

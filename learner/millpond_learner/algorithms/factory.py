@@ -34,7 +34,7 @@ def make_algorithm(
     seed_globals(job.run.seed)
     policy = make_policy(network, spaces)
     # This comes before the algorithm, which may copy the policy as its target network.
-    source = job.run.start_from if job.is_main and not has_checkpoint(job.folder) else None
+    source = None if has_checkpoint(job.folder) else job.start_from
     if source:
         start_from(policy, source)
     algorithm = algorithm_for(job, policy, device)

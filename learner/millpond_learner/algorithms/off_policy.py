@@ -10,7 +10,7 @@ from millpond_core.policies.base import MaskingPolicy, Policy
 from millpond_learner.algorithms.base import Batches
 from millpond_learner.algorithms.gradient import GradientAlgorithm
 from millpond_learner.algorithms.outcomes import OutcomeCollector
-from millpond_learner.reward_scale import ScaleForBins
+from millpond_learner.maths.values import ScaleForBins
 from millpond_learner.settings import OffPolicySettings, TDSettings
 
 

@@ -67,7 +67,9 @@ class SAC(TDAlgorithm):
         self.critic_optimizer = self.make_optimizer(self.critics)
         self.temperature_optimizer = self.make_optimizer(self.log_temperature)
         entropy = settings.target_entropy
-        self._target_entropy = -len(low) if entropy is None else entropy
+        self._target_entropy = (
+            settings.entropy_per_action * len(low) if entropy is None else entropy
+        )
         self._target_mover = TargetMover(self.target, self.critics)
         self._step_numbers = itertools.count()  # They start anew with each update.
 

@@ -47,6 +47,11 @@ class _Trial(NamedTuple):
     result: Future[dict[str, Any]]
 
 
+def _merit(line: dict[str, Any]) -> tuple[float, float]:
+    """Orders evaluations: by wins less losses if they had an opponent, and then by the return."""
+    return line.get("wins", 0) - line.get("losses", 0), line["mean_return"]
+
+
 class Evaluations:
     """Starts an evaluation whenever one is due and the last has ended. Training never waits."""
 
@@ -61,8 +66,8 @@ class Evaluations:
         comparable = takewhile(
             lambda line: line.get("conditions") == evaluator.conditions, reversed(earlier)
         )
-        kept = (line["mean_return"] for line in comparable if line["best"])
-        self._best_return = max(filter(math.isfinite, kept), default=-math.inf)
+        kept = (line for line in comparable if line["best"] and math.isfinite(line["mean_return"]))
+        self._best = max(map(_merit, kept), default=(-math.inf, -math.inf))
 
     def after_update(self) -> None:
         if self._trial and self._trial.result.done():
@@ -101,11 +106,11 @@ class Evaluations:
             return
         line["conditions"] = self._evaluator.conditions
         # Of two policies that score alike, the later has been trained for longer.
-        line["best"] = line["mean_return"] >= self._best_return
+        line["best"] = _merit(line) >= self._best
         with self._report.trying_to_write(EVALUATIONS):
             if line["best"]:
                 write_atomically(self._folder / BEST_POLICY, policy_file)
-                self._best_return = line["mean_return"]
+                self._best = _merit(line)
             append_line(self._folder / EVALUATIONS, json.dumps(line))
         self._report.add_evaluation(line)
         log.info("evaluation after %s steps: return %s", steps, show_return(line["mean_return"]))

@@ -31,6 +31,7 @@ from millpond_learner.reporting.waste import WasteWatch
 log = logging.getLogger("millpond")
 
 LOG_SECONDS = 5.0
+_OF_AN_EVALUATION = ("mean_return", "mean_length", "info", "wins", "draws", "losses")
 _NOT_IN_THE_SUMMARY = ("figures", "fill_ratio", "policy_lag", "reserved_seeds", "bottleneck")
 
 
@@ -64,14 +65,19 @@ class Update:
 class Report:
     """Writes a learner's progress to the run's folder, and to a Prometheus registry.
 
+    Where several policies act, its returns, lengths and `info` are those of `policy`.
+
     Attributes:
         latest: The newest line of metrics.jsonl, which is empty before the first update.
     """
 
-    def __init__(self, folder: Path, table: str, registry: CollectorRegistry) -> None:
+    def __init__(
+        self, folder: Path, table: str, registry: CollectorRegistry, policy: str = ""
+    ) -> None:
         self.latest: dict[str, Any] = {}
         self._folder = folder
         self._table = table
+        self._policy = policy
         self._execution: str | None = None
         self._metrics_bytes = 0  # The size of metrics.jsonl after its newest line.
         self._unwritable: set[str] = set()
@@ -120,22 +126,23 @@ class Report:
         self._execution = update.execution
         status = update.status
         table = status["tables"][self._table]
+        results = status["by_policy"].get(self._policy, status)
         metrics = {name: float(value) for name, value in update.metrics.items()}
         line = {
             "format": FORMAT_VERSION,
             "env_steps": update.env_steps,
             "wall_seconds": time.monotonic() - self._started,
             "steps_per_second": update.steps_per_second,
-            "mean_return": status["mean_return"],
-            "mean_length": status["mean_length"],
-            "info": status["info"],
+            "mean_return": results["mean_return"],
+            "mean_length": results["mean_length"],
+            "info": results["info"],
             "evaluation": self.latest.get("evaluation"),
-            "episodes": status["episodes"],
+            "episodes": results["episodes"],
             "updates": self.latest.get("updates", 0) + 1,
             "skipped_updates": self.latest.get("skipped_updates", 0) + update.skipped,
             "policy_version": update.policy_version,
             "reserved_seeds": status["reserved_seeds"],
-            "actors": status["actors"],
+            "actors": results["actors"],
             "fill_ratio": table["fill_ratio"],
             "policy_lag": table["policy_lag"] if update.policy_lag is None else update.policy_lag,
             "inserted_steps": table["inserted_steps"],
@@ -144,6 +151,8 @@ class Report:
             "bottleneck": update.bottleneck,
             "figures": {name: v if math.isfinite(v) else None for name, v in metrics.items()},
         }
+        if status["by_policy"]:
+            line["by_policy"] = status["by_policy"]
         for key, counter in self._counters.items():
             counter.inc(line[key] - self.latest.get(key, 0))
         self._version.set(update.policy_version)
@@ -161,7 +170,7 @@ class Report:
 
     def add_evaluation(self, evaluation: dict[str, Any]) -> None:
         """Reports a line of evaluations.jsonl. Later lines of metrics repeat its main results."""
-        results = {key: evaluation[key] for key in ("mean_return", "mean_length", "info")}
+        results = {key: evaluation[key] for key in _OF_AN_EVALUATION if key in evaluation}
         self.latest = self.latest | {
             "evaluation": {"env_steps": evaluation["env_steps"], **results}
         }

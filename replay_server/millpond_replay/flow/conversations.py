@@ -172,6 +172,8 @@ class WriteConversation(Conversation):
         chunk: Chunk | ChunkError
         try:
             chunk = codec.decode_chunk(head.envelope, payload, version, limits, on_card)
+            if head.first_versions:
+                chunk.set_first_versions(head.first_versions)
         except ChunkError as error:
             chunk = error  # It is refused in its turn, since answers go in order.
         logged = {name: Total(each.sum, each.samples) for name, each in head.logged.items()}
@@ -227,5 +229,6 @@ class PublishConversation(Conversation):
             after_version=message.after_version,
             resumes=message.resumes,
             version=message.version,
+            is_last=message.is_last,
         )
         self._outbox.answer(pb.PublishResponse(version=version), 1)

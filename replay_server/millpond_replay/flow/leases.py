@@ -26,10 +26,12 @@ class Leases:
         self._policies = policies
 
     def ask(self, writer: WriterSession, request: CreditRequest) -> None:
-        """Puts a writer in line. Its earlier credit ends with the last chunk that it wrote."""
+        """Puts a writer in line, if it wants steps. Its earlier credit ends with its last chunk."""
         for lease in writer.leases:
             lease.until = min(lease.until, request.after_sequence)
         self._revoke(writer, lambda lease: lease.until <= writer.answered)
+        if not request.length:
+            return
         if writer.credit_request is None:
             self.line.append(writer)
             self._pacers_in_line[frozenset(writer.pacers)] += 1
@@ -50,6 +52,10 @@ class Leases:
             policy = self._policies.get(writer.opening.policy)
             # A shard may have yet to get the version that the writer had from another.
             if policy is None or policy.version < writer.opening.version:
+                continue
+            if policy.is_last:
+                writer.peer.finished()
+                self.leave(writer)
                 continue
             if exhausted.intersection(writer.pacers):
                 continue

@@ -7,6 +7,7 @@ from millpond_core.errors import ChunkError, RunFinishedError
 from millpond_replay.flow.feed import Feed, Feeds
 from millpond_replay.flow.records import Records, WriterRecord
 from millpond_replay.flow.sessions import Offer, WriterSession
+from millpond_replay.run.episodes import ended_episodes
 from millpond_replay.run.run import Run
 from millpond_replay.tables.store import check_priorities_are_wanted
 
@@ -46,8 +47,7 @@ class Router:
                 feed.store.insert(writer.id, chunk)
             else:
                 feed.store.pass_over(writer.id, chunk)
-        self._record(writer, offer.sequence, chunk)
-        self._run.logged.add(offer.logged)
+        self._record(writer, offer, chunk)
         return True
 
     def end_lanes(self, id: str, record: WriterRecord) -> None:
@@ -67,8 +67,8 @@ class Router:
             )
         return not (full or any(feed.store.would_spoil_snapshot(chunk, now) for feed in feeds))
 
-    def _record(self, writer: WriterSession, sequence: int, chunk: Chunk) -> None:
-        record = writer.record
+    def _record(self, writer: WriterSession, offer: Offer, chunk: Chunk) -> None:
+        record, sequence = writer.record, offer.sequence
         writer.lanes = chunk.lanes
         writer.steps += chunk.steps
         if record.running_returns is None or len(record.running_returns) != chunk.lanes:
@@ -78,7 +78,8 @@ class Router:
             record.running_lengths = record.running_returns.copy()
         if record.running_lengths is None:  # A snapshot does not have them.
             record.running_lengths = np.full(chunk.lanes, np.nan)
-        self._run.episodes.add(chunk, record.running_returns, record.running_lengths)
+        episodes = ended_episodes(chunk, record.running_returns, record.running_lengths)
+        self._run.add_results(writer.opening.policy, episodes, offer.logged)
         record.last_stored = sequence
         if record.refusals:
             record.refusals = [each for each in record.refusals if each.sequence != sequence]

@@ -120,8 +120,8 @@ class Writers:
         writer.heard_at = self._clock()
 
     def ask_for_credit(self, writer: WriterSession, request: CreditRequest) -> None:
-        if request.lanes < 1 or request.length < 1:
-            raise ConfigError("credit is for at least one lane and one step")
+        if request.lanes < 1:
+            raise ConfigError("credit is for at least one lane")
         self._settings.check("max_lanes", request.lanes, "writer")
         writer.lanes = request.lanes
         writer.heard_at = self._clock()

@@ -10,6 +10,7 @@ from prometheus_client.registry import Collector
 
 from millpond_core.proto import replay_pb2 as pb
 from millpond_core.system.shard import Shard
+from millpond_core.wire.messages import message_to_dict
 from millpond_replay.monitor.status import Monitor
 
 _Kind: TypeAlias = type[Gauge | Counter]
@@ -53,6 +54,12 @@ _BY_ACTOR: dict[str, tuple[_Kind, str]] = {
     "steps": (Counter, "Steps that were stored from the actor."),
     "blocked_seconds": (Counter, "Time that the actor has waited for credit or room."),
 }
+# Each of these is millpond_policy_NAME, from the field of a policy's results that is named here.
+_BY_POLICY: dict[str, tuple[_Kind, str, str]] = {
+    "episodes": (Counter, "episodes", "Episodes that the policy has played to their end."),
+    "episode_return": (Gauge, "mean_return", "Mean return of the policy's last 100 episodes."),
+    "episode_length": (Gauge, "mean_length", "Mean steps of the policy's last 100 episodes."),
+}
 # Each of these is millpond_NAME, from the field of the status that is named here.
 _OF_THE_SERVER: dict[str, tuple[_Kind, str, str]] = {
     "connected_actors": (Gauge, "actors", "Writers that are connected to the server."),
@@ -77,6 +84,7 @@ class StatusCollector(Collector):
         status = self._monitor.read()
         yield from _table_metrics(status)
         yield from _fleet_metrics(status)
+        yield from _policy_metrics(status)
         yield from _server_metrics(status)
 
 
@@ -100,6 +108,21 @@ def _fleet_metrics(status: pb.Status) -> Iterator[Metric]:
         for actor, fields in status.fleet.items():
             family.add_metric([actor, fields.host], getattr(fields, name))
         yield family
+
+
+def _policy_metrics(status: pb.Status) -> Iterator[Metric]:
+    for name, (kind, field, meaning) in _BY_POLICY.items():
+        family = kind(f"millpond_policy_{name}", meaning, labels=["policy"])
+        for policy, results in status.by_policy.items():
+            if (value := message_to_dict(results)[field]) is not None:
+                family.add_metric([policy], value)
+        yield family
+    meaning = "Recent mean of what was logged in the policy's episodes."
+    info = Gauge("millpond_policy_info", meaning, labels=["policy", "name"])
+    for policy, results in status.by_policy.items():
+        for name, mean in results.info.items():
+            info.add_metric([policy, name], mean)
+    yield info
 
 
 def _server_metrics(status: pb.Status) -> Iterator[Metric]:

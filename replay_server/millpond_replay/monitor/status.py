@@ -2,15 +2,16 @@
 
 import asyncio
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable
 from statistics import fmean
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from millpond_core.proto import replay_pb2 as pb
 from millpond_replay.flow.broker import Broker
 from millpond_replay.flow.sessions import WriterSession
 from millpond_replay.flow.table_thread import TableThread
+from millpond_replay.run.run import Results
 from millpond_replay.snapshots.snapshotter import Snapshotter
 
 RECENT_SECONDS = 10
@@ -72,10 +73,8 @@ class Monitor:
             policy_versions={name: each.version for name, each in run.policies.newest().items()},
             actors=len(broker.writers.connected),
             waiting_actors=len(broker.writers.waiting),
-            episodes=run.episodes.count,
-            mean_return=run.episodes.mean_return,
-            mean_length=run.episodes.mean_length,
-            info=run.logged.means,
+            **_fields_of(run.results),
+            by_policy=self._by_policy(),
             shard=str(run.shard),
             finished=run.has_finished,
             reserved_seeds=run.reserved_seeds,
@@ -122,10 +121,21 @@ class Monitor:
         return status
 
     def recent_episodes(self) -> pb.Status.RecentEpisodes:
-        episodes = self._broker.run.episodes
+        episodes = self._broker.run.results.episodes
         # They are copied first, because the table thread adds to them.
         returns, lengths = episodes.recent_returns.copy(), episodes.recent_lengths.copy()
         return pb.Status.RecentEpisodes(returns=returns, lengths=lengths)
+
+    def _by_policy(self) -> dict[str, pb.Status.Results]:
+        results = self._broker.run.results_by_policy.copy()
+        if len(results) < 2:
+            return {}
+        writers = self._broker.writers.connected.copy().values()
+        actors = Counter(writer.opening.policy for writer in writers)
+        return {
+            name: pb.Status.Results(actors=actors[name], **_fields_of(each))
+            for name, each in results.items()
+        }
 
     def _now(self) -> _Moment:
         writers = self._broker.writers.connected.copy().values()
@@ -154,6 +164,16 @@ def bottleneck(
     if not writers or (samplers_wait and not writers_wait):
         return "actors"
     return "credit" if writers_wait else "none"
+
+
+def _fields_of(results: Results) -> dict[str, Any]:
+    episodes = results.episodes
+    return {
+        "episodes": episodes.count,
+        "mean_return": episodes.mean_return,
+        "mean_length": episodes.mean_length,
+        "info": results.logged.means,
+    }
 
 
 def _share(part: float, whole: float) -> float:

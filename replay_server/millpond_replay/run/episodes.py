@@ -32,14 +32,8 @@ class Episodes:
     def mean_length(self) -> float | None:
         return _mean(self.recent_lengths.copy())
 
-    def add(self, chunk: Chunk, running: Array, running_lengths: Array) -> None:
-        """Adds a chunk to each of its lanes' return so far, `running`, and to its length so far."""
-        rewards = _reported_rewards(chunk)
-        ended = _games_over(chunk)
-        if rewards is None:  # No return is known, so none is kept.
-            rewards = constant(ended.shape, np.nan, "float32")
-        rewards = frozen(rewards if rewards.dtype == np.float32 else rewards.astype(np.float64))
-        totals = _add_steps(running, running_lengths, rewards, chunk.real, ended)
+    def add(self, totals: Array) -> None:
+        """Counts the episodes that `ended_episodes` has returned."""
         if len(totals):
             self.recent_lengths.extend(_known(totals[:, 1]))
             self.extend(len(totals), totals[:, 0])
@@ -48,6 +42,19 @@ class Episodes:
         """Counts episodes. A return is NaN, and is left out, if its episode's start is missing."""
         self.recent_returns.extend(_known(returns))
         self.count += count
+
+
+def ended_episodes(chunk: Chunk, running: Array, running_lengths: Array) -> Array:
+    """Adds a chunk to each of its lanes' return so far, `running`, and to its length so far.
+
+    Returns [episodes, 2]: the return and the length of each episode that ends in it.
+    """
+    rewards = _reported_rewards(chunk)
+    ended = _games_over(chunk)
+    if rewards is None:  # No return is known, so none is kept.
+        rewards = constant(ended.shape, np.nan, "float32")
+    rewards = frozen(rewards if rewards.dtype == np.float32 else rewards.astype(np.float64))
+    return _add_steps(running, running_lengths, rewards, chunk.real, ended)
 
 
 def _known(numbers: Array) -> list[float]:

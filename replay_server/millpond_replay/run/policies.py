@@ -16,11 +16,13 @@ class Published(NamedTuple):
     Attributes:
         weights: A safetensors file, which the server does not read.
         origin: The publisher's id and its number for this policy, if it gave them.
+        is_last: Whether its training is over, so that no more steps are wanted for it.
     """
 
     version: int
     weights: bytes
     origin: str = ""
+    is_last: bool = False
 
 
 @dataclass(eq=False)
@@ -67,6 +69,7 @@ class Policies:
         after_version: int = 0,
         resumes: bool = False,
         version: int = 0,
+        is_last: bool = False,
     ) -> int:
         """Returns the version of these weights. The keywords are those of `PublishRequest`.
 
@@ -86,6 +89,7 @@ class Policies:
             self._newest[name] = newest._replace(origin=origin)
         elif not (newest and origin and newest.origin == origin):
             self._set(name, Published(self._ledger.next_version(name), bytes(weights), origin))
+        self._newest[name] = self._newest[name]._replace(is_last=is_last)
         return self._newest[name].version
 
     def end_call(self, call: PublishCall) -> None:

@@ -1,8 +1,8 @@
 """The one owner of all that a server knows of its run."""
 
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 from pydantic import BaseModel
@@ -12,7 +12,7 @@ from millpond_core.data.spec import Field
 from millpond_core.data.tree import KeyPath
 from millpond_core.errors import ConfigError, MillpondError, ServerUnavailableError
 from millpond_core.proto import replay_pb2 as pb
-from millpond_core.system.run_info import Environment, RunInfo
+from millpond_core.system.run_info import Environment, RunInfo, Total
 from millpond_core.wire.messages import run_from_message, run_to_message
 from millpond_replay.run.episodes import Episodes
 from millpond_replay.run.ledger import LARGEST_NUMBER, Ledger
@@ -27,6 +27,20 @@ class _Saved(BaseModel):
     seeds: Count
     episodes: Count
     policies: dict[str, tuple[Count, str]]  # Each has its version and its origin.
+    episodes_by_policy: dict[str, tuple[Count, list[float]]] = {}  # The count, and recent returns.
+
+
+@dataclass
+class Results:
+    """What the environments of some writers have reported.
+
+    Attributes:
+        episodes: The count and the returns of the episodes that have ended.
+        logged: The means of what the environments have logged. A snapshot leaves them out.
+    """
+
+    episodes: Episodes = field(default_factory=Episodes)
+    logged: LoggedMeans = field(default_factory=LoggedMeans)
 
 
 class Run:
@@ -40,15 +54,15 @@ class Run:
         info: The settings, spaces and environment, and whether the run has finished. It is replaced
             whole, so a reader never sees half of a change.
         policies: The newest version of each policy.
-        episodes: The count and the returns of the episodes that have ended.
-        logged: The means of what the actors' environments have logged. A snapshot leaves them out.
+        results: Those of all the writers.
+        results_by_policy: Those of the writers of each policy that has been published.
     """
 
     def __init__(self, ledger: Ledger, max_policy_bytes: float = math.inf) -> None:
         self.info = RunInfo()
         self.policies = Policies(ledger, on_change=self._notify, max_bytes=max_policy_bytes)
-        self.episodes = Episodes()
-        self.logged = LoggedMeans()
+        self.results = Results()
+        self.results_by_policy: dict[str, Results] = {}
         self.shard = ledger.shard
         self._ledger = ledger
         self._listeners: list[Callable[[], None]] = []
@@ -103,6 +117,14 @@ class Run:
             self._notify()
         return self.info
 
+    def add_results(self, policy: str, episodes: Array, logged: Mapping[str, Total]) -> None:
+        """Counts the episodes that have ended in a chunk, and what was logged during it."""
+        if policy not in self.results_by_policy and self.policies.get(policy):
+            self.results_by_policy[policy] = Results()
+        for results in filter(None, (self.results, self.results_by_policy.get(policy))):
+            results.episodes.add(episodes)
+            results.logged.add(logged)
+
     def note_old_client(self) -> None:
         """Learns that a client is reconnecting. If the run had finished, it is now told so."""
         if self._may_reopen and not self.info.finished:
@@ -125,14 +147,18 @@ class Run:
         policies = self.policies.newest()
         saved = _Saved(
             seeds=self._ledger.seeds,
-            episodes=self.episodes.count,
+            episodes=self.results.episodes.count,
             policies={name: (each.version, each.origin) for name, each in policies.items()},
+            episodes_by_policy={
+                name: (each.episodes.count, [*each.episodes.recent_returns])
+                for name, each in self.results_by_policy.items()
+            },
         )
         # The settings come again from the learner, and the ledger has whether the run has finished.
         info = run_to_message(replace(self.info, settings=b"", finished=False))
         arrays: dict[KeyPath, Array] = {
             ("run",): np.frombuffer(info.SerializeToString(), np.uint8),
-            ("returns",): np.array(self.episodes.recent_returns, np.float64),
+            ("returns",): np.array(self.results.episodes.recent_returns, np.float64),
         }
         weights = [
             Frame("policy", {"name": name}, {("bytes",): np.frombuffer(each.weights, np.uint8)})
@@ -145,7 +171,10 @@ class Run:
         saved = _Saved.model_validate(head.notes)
         self.info = saved_info(head)
         self._ledger.seeds = max(self._ledger.seeds, saved.seeds)
-        self.episodes.extend(saved.episodes, head.column(("returns",), Field("float64")))
+        self.results.episodes.extend(saved.episodes, head.column(("returns",), Field("float64")))
+        for name, (count, returns) in saved.episodes_by_policy.items():
+            self.results_by_policy[name] = results = Results()
+            results.episodes.extend(count, np.array(returns))
         for frame in weights:
             name = frame.notes["name"]
             version, origin = saved.policies[name]

@@ -15,7 +15,7 @@ _COMBINE: dict[str, Callable[[Sequence[Any]], Any]] = {
     **dict.fromkeys(("policy_versions", "reserved_seeds", "samplers", "busy_ratio"), max),
     **dict.fromkeys(("snapshot_age_seconds", "round_trip_seconds", "policy_lag", "ticket"), max),
     **dict.fromkeys(("fill_ratio", "archive_fill_ratio", "info", "sampler_blocked_ratio"), fmean),
-    "writer_blocked_ratio": fmean,
+    **dict.fromkeys(("writer_blocked_ratio", "mean_return", "mean_length"), fmean),
     "finished": any,
     "bottleneck": lambda verdicts: min(verdicts, key=_BOTTLENECKS.index),
 }

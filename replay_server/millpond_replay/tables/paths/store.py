@@ -157,6 +157,8 @@ class PathStore(Store):
                 self.serial,
             )
             parcel = self._parcel_of(lanes, closed)
+        if chunk.first_versions is not None:
+            self.steps["version"][slots[0, chunk.real[0]]] = chunk.first_versions[chunk.real[0]]
         self._make_ready(parcel)
 
     def adopt(self, spec: Spec, ratio_of: Callable[[KeyPath], float]) -> None:

@@ -120,6 +120,9 @@ class Ring:
         self._has_versions |= chunk.version is not None
         if self._has_versions:
             self._versions[slots] = 0 if chunk.version is None else chunk.version + 1
+        if chunk.first_versions is not None:
+            versions = chunk.first_versions[chunk.real[0]]
+            self._versions[slots[: len(versions)]] = versions + 1
         if self._overlaps:
             self._put_overlaps(writer, chunk, slots)
         if self.states:
