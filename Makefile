@@ -23,7 +23,7 @@ test-environments: .venv/.dev
 	$(BIN)/pytest -q -n 2 tests/environments
 
 test-simulators: .venv/.dev
-	$(BIN)/pytest -q -n 2 -m "not learning" tests/simulators
+	$(BIN)/pytest -q -n 2 -m "not learning" tests/simulators tests/games
 
 # The tests of the replay service again, with nothing going through shared memory.
 test-grpc: .venv/.dev
