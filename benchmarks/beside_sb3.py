@@ -14,13 +14,13 @@ import gymnasium
 import numpy as np
 import stable_baselines3 as sb3
 import torch
+from minatar_breakout import breakout
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 
 import millpond
 from millpond.launch.evaluation import evaluate
-from minatar_breakout import breakout
 
 PLUGIN = Path(__file__).with_name("minatar_breakout.py")
 STEPS = 200_000

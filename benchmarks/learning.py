@@ -29,6 +29,9 @@ class Goal:
     library: Path | None = None
     plugins: tuple[Path, ...] = ()
     episodes: int = 100  # of an evaluation
+    may_miss: int = 0  # how many of the seeds
+    mean: bool = False  # judge the mean of the seeds' evaluations
+    stop_at: float | None = None  # stop once an evaluation in training has this, and judge the best
 
 
 HERE = Path(__file__).parent
@@ -53,6 +56,10 @@ MINIGRID = {
 }
 SPREAD = {"env.id": "Spread", "run.steps": 300_000, "tables.paths.gamma": 0.9}
 BREAKOUT = {"env.id": "Breakout", "policy.encoder": "cnn"}
+CHEETAH = {"env.id": "HalfCheetah-v4", "env.backend": "envpool", "run.steps": 50_000}
+HOPPER = {"env.id": "Hopper-v4", "env.backend": "envpool"}
+WALKER = {"env.id": "Walker2d-v4", "env.backend": "envpool", "run.steps": 50_000}
+LANDER = {"env.id": "LunarLanderContinuous-v3", "evaluation.every_steps": 2500}
 GOALS = {
     "cartpole": Goal("cartpole", 475, 5),
     "cartpole-4-actors": Goal("cartpole", 475, 5, {"run.actors": 4}),
@@ -64,7 +71,7 @@ GOALS = {
     ),
     "pendulum": Goal("pendulum", -200, 5),
     "pendulum-to-the-end": Goal("pendulum", -200, 5, at_the_end=True),
-    "dqn": Goal("cartpole-dqn", 475, 5, evaluated=True),
+    "dqn": Goal("cartpole-dqn", 475, 10, evaluated=True),
     "sac": Goal("pendulum-sac", -200, 5, evaluated=True),
     "memory": Goal("cartpole-memory", 450, 3),
     "memory-gru": Goal("cartpole-memory", 450, 3, {"policy.core": "gru"}),
@@ -85,7 +92,13 @@ GOALS = {
     "ppo-spread": Goal("ppo", -22, 1, SPREAD, evaluated=True, plugins=(EXAMPLES / "spread.py",)),
     "ppo-breakout": Goal("ppo", 5, 1, BREAKOUT, plugins=(HERE / "minatar_breakout.py",)),
     "dqn-acrobot": Goal("dqn", -100, 2, {"env.id": "Acrobot-v1"}),
-    "sac-lunar-lander": Goal("sac", 200, 1, {"env.id": "LunarLanderContinuous-v3"}),
+    "dqn-lunar-lander": Goal(
+        "dqn", 200, 5, {"env.id": "LunarLander-v3"}, evaluated=True, may_miss=1
+    ),
+    "sac-cheetah": Goal("sac", 5500, 3, CHEETAH, evaluated=True, mean=True, episodes=20),
+    "sac-hopper": Goal("sac", 2100, 3, HOPPER, evaluated=True, mean=True, episodes=20),
+    "sac-walker": Goal("sac", 0, 1, WALKER, evaluated=True, judged=False, episodes=20),
+    "sac-lunar-lander": Goal("sac", 200, 10, LANDER, evaluated=True, may_miss=1, stop_at=230),
 }
 MOST_STALE = 0.02
 
@@ -94,9 +107,13 @@ def read_metrics(folder: str) -> list[dict[str, Any]]:
     return [json.loads(line) for line in Path(folder, "metrics.jsonl").read_text().splitlines()]
 
 
-def reaches(name: str, goal: Goal) -> bool:
+def reaches(name: str, goal: Goal, seeds: list[int] | None) -> bool:
+    def goes_on(line: dict[str, Any]) -> bool:
+        latest = line["evaluation"]
+        return not (goal.stop_at and latest and latest["mean_return"] >= goal.stop_at)
+
     returns, lags = [], []
-    for seed in range(1, goal.seeds + 1):
+    for seed in seeds or range(1, goal.seeds + 1):
         with tempfile.TemporaryDirectory() as out:
             run = millpond.train(
                 goal.preset,
@@ -107,11 +124,14 @@ def reaches(name: str, goal: Goal) -> bool:
                 plugins=goal.plugins,
                 out=out,
                 progress=False,
+                callback=goes_on,
             )
             if goal.ceiling:
                 run["mean_return"] = max(line["mean_return"] or 0 for line in read_metrics(out))
             if goal.evaluated:
-                run |= evaluate(Path(out), episodes=goal.episodes, seed=0, deterministic=True)
+                policy = Path(out, "best.safetensors" if goal.stop_at else "")
+                lanes = {"env.lanes": min(goal.episodes, 50)}
+                run |= evaluate(policy, goal.episodes, 0, deterministic=True, overrides=lanes)
             lags.append(statistics.mean(line["policy_lag"] for line in read_metrics(out)))
         returns.append(run["mean_return"])
         print(
@@ -122,7 +142,10 @@ def reaches(name: str, goal: Goal) -> bool:
         )
     if goal.ceiling:
         return bool(max(returns) < goal.target)
-    reached = (statistics.mean(returns) if goal.at_the_end else min(returns)) >= goal.target
+    if goal.at_the_end or goal.mean:
+        reached = statistics.mean(returns) >= goal.target
+    else:
+        reached = sum(each < goal.target for each in returns) <= goal.may_miss
     return not goal.judged or (reached and min(lags) >= goal.least_lag)
 
 
@@ -147,7 +170,9 @@ def main() -> None:
     everything = [*GOALS, "staleness"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help=f"any of {', '.join(everything)}; default: all")
-    names = parser.parse_args().names or everything
+    parser.add_argument("--seeds", nargs="+", type=int, help="in place of each goal's own")
+    arguments = parser.parse_args()
+    names = arguments.names or everything
     if unknown := set(names) - set(everything):
         parser.error(f"unknown: {', '.join(unknown)}")
     missed = []
@@ -155,7 +180,7 @@ def main() -> None:
         if name == "staleness":
             met = [drops_little(actors, max_lag) for actors in (1, 8) for max_lag in (0, 1)]
         else:
-            met = [reaches(name, GOALS[name])]
+            met = [reaches(name, GOALS[name], arguments.seeds)]
         missed += [] if all(met) else [name]
     sys.exit(f"missed: {', '.join(missed)}" if missed else 0)
 
