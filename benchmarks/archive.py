@@ -19,7 +19,7 @@ import torch
 
 import millpond
 
-WALKER = {"id": "BipedalWalker-v3", "backend": "envpool", "lanes": 16}
+WALKER: dict[str, Any] = {"id": "BipedalWalker-v3", "backend": "envpool", "lanes": 16}
 RING = {"kind": "window", "capacity": 16_000, "window": 8, "min_size": 4000}
 RING |= {"samples_per_insert": 4}
 FALLS = {"kind": "events", "reward": "none", "truncations": False}

@@ -63,9 +63,8 @@ def with_sb3(algorithm: str, seed: int) -> float:
 
 def with_millpond(algorithm: str, seed: int) -> float:
     with tempfile.TemporaryDirectory() as out:
-        options = {"env": "Breakout", "steps": STEPS, "seed": seed, "plugins": [PLUGIN]}
-        keys = {"policy.encoder": "cnn"}
-        millpond.train(algorithm, out=out, overrides=keys, progress=False, **options)
+        keys = {"env.id": "Breakout", "policy.encoder": "cnn", "run.steps": STEPS, "run.seed": seed}
+        millpond.train(algorithm, out=out, overrides=keys, plugins=[PLUGIN], progress=False)
         return float(evaluate(Path(out), 100, seed=0, deterministic=True)["mean_return"])
 
 
@@ -89,8 +88,8 @@ def cheetah_seconds(steps: int) -> None:
     sb3.SAC("MlpPolicy", Cheetah(), seed=1).learn(steps)
     theirs = time.monotonic() - started
     with tempfile.TemporaryDirectory() as out:
-        options = {"env": "HalfCheetah-v4", "overrides": {"env.backend": "envpool"}}
-        run = millpond.train("sac", steps=steps, out=out, progress=False, **options)
+        keys = {"env.id": "HalfCheetah-v4", "env.backend": "envpool"}
+        run = millpond.train("sac", steps=steps, out=out, overrides=keys, progress=False)
     print(f"{steps:,} steps: {run['wall_seconds']:.0f} s, and Stable-Baselines3 {theirs:.0f} s")
 
 

@@ -79,7 +79,7 @@ def rate(out: Path, seed: int) -> bool:
         steps, seconds = (last[key] - full[key] for key in ("env_steps", "wall_seconds"))
         rates.append(steps / seconds)
     print(f"  {rates[0]:,.0f} steps/s with one policy, and {rates[1]:,.0f} with the pool")
-    return rates[1] >= rates[0] / 2
+    return bool(rates[1] >= rates[0] / 2)
 
 
 RUNS: dict[str, Callable[[Path, int], bool]] = {

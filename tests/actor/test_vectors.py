@@ -96,7 +96,7 @@ def test_runs_with_neighbouring_seeds_share_no_lanes():
 
 def test_an_id_from_the_network_cannot_name_a_module():
     with pytest.raises(ConfigError, match="may not name a module"):
-        Assignment.from_json(b'{"format": 3, "env": {"id": "this:Env-v0"}}')
+        Assignment.from_json(b'{"format": 4, "env": {"id": "this:Env-v0"}}')
     assert "this" not in sys.modules
 
 

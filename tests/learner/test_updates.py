@@ -137,8 +137,8 @@ def test_no_weight_moves_except_by_the_gradients_that_pass_apply(
         apply(optimizer, gradient * passes, *others)
 
     monkeypatch.setattr(Optimizer, "apply", filtered)
-    config = Config.parse(sources.read(preset, overrides | {"learners.main.batch_size": 64}))
-    job = config.job("main", Path())
+    small = {"learners.main.batch_size": 64, "learners.main.compile": False}
+    job = Config.parse(sources.read(preset, overrides | small)).job("main", Path())
     actions = BOX if preset == "pendulum-sac" else spaces.Discrete(2)
     algorithm = make_algorithm(job, Spaces(BOX, actions), torch.device("cpu"), example=None)
     policy = algorithm.policy
