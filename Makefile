@@ -147,7 +147,7 @@ $(BIN)/python:
 	@touch $@
 
 .venv/.dev: pyproject.toml constraints.txt | $(BIN)/python
-	$(INSTALL) --editable '.[dev,envpool,minari,onnx,optuna,pettingzoo,tensorboard]'
+	$(INSTALL) --editable '.[dev,envpool,minari,mlflow,onnx,optuna,pettingzoo,tensorboard,wandb]'
 	@touch $@ .venv/.base
 
 # The generator needs an older protobuf than the one we run with, so it lives apart.

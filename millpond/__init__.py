@@ -15,6 +15,7 @@ if TYPE_CHECKING:
         register_opponent,
         register_policy,
         register_scorer,
+        register_tracker,
         register_wrapper,
     )
     from millpond.snapshots import open_snapshot
@@ -45,6 +46,7 @@ if TYPE_CHECKING:
     from millpond_learner.algorithms.sac import SAC
     from millpond_learner.schedules import Scheduled
     from millpond_learner.settings import LearnerSettings
+    from millpond_learner.trackers.base import Tracker
     from millpond_replay.server import Server
     from millpond_replay.tables.paths.table import PathTable
     from millpond_replay.tables.scorers.base import Scorer
@@ -79,6 +81,7 @@ __all__ = [
     "Server",
     "ServerUnavailableError",
     "TimedActions",
+    "Tracker",
     "WindowTable",
     "Writer",
     "load_policy",
@@ -90,6 +93,7 @@ __all__ = [
     "register_opponent",
     "register_policy",
     "register_scorer",
+    "register_tracker",
     "register_wrapper",
     "save_policy",
     "train",
@@ -123,6 +127,7 @@ _HOMES = {
     "Server": "millpond_replay.server",
     "ServerUnavailableError": "millpond_core.errors",
     "TimedActions": "millpond_actor.timed",
+    "Tracker": "millpond_learner.trackers.base",
     "WindowTable": "millpond_replay.tables.windows.table",
     "Writer": "millpond_core.client.writer",
     "load_policy": "millpond_core.policies.file",
@@ -134,6 +139,7 @@ _HOMES = {
     "register_opponent": "millpond.registering",
     "register_policy": "millpond.registering",
     "register_scorer": "millpond.registering",
+    "register_tracker": "millpond.registering",
     "register_wrapper": "millpond.registering",
     "save_policy": "millpond_core.policies.file",
     "train": "millpond.launch.training",

@@ -10,12 +10,13 @@ from millpond_core.policies.opponents import RANDOM, SCRIPTS
 from millpond_core.policies.settings import BUILT_IN_ENCODERS, ENCODERS, POLICIES
 from millpond_core.system.plugins import Named, Registry
 from millpond_learner.settings import ALGORITHMS
+from millpond_learner.trackers.base import BUILT_IN_TRACKERS, TRACKERS
 from millpond_replay.tables.scorers.settings import SCORERS
 
 F = TypeVar("F", bound=Callable[..., Any])
 C = TypeVar("C", bound=type)
 
-_NAMED = {"wrapper": WRAPPERS, "encoder": ENCODERS, "opponent": SCRIPTS}
+_NAMED = {"wrapper": WRAPPERS, "encoder": ENCODERS, "opponent": SCRIPTS, "tracker": TRACKERS}
 _REGISTRIES: dict[str, Registry[Any]] = {
     "policy": POLICIES,
     "algorithm": ALGORITHMS,
@@ -81,6 +82,17 @@ def register_opponent(name: str) -> Callable[[F], F]:
     if name == RANDOM:
         raise ConfigError(f'opponent "{name}" is built in: choose another name')
     return _naming(SCRIPTS, name)
+
+
+def register_tracker(name: str) -> Callable[[F], F]:
+    """Decorates a subclass of `Tracker`, so that `run.trackers` can name it.
+
+    Raises:
+        ConfigError: The name is taken.
+    """
+    if isinstance(name, str) and name in BUILT_IN_TRACKERS:
+        raise ConfigError(f'tracker "{name}" is built in: choose another name')
+    return _naming(TRACKERS, name)
 
 
 def register_policy(name: str) -> Callable[[C], C]:

@@ -30,7 +30,7 @@ def call_env(heartbeat: Heartbeat, call: Callable[..., T], *arguments: Any) -> T
     except MillpondError:
         raise
     except (Exception, SystemExit) as error:
-        raise Failure.of(error).as_error() from None
+        raise Failure.of(error).as_error() from error
 
 
 class Move(NamedTuple):

@@ -63,6 +63,19 @@ def register(name: str, factory: Callable[..., Any], vector: bool) -> None:
     _register(name, _Source(vector=factory) if vector else _Source(single=factory))
 
 
+def name_for(factory: Callable[..., Any]) -> str:
+    """Returns the name of a class or function that makes one environment, and registers it.
+
+    If it has no name yet, it gets its own, which any earlier one of that name gives up.
+    """
+    for name, source in _REGISTERED.items():
+        if factory in (source.single, source.vector):
+            return name
+    name = getattr(getattr(factory, "func", factory), "__name__", "env").strip("<>")
+    _REGISTERED[name] = _Source(single=factory)
+    return name
+
+
 def registered(name: str) -> Any:
     """Returns what another process must `adopt` to know an environment in Python, or None."""
     source = _REGISTERED.get(name)

@@ -39,6 +39,7 @@ from millpond_core.execution.precision import set_precision
 from millpond_core.execution.runner import Runner
 from millpond_core.policies.base import Policy, make_policy
 from millpond_core.policies.spaces import Spaces, spaces_of_run
+from millpond_core.system.activity import busy
 from millpond_core.system.run_info import RECENT_EPISODES, Environment
 from millpond_core.tensors.convert import resolve_device
 
@@ -142,7 +143,10 @@ class _Actor:
             self._metrics.env_failures.inc()
             for note in getattr(error, "__notes__", ()):
                 log.info("%s", note)
-            self._heartbeat.fail(str(error))
+            try:
+                self._heartbeat.fail(str(error))
+            except EnvError as last:
+                raise last from error
 
     def _run_one_vector(self) -> MillpondError | None:
         """Makes a vector and steps it. Returns its failure, or None once the run has finished.
@@ -180,7 +184,8 @@ class _Actor:
         job = self._job
         seed_globals(seed)
         make = partial(open_vector, to_record=True, seed=seed)
-        return call_env(self._heartbeat, make, job.env, job.actor)
+        with busy("making the environment"):
+            return call_env(self._heartbeat, make, job.env, job.actor)
 
     def _report(self, vector: Vector, spaces: list[Spaces]) -> list[Spaces]:
         """Checks each side's spaces, and describes them to the server. Returns the learners'."""

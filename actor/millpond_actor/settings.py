@@ -86,6 +86,20 @@ class EvaluationSettings(Settings):
     lanes: int | None = Field(None, ge=1)
     max_steps: int = Field(MAX_EVALUATED_STEPS, ge=1)
     against: str | None = Field(None, min_length=1)
+    env: dict[str, Any] = Field(default_factory=dict)
+    video: bool = False
+
+    def changed(self, env: EnvSettings) -> EnvSettings:
+        """Returns the run's [env] with this section's changes.
+
+        Keywords and options are changed one by one, unless the environment is another.
+        """
+        keys = dict(env) | self.env
+        for name in ("kwargs", "options"):
+            own = self.env.get(name, {})
+            is_merged = keys["id"] == env.id and isinstance(own, Mapping)
+            keys[name] = getattr(env, name) | own if is_merged else own
+        return EnvSettings.parse(keys, "evaluation.env")
 
 
 class Side(NamedTuple):

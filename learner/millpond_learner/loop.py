@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -33,6 +33,7 @@ from millpond_learner.reporting.evaluations import Evaluations, Evaluator
 from millpond_learner.reporting.report import Report
 from millpond_learner.saving import LOSS, restore_run, save_last, save_run
 from millpond_learner.settings import Job, OffPolicySettings
+from millpond_learner.trackers.base import Tracker
 from millpond_learner.updates import Updater, sample_options
 
 log = logging.getLogger("millpond")
@@ -47,13 +48,14 @@ def run_learner(
     registry: CollectorRegistry,
     evaluator: Evaluator | None = None,
     find_spaces: Callable[[], Spaces] | None = None,
+    trackers: Sequence[Tracker] = (),
 ) -> None:
     """Trains until the run is done. It resumes from the job's checkpoint, if there is one.
 
     The leading learner of a run with no actors reports the spaces itself, from `find_spaces`.
     """
     client.check_has_every_shard()
-    report = Report(job.folder, job.learner.table, registry, job.acting_policy)
+    report = Report(job.folder, job.learner.table, registry, job.acting_policy, trackers)
     if resumes := has_checkpoint(job.folder):
         report.load_state_dict(load_newest_checkpoint(job.folder)["report"])
     if reason := _reason_to_stop(job, report.latest):

@@ -64,6 +64,7 @@ def restore_run(job: Job, algorithm: Algorithm) -> None:
 
 
 def _write(job: Job, algorithm: Algorithm, report: Report) -> None:
+    report.flush()
     state = {
         "policy": algorithm.policy.state_dict(),
         "algorithm": algorithm.state_dict(),

@@ -29,6 +29,7 @@ class RunSettings(Settings):
     actors: int = Field(1, ge=0)
     ranks: int = Field(1, ge=1)
     start_from: str | None = None
+    trackers: tuple[str, ...] = ()
 
     @property
     def is_offline(self) -> bool:

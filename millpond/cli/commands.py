@@ -69,6 +69,9 @@ def train(
     tls_ca: flags.TlsCa = None,
     tls_name: flags.TlsName = None,
     metrics: flags.Metrics = None,
+    in_process: Annotated[
+        bool, flag("in-process", "Run everything in this process, for breakpoints and prints.")
+    ] = False,
 ) -> None:
     """Train on this machine, with all three services.
 
@@ -88,6 +91,7 @@ def train(
             tls_ca=tls_ca,
             tls_name=tls_name,
             metrics=metrics,
+            in_process=in_process,
         )
     except training.RunInterrupted as interrupt:
         arguments = sys.argv[1:] + ([] if out else ["--out", str(interrupt.folder)])

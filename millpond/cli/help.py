@@ -36,7 +36,7 @@ class TrainCommand(GroupedCommand):
     groups: ClassVar = {
         "What to train": ("config", "env", "set_", "seed", "start_from"),
         "How long, and where": ("steps", "until_return", "actors", "ranks", "out"),
-        "Your own code": ("plugin", "library"),
+        "Your own code": ("plugin", "library", "in_process"),
         "Actors on other machines": (
             *("listen", "token", "token_file", "insecure"),
             *("tls_cert", "tls_key", "tls_ca", "tls_name"),

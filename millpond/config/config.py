@@ -101,7 +101,8 @@ class Config:
             raise ConfigError(
                 "with run.actors = 0 nobody plays: leave [self_play] and [agents] out"
             )
-        check_returns_have_a_source(config.run, config.env, config.evaluation)
+        evaluated = config.evaluation.changed(config.env)
+        check_returns_have_a_source(config.run, evaluated, config.evaluation)
         for name in learners:
             config._check_learner(name)
         return config
@@ -143,10 +144,12 @@ class Config:
     def registered_names(self) -> list[tuple[str, str]]:
         """Returns the kind and the name of each thing in the config that a user may register."""
         scorers = filter(None, (getattr(table, "scorer", None) for table in self.tables.values()))
+        envs = self.env, self.evaluation.changed(self.env)
         return [
             *self._names_in_saved_policies(),
-            ("environment", self.env.id),
-            *(("wrapper", each["name"]) for each in self.env.wrappers),
+            *(("environment", env.id) for env in envs),
+            *(("wrapper", each["name"]) for env in envs for each in env.wrappers),
+            *(("tracker", name) for name in self.run.trackers),
             *(("encoder", str(getattr(each, "encoder", ""))) for each in self.policies.values()),
             *(("policy", each.kind) for each in self.policies.values()),
             *(("opponent", name) for name in [*self.opponents, self.evaluation.against or ""]),

@@ -47,7 +47,7 @@ def _without_effect(config: Config) -> Iterator[tuple[list[str], str, str]]:
         yield _changed(policy, "policy", "reward_gamma"), "policy.normalize_reward", "true"
     if config.evaluation.every_steps is None:
         keys = _changed(
-            config.evaluation, "evaluation", "episodes", "lanes", "max_steps", "against"
+            config.evaluation, "evaluation", "episodes", "lanes", "max_steps", "against", "video"
         )
         yield keys, "evaluation.every_steps", "given"
     for name, learner in config.learners.items():

@@ -111,7 +111,7 @@ def draw(groups: dict[str, list[Run]], metric: str) -> bytes:
         values = np.array([np.interp(grid, *run) for run in each_run])
         spread = values.std(axis=0, ddof=1) if len(values) > 1 else None
         curves.append(Curve(grid, values.mean(axis=0), spread, label))
-    return draw_curves(curves, f"{metric}, with one standard deviation over seeds")
+    return draw_curves({f"{metric}, with one standard deviation over seeds": curves})
 
 
 def _read_run(folder: Path, metric: str) -> Run:

@@ -7,7 +7,12 @@ from typing import Any
 from millpond.config import sources
 from millpond.config.games import parse_agents, playing_learners
 from millpond.launch.games import saved_policies
-from millpond_actor.settings import MAX_EVALUATED_STEPS, ActorSettings, EnvSettings
+from millpond_actor.settings import (
+    MAX_EVALUATED_STEPS,
+    ActorSettings,
+    EnvSettings,
+    EvaluationSettings,
+)
 from millpond_core.errors import ConfigError
 from millpond_core.system import run_folder
 from millpond_core.system.run_info import read_environment
@@ -40,7 +45,7 @@ def evaluate(
             f"{folder} has no {run_folder.CONFIG} to say where {file.name} plays: "
             "give --env ID, and --set for any other key of [env]"
         )
-    sections = sources.read(sources.read_saved(folder) if config.is_file() else {}, overrides)
+    sections = sources.read(_as_evaluated(folder) if config.is_file() else {}, overrides)
     env = EnvSettings.parse(sections.get("env", {}), "env")
     if not env.id:
         raise ConfigError(f"{file} was trained with no environment: give --env ID to play in")
@@ -62,7 +67,18 @@ def evaluate(
     if video:
         player.film(video)
     is_changed = any(key.startswith("env.") and key != "env.lanes" for key in overrides)
+    is_changed |= bool(sections.get("evaluation", {}).get("env"))
     return player.evaluate(episodes, None if is_changed else read_environment(folder))
+
+
+def _as_evaluated(folder: Path) -> sources.Sections:
+    """Returns a run's config, with the [env] of its own evaluations."""
+    sections = sources.read_saved(folder)
+    evaluation = EvaluationSettings.parse(sections.get("evaluation", {}), "evaluation")
+    if evaluation.env:
+        env = EnvSettings.parse(sections.get("env", {}), "env")
+        sections["env"] = evaluation.changed(env).to_section()
+    return sections
 
 
 def describe(result: dict[str, Any]) -> str:

@@ -1,44 +1,42 @@
-"""The process in which a learner's policies are evaluated, so that training need not wait."""
+"""Plays a learner's evaluations: in another process, so that training need not wait, or at once."""
 
-import logging
-import multiprocessing
-import os
-import signal
-import subprocess
-import sys
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
-from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from millpond.launch import process
+from millpond.launch.helper_process import HelperProcess
 from millpond.launch.user_code import UserCode
 from millpond_actor.heartbeat import Heartbeat
 from millpond_actor.settings import ActorSettings, EnvSettings, EvaluationSettings
-from millpond_core.errors import MillpondError, how_it_ended
+from millpond_core.errors import MillpondError
+from millpond_core.system.run_folder import VIDEOS
 from millpond_core.system.settings import MAIN
 
 if TYPE_CHECKING:
     from millpond.config.config import Config
+    from millpond_actor.evaluate import Player
+    from millpond_actor.vectors.base import Vector
     from millpond_core.client.client import Client
     from millpond_core.policies.base import Policy
     from millpond_core.policies.spaces import Spaces
 
-log = logging.getLogger("millpond")
+_MOST_FILMED_STEPS = 3000
 
 
 class Task(NamedTuple):
-    """What the process needs to know. Every evaluation plays the episodes of the same `seed`.
+    """What is to be played. Every evaluation plays the episodes of the same `seed`.
 
     Attributes:
+        env: The run's [env], without the changes that `evaluation` has.
         agents: The config's section [agents].
         rivals: The policies of the other learners that play.
-        folder: That of the run, which has copies of its saved opponents.
+        folder: That of the run, which has copies of its saved opponents, and gets the videos.
     """
 
     env: EnvSettings
@@ -56,117 +54,147 @@ class Task(NamedTuple):
         return cls(*shared, config.agents, rivals, folder)
 
 
-class EvaluatorProcess:
-    """An `Evaluator`. Its process starts with the first evaluation, and again after a failure."""
+class _Evaluator:
+    """What both kinds of `Evaluator` have. `client` gets the newest weights of any rivals."""
 
-    def __init__(self, task: Task, code: UserCode, client: "Client | None" = None) -> None:
-        """`client` gets the newest weights of the task's rivals, if it has any."""
-        assert task.evaluation.every_steps
-        self.every_steps = task.evaluation.every_steps
-        unused = {"every_steps"} if task.evaluation.against else {"every_steps", "against"}
-        self.conditions = task.evaluation.model_dump(exclude=unused)
+    def __init__(self, task: Task, client: "Client | None") -> None:
+        settings = task.evaluation
+        assert settings.every_steps
+        self.every_steps = settings.every_steps
+        unset = {key for key in ("against", "env") if not getattr(settings, key)}
+        self.conditions = settings.model_dump(exclude={"every_steps", "video", "env", *unset})
+        if settings.env:
+            self.conditions["env"] = settings.to_section()["env"]
         self._client = client
         self._task = task
+
+    def _weights_of_rivals(self) -> dict[str, bytes]:
+        import safetensors.torch
+
+        weights = {}
+        for name in self._task.rivals:
+            assert self._client
+            if not (newest := next(self._client.watch(name), None)):
+                raise MillpondError(f'the server has no policy "{name}" to play with')
+            weights[name] = safetensors.torch.save(newest.weights)
+        return weights
+
+
+class EvaluatorProcess(_Evaluator):
+    """Its process starts with the first evaluation, and again after a failure."""
+
+    def __init__(self, task: Task, code: UserCode, client: "Client | None" = None) -> None:
+        super().__init__(task, client)
         self._code = code
         self._thread = ThreadPoolExecutor(1, "millpond-evaluator")
-        self._process: subprocess.Popen[bytes] | None = None
+        self._process: HelperProcess | None = None
 
     def submit(self, policy_file: bytes) -> Future[dict[str, Any]]:
-        messages: list[Any] = [policy_file]
-        if self._process is None or self._process.poll() is not None:
-            self._start()
-            messages = [(sys.path, self._code), self._task, *messages]
-        return self._thread.submit(self._ask, messages)
+        if not (self._process and self._process.is_running):
+            self._process = HelperProcess("evaluator", self._code, partial(Arena, self._task))
+        return self._thread.submit(self._ask, self._process, policy_file)
 
     def close(self) -> None:
         """Ends the process, and with it any evaluation that is under way."""
         if self._process:
-            process.signal_group(self._process.pid, signal.SIGKILL)
-            self._process.wait()
+            self._process.kill()
         self._thread.shutdown()
 
-    def _start(self) -> None:
-        self._connection, theirs = multiprocessing.Pipe()
-        with theirs:
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-c", f"import {__name__} as m; m.main({theirs.fileno()})"],
-                stdin=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno()],
-                env=os.environ | dict.fromkeys(process.THREAD_VARIABLES, "1"),
-                start_new_session=True,  # Ctrl-C is for the learner, which then ends this.
-            )
-
-    def _newest_weights(self, name: str) -> bytes:
-        import safetensors.torch
-
-        assert self._client
-        if newest := next(self._client.watch(name), None):
-            return safetensors.torch.save(newest.weights)
-        raise MillpondError(f'the server has no policy "{name}" to play with')
-
-    def _ask(self, messages: list[Any]) -> dict[str, Any]:
-        assert self._process
-        messages.append({name: self._newest_weights(name) for name in self._task.rivals})
-        with suppress(ConnectionError):  # A process that could not start has sent the reason.
-            for message in messages:
-                self._connection.send(message)
+    def _ask(self, process: HelperProcess, policy_file: bytes) -> Any:
         try:
-            answer: dict[str, Any] | str = self._connection.recv()
-        except (EOFError, ConnectionError):
-            raise MillpondError(f"its process {how_it_ended(self._process.wait())}") from None
-        if isinstance(answer, str):
-            process.signal_group(self._process.pid, signal.SIGKILL)
-            self._process.wait()
-            raise MillpondError(answer)
-        return answer
+            return process.call("play", policy_file, self._weights_of_rivals())
+        except MillpondError:
+            process.kill()
+            raise
 
 
-def main(descriptor: int) -> None:
-    """Answers each policy's file with its result, or else with the text of a failure."""
-    process.die_with_parent(signal.SIGKILL)
-    process.set_name("evaluator")
-    process.prepare(threads=1)
-    connection = Connection(descriptor)
-    try:
-        paths, code = connection.recv()
-        sys.path += [path for path in paths if path not in sys.path]
-        code.load()
-        _serve(connection, connection.recv())
-    except MillpondError as error:
-        connection.send("\n".join([str(error), *getattr(error, "__notes__", ())]))
+class InProcessEvaluator(_Evaluator):
+    """Plays on the caller's thread, and leaves its random generators as they were."""
+
+    def __init__(self, task: Task, client: "Client") -> None:
+        super().__init__(task._replace(actor=ActorSettings()), client)
+        self._arena = Arena(self._task, fail=None)
+
+    def submit(self, policy_file: bytes) -> Future[dict[str, Any]]:
+        from millpond_core.data.seeding import keeping_generators
+
+        result: Future[dict[str, Any]] = Future()
+        try:
+            with keeping_generators():
+                result.set_result(self._arena.play(policy_file, self._weights_of_rivals()))
+        except MillpondError as error:
+            self._arena.close()
+            result.set_exception(error)
+        return result
+
+    def close(self) -> None:
+        self._arena.close()
 
 
-def _serve(connection: Connection, task: Task) -> None:
-    from millpond_actor.environments import steps_as_a_whole
-    from millpond_actor.evaluate import Player
-    from millpond_actor.games.evaluation import Company
-    from millpond_core.policies.file import policy_from_bytes
+class Arena:
+    """The environment of a task's evaluations. Another thread calls `fail` if that hangs."""
 
-    settings = task.evaluation
-    is_one_simulator = steps_as_a_whole(task.env)
-    enough = task.env.lanes if is_one_simulator else settings.episodes
-    env = task.env.model_copy(update={"lanes": settings.lanes or min(task.env.lanes, enough)})
-    heartbeat = Heartbeat()
-    if seconds := task.actor.hang_seconds:
-        watching = threading.Thread(target=_report_a_hang, args=(heartbeat, seconds, connection))
-        watching.daemon = True
-        watching.start()
-    with ExitStack() as stack:
-        vector = None
+    def __init__(self, task: Task, fail: Callable[[str], None] | None) -> None:
+        from millpond_actor.environments import steps_as_a_whole
+
+        self._task = task
+        env = task.evaluation.changed(task.env)
+        self._is_one_simulator = steps_as_a_whole(env)
+        enough = env.lanes if self._is_one_simulator else task.evaluation.episodes
+        lanes = task.evaluation.lanes or min(env.lanes, enough)
+        self._env = env.model_copy(update={"lanes": lanes})
+        self._heartbeat = Heartbeat()
+        self._stack = ExitStack()
+        self._vector: Vector | None = None
+        if fail and (seconds := task.actor.hang_seconds):
+            threading.Thread(target=self._watch, args=(seconds, fail), daemon=True).start()
+
+    def play(self, policy_file: bytes, rivals: Mapping[str, bytes]) -> dict[str, Any]:
+        """Returns an evaluation's result, given the weights of the task's rivals."""
+        from millpond_actor.evaluate import Player
+        from millpond_actor.games.evaluation import Company
+        from millpond_core.policies.file import policy_from_bytes
+
+        task, settings = self._task, self._task.evaluation
+        policy_of = partial(_policy_of, task, rivals)
+        player = Player(
+            policy=policy_from_bytes(policy_file),
+            env=self._env,
+            actor=task.actor,
+            seed=task.seed,
+            deterministic=True,
+            max_steps=settings.max_steps,
+            heartbeat=self._heartbeat,
+            company=Company(MAIN, [MAIN, *task.rivals], task.agents, settings.against, policy_of),
+        )
+        self._vector = self._vector or self._stack.enter_context(player.opened())
+        result = player.play(self._vector, settings.episodes)
+        # New environments remember nothing of the last evaluation. A whole vector stays open,
+        # because some simulators can be made only once in a process.
+        if not self._is_one_simulator:
+            self.close()
+        return result | (self._film(player) if settings.video else {})
+
+    def close(self) -> None:
+        self._vector = None
+        self._stack.close()
+
+    def _film(self, player: "Player") -> dict[str, Any]:
+        assert self._task.folder
+        path = self._task.folder / VIDEOS / ".next.gif"
+        try:
+            path.parent.mkdir(exist_ok=True)
+            replace(player, max_steps=min(player.max_steps, _MOST_FILMED_STEPS)).film(path)
+        except (MillpondError, OSError) as error:
+            return {"video_error": str(error)}
+        return {"video": path}
+
+    def _watch(self, seconds: float, fail: Callable[[str], None]) -> None:
         while True:
-            policy = policy_from_bytes(connection.recv())
-            policy_of = partial(_policy_of, task, connection.recv())
-            company = Company(MAIN, [MAIN, *task.rivals], task.agents, settings.against, policy_of)
-            player = Player(
-                policy, env, task.actor, task.seed, True, settings.max_steps, heartbeat, company
-            )
-            vector = vector or stack.enter_context(player.opened())
-            connection.send(player.play(vector, settings.episodes))
-            # New environments remember nothing of the last evaluation. A whole vector stays open,
-            # because some simulators can be made only once in a process.
-            if not is_one_simulator:
-                stack.close()
-                vector = None
+            call = self._heartbeat.call
+            time.sleep(seconds)
+            if call is not None and self._heartbeat.call == call:
+                fail(f"the environment hung for over {seconds:g} s (actor.hang_seconds)")
 
 
 def _policy_of(task: Task, weights: Mapping[str, bytes], name: str, spaces: "Spaces") -> "Policy":
@@ -182,11 +210,3 @@ def _policy_of(task: Task, weights: Mapping[str, bytes], name: str, spaces: "Spa
     policy = make_policy(POLICIES.parse(task.rivals[name], "policy"), spaces)
     policy.load_state_dict(safetensors.torch.load(weights[name]))
     return policy.eval()
-
-
-def _report_a_hang(heartbeat: Heartbeat, seconds: float, connection: Connection) -> None:
-    while True:
-        call = heartbeat.call
-        time.sleep(seconds)
-        if call is not None and heartbeat.call == call:
-            connection.send(f"the environment hung for over {seconds:g} s (actor.hang_seconds)")

@@ -10,6 +10,7 @@ import os
 import signal
 import sys
 import time
+import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing.connection import Connection
@@ -17,6 +18,7 @@ from pathlib import Path
 from typing import NamedTuple, NoReturn
 
 from millpond.launch import process, relay
+from millpond_core.errors import ConfigError
 from millpond_core.system.stopping import STOP_SIGNALS
 
 _POLL_SECONDS = 0.02
@@ -80,10 +82,20 @@ def main() -> None:
     os.dup2(log, sys.stderr.fileno())
     process.set_name(request.name)
     process.die_with_parent(signal.SIGTERM)
-    relay.copy_warnings(request.name, int(sys.argv[2]))
+    relay.connect(request.name, int(sys.argv[2]))
+    if "PYTHONBREAKPOINT" not in os.environ:  # That may name a debugger which needs no terminal.
+        sys.breakpointhook = _refuse_breakpoint
     np.random.seed()
     torch.set_num_threads(request.threads)
     process.run_to_exit(request.work)
+
+
+def _refuse_breakpoint(*arguments: object, **keywords: object) -> NoReturn:
+    caller = traceback.extract_stack(limit=2)[0]
+    raise ConfigError(
+        f"the breakpoint() at {caller.filename}:{caller.lineno} is in a process that has no "
+        "terminal: train with --in-process, or in_process=True, to stop there"
+    )
 
 
 def _serve(connection: Connection) -> StartRequest:

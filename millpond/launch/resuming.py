@@ -25,7 +25,9 @@ FREE_KEYS = re.compile(
 )
 """These keys may change when a run is resumed. They set its length, its hardware and its limits."""
 
-LOGGED_KEYS = re.compile(r"evaluation\..*|self_play\.(past|every_steps|pool)|env\.log_info")
+LOGGED_KEYS = re.compile(
+    r"evaluation\..*|self_play\.(past|every_steps|pool)|env\.log_info|run\.trackers"
+)
 """These may change too, as may each learner's `may_change`. Such a change is logged."""
 
 _ALGORITHM = f"learners.{MAIN}.algorithm"

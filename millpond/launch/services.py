@@ -4,12 +4,13 @@ Imports are made late here. NumPy must come after `process.prepare`, and torch t
 waits until the input is known to be good.
 """
 
+import itertools
 import json
 import logging
 import os
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -19,8 +20,9 @@ from millpond.config import sources
 from millpond.launch import process, watchdog
 from millpond.launch.plugin_record import record_plugins
 from millpond.launch.user_code import UserCode
+from millpond.launch.waits import describe_waits
 from millpond_core.errors import ConfigError, ServerUnavailableError, suggest
-from millpond_core.system import run_folder
+from millpond_core.system import activity, run_folder
 from millpond_core.system.access import ClientAccess, ServerAccess
 from millpond_core.system.address import Address, split_addresses
 from millpond_core.system.files import write_atomically
@@ -31,8 +33,11 @@ if TYPE_CHECKING:
     from prometheus_client import CollectorRegistry
 
     from millpond.config.config import Config
+    from millpond_core.client.direct import DirectLine
     from millpond_core.client.run import RunClient
+    from millpond_learner.reporting.evaluations import Evaluator
     from millpond_learner.settings import LocalRank
+    from millpond_replay.server import Server
 
 log = logging.getLogger("millpond")
 
@@ -55,6 +60,7 @@ class ServerLink:
     address: str
     access: ClientAccess
     timeout: float = RECONNECT_SECONDS
+    direct: "DirectLine | None" = None  # It is set if the server is in this process.
 
 
 def replay_server(
@@ -107,20 +113,34 @@ def replay_server(
     try:
         held = ", ".join(f"{table.name} on {table.device}" for table in tables)
         log.info("listening on %s with %s", server.address, held)
-        while True:
+        for tenths in itertools.count():
+            if activity.listeners and tenths % 5 == 0:
+                activity.announce(describe_waits(server.status()))
             time.sleep(0.1)  # A signal that lands on another thread does not cut a wait short.
     except KeyboardInterrupt:
         server.close()
     if out:
-        status = {"format": run_folder.FORMAT_VERSION, **server.status()}
-        path = own_folder / run_folder.SERVER_STATUS
-        try:
-            write_atomically(path, json.dumps(status, indent=2).encode())
-        except OSError as error:
-            log.warning("cannot write %s: %s", path, error.strerror)
+        save_status(server, own_folder)
 
 
-def learner(
+def save_status(server: "Server", folder: Path) -> None:
+    """Writes the status of a server that has stopped."""
+    status = {"format": run_folder.FORMAT_VERSION, **server.status()}
+    path = folder / run_folder.SERVER_STATUS
+    try:
+        write_atomically(path, json.dumps(status, indent=2).encode())
+    except OSError as error:
+        log.warning("cannot write %s: %s", path, error.strerror)
+
+
+def learner(config: ConfigSource, code: UserCode, **options: Any) -> None:
+    """Sets this process up, and then does what `learn` does."""
+    process.prepare(threads=None)
+    replace(code, library=None).load()
+    learn(config, code, **options)
+
+
+def learn(
     config: ConfigSource,
     code: UserCode,
     *,
@@ -134,11 +154,10 @@ def learner(
 
     The library of `code` is loaded only to evaluate the policy, or offline to see its spaces.
     """
-    process.prepare(threads=None)
-    replace(code, library=None).load()
-    from millpond.launch.evaluator import EvaluatorProcess, Task
     from millpond.launch.folders import open_run_folder
     from millpond.launch.resuming import read_config, with_saved_architecture
+    from millpond.launch.trackers import open_trackers
+    from millpond_learner.trackers.base import check_trackers
 
     if out and name != MAIN:
         out = out / name
@@ -150,6 +169,7 @@ def learner(
     if not is_first_rank:
         _follow(settings, name, server, metrics, local_rank)
         return
+    check_trackers(settings.run.trackers)
     with open_run_folder("learner", out, config.source, settings) as folder:
         log.info("writing to %s", folder)
         record_plugins(folder, code)
@@ -165,15 +185,29 @@ def learner(
         job = with_saved_architecture(settings, folder, name).job(name, folder)
         if job.learner.threads:
             torch.set_num_threads(job.learner.threads)
-        with _connected(server, metrics) as (client, registry), ExitStack() as stack:
+        if server.direct:  # Breakpoints and tracebacks need code that runs as it is written.
+            job = replace(job, learner=job.learner.model_copy(update={"compile": False}))
+        with ExitStack() as stack:
+            trackers = stack.enter_context(open_trackers(settings, folder, code))
+            client, registry = stack.enter_context(connected(server, metrics))
             stack.enter_context(ranks.joined(job.learner.device, local_rank))
             evaluator = None
             if job.leads and settings.evaluation.every_steps:
-                task = Task.of(settings, folder)
-                evaluator = stack.enter_context(closing(EvaluatorProcess(task, code, client)))
+                evaluator = stack.enter_context(_evaluator(settings, folder, code, server, client))
             reports_spaces = job.leads and settings.run.is_offline
             finder = partial(find_spaces, settings, code, client) if reports_spaces else None
-            run_learner(client, job, registry, evaluator, finder)
+            run_learner(client, job, registry, evaluator, finder, trackers)
+
+
+def _evaluator(
+    settings: "Config", folder: Path, code: UserCode, server: ServerLink, client: "RunClient"
+) -> "AbstractContextManager[Evaluator]":
+    from millpond.launch.evaluator import EvaluatorProcess, InProcessEvaluator, Task
+
+    task = Task.of(settings, folder)
+    if server.direct:
+        return closing(InProcessEvaluator(task, client))
+    return closing(EvaluatorProcess(task, code, client))
 
 
 def _rank_of_this_process(local_rank: "LocalRank | None") -> int:
@@ -202,7 +236,7 @@ def _follow(
     # Health checks use this port. Only one of a machine's ranks can have it.
     has_the_port = not local_rank and os.environ.get("LOCAL_RANK", "0") == "0"
     with (
-        _connected(server, metrics if has_the_port else None) as (client, _),
+        connected(server, metrics if has_the_port else None) as (client, _),
         ranks.joined(job.learner.device, local_rank),
     ):
         follow(client, job)
@@ -235,7 +269,7 @@ def actor(
 
     from millpond_actor.loop import run_actor
 
-    with _connected(server, metrics) as (client, registry):
+    with connected(server, metrics) as (client, registry):
         run_actor(client, lanes, changes, registry, heartbeat)
         if linger:
             log.info("staying until the server stops")
@@ -245,7 +279,7 @@ def actor(
 
 
 @contextmanager
-def _connected(
+def connected(
     server: ServerLink, metrics: str | None
 ) -> Iterator[tuple["RunClient", "CollectorRegistry"]]:
     """Yields a client of the server, and a registry that is served at `metrics`."""
@@ -265,4 +299,6 @@ def _connected(
             reconnect_timeout=server.timeout,
         ) as client,
     ):
+        if server.direct:
+            client.go_direct(server.direct)
         yield client, registry

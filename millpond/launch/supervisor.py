@@ -26,6 +26,8 @@ log = logging.getLogger("millpond")
 MOST_RESTARTS = 5
 RESTARTS_WITHIN_SECONDS = 300.0
 _TAIL_LINES = 40
+_MOST_LINES = 300
+_TRACEBACK = "Traceback (most recent call last)"
 _GANG_SECONDS = 5.0
 _QUIET_SECONDS = 3.0  # A stop that takes longer than this says what it is waiting for.
 
@@ -85,7 +87,10 @@ class Child:
             return MillpondError(f"{ending}, and its log cannot be read: {error}")
         heading = f"{ending}. The end of {self.request.log}:"
         kind = ConfigError if exit_code == process.EXIT_CONFIG else MillpondError
-        return kind("\n".join([heading, *lines[-_TAIL_LINES:]]))
+        # A traceback is shown whole, since the user's own line may be far above its end.
+        starts = [n for n, line in enumerate(lines) if _TRACEBACK in line][-1:]
+        first = min([len(lines) - _TAIL_LINES, *starts])
+        return kind("\n".join([heading, *lines[max(first, len(lines) - _MOST_LINES, 0) :]]))
 
 
 def _was_stopped(exit_code: int) -> bool:
@@ -98,11 +103,13 @@ class Supervisor:
 
     Args:
         logs: The folder for their output.
+        on_activity: Is given a service's name, and what that is doing or waiting for.
     """
 
-    def __init__(self, logs: Path) -> None:
+    def __init__(self, logs: Path, on_activity: Callable[[str, str], None]) -> None:
         self._logs = logs
-        self._relay = Relay(logs)
+        self._on_activity = on_activity
+        self._relay = Relay(logs, on_activity)
         self._children: dict[str, Child] = {}
         self._connection, theirs = multiprocessing.Pipe()
         # The parent has folded its own variables into the config already.
@@ -139,6 +146,7 @@ class Supervisor:
     def launch(self, child: Child) -> None:
         """Starts a child that is not running."""
         child.exit_code = None
+        self._on_activity(child.request.name, "")
         with suppress(ConnectionError):  # The next `check` reports a fork server that has gone.
             self._connection.send(child.request)
 

@@ -1,11 +1,10 @@
-"""A whole run on this machine: the three services as processes, over loopback gRPC."""
+"""A whole run on this machine, from its config to its summary."""
 
 import json
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import replace
-from functools import partial
 from itertools import count, repeat
 from pathlib import Path
 from typing import Any
@@ -15,24 +14,24 @@ import numpy as np
 from millpond.config import sources
 from millpond.config.config import Config
 from millpond.launch import services
-from millpond.launch.folders import make_folder, open_run_folder
+from millpond.launch.as_processes import run_as_processes
+from millpond.launch.display import Display
+from millpond.launch.folders import open_run_folder
 from millpond.launch.games import check_game
 from millpond.launch.plugin_record import reminding_of_plugins
-from millpond.launch.progress import NewLines, ProgressView, newest_line
+from millpond.launch.progress import NewLines, newest_line
 from millpond.launch.resuming import read_config
-from millpond.launch.supervisor import ACTOR, FOLLOWER, LEARNER, SERVER, Child, Supervisor
 from millpond.launch.user_code import UserCode, pickle_for_services
-from millpond_actor.environments import check_exists
-from millpond_core.errors import MillpondError
+from millpond_actor.environments import check_exists, name_for
+from millpond_core.errors import ConfigError, MillpondError
 from millpond_core.system import run_folder
 from millpond_core.system.access import ClientAccess, ServerAccess
 from millpond_core.system.address import Address
 from millpond_core.system.files import why_unwritable, write_atomically
 from millpond_core.system.scheduling import cores
 from millpond_core.system.settings import MAIN
-from millpond_learner.settings import LocalRank
+from millpond_learner.trackers.base import check_trackers
 
-_POLL_SECONDS = 0.1
 _MOST_LEARNER_THREADS = 8
 
 
@@ -47,7 +46,7 @@ class RunInterrupted(KeyboardInterrupt):
 def train(
     config: sources.Source,
     *,
-    env: str | None = None,
+    env: str | Callable[..., Any] | None = None,
     actors: int | None = None,
     ranks: int | None = None,
     steps: int | None = None,
@@ -66,6 +65,7 @@ def train(
     tls_ca: str | Path | None = None,
     tls_name: str | None = None,
     metrics: str | None = None,
+    in_process: bool = False,
     progress: bool = True,
     callback: Callable[[dict[str, Any]], object] | None = None,
 ) -> dict[str, Any]:
@@ -76,7 +76,8 @@ def train(
 
     Args:
         config: A preset's name, the path of a TOML file, or a mapping of sections.
-        env: Sets `env.id`.
+        env: Sets `env.id`. It may also be a class or function that makes one environment, which
+            is then registered under its own name.
         actors: Sets `run.actors`, the number of actor processes. With 0, it trains offline.
         ranks: Sets `run.ranks`, the number of processes that share the main learner's work.
         steps: Sets `run.steps`, the environment steps to train on, or offline the steps to draw.
@@ -95,6 +96,9 @@ def train(
         tls_ca: What the run's own clients trust, by default `tls_cert` itself.
         tls_name: The name in the certificate, if it is not the host of `listen`.
         metrics: Serves Prometheus metrics from this HOST:PORT on, one port for each service.
+        in_process: Runs the server, the learners and one actor in this process, in turns on this
+            thread and without compiling, so that breakpoints, prints and profilers work. An
+            exception in your own code then comes out as it was raised.
         progress: Whether to print the run's progress.
         callback: Is called in this process with each new line of metrics.jsonl, while training goes
             on. If it returns False, the run saves and stops, and `stopped_by` is "callback". If it
@@ -113,7 +117,7 @@ def train(
     code = UserCode(plugins, library or None)
     code.load()
     given = {
-        "env": env,
+        "env": _id_of(env),
         "actors": actors,
         "ranks": ranks,
         "steps": steps,
@@ -122,12 +126,19 @@ def train(
         "start_from": start_from and str(start_from),
     }
     shortcuts = {sources.SHORTCUTS[key]: value for key, value in given.items() if value is not None}
+    overrides = {**(overrides or {}), **shortcuts}
     with reminding_of_plugins(Path(out), code) if out else nullcontext():
-        settings = read_config(config, {**(overrides or {}), **shortcuts}, out)
+        settings = read_config(config, overrides, out)
+        for key in ("actors", "ranks") if in_process else ():
+            if f"run.{key}" in overrides and getattr(settings.run, key) > 1:
+                raise ConfigError(f"an in-process run has only one of --{key}: leave either out")
         if settings.env.id:
             check_exists(settings.env)
             check_game(settings, Path(out) if out else None)
-    code = replace(code, carried=[*pickle_for_services(settings, has_plugins=bool(plugins))])
+        if settings.evaluation.env:
+            check_exists(settings.evaluation.changed(settings.env))
+        check_trackers(settings.run.trackers)
+    code = replace(code, carried=[*pickle_for_services(settings, bool(plugins), in_process)])
 
     server_access = ServerAccess(token, insecure, tls_cert, tls_key)
     client_access = ClientAccess(token)
@@ -144,28 +155,27 @@ def train(
         earlier = newest_line(folder / run_folder.METRICS)
         earlier_seconds = _seconds_so_far(folder, earlier)
         new_lines = NewLines(folder / run_folder.METRICS) if callback else None
-        view = None
+        display = None
         if progress:
-            verb = "Resuming" if earlier else "Training"
-            source = settings.env.id
-            if settings.run.is_offline:
-                source = f'the dataset of table "{settings.learners[MAIN].table}"'
-            print(f"{verb} on {source}, with a replay server at {server.address}")
-            if settings.run.start_from and not earlier:
-                print(f"It starts from the policy of {settings.run.start_from}.")
-            if earlier and earlier["env_steps"] >= settings.run.steps:
-                print("It has used up its steps: raise --steps to train further.")
-            print(f"The policy and logs go to {folder}; Ctrl-C stops and saves.", flush=True)
-            view = ProgressView(folder / run_folder.METRICS, settings.run.steps)
-            stack.enter_context(view)
-        supervisor = stack.enter_context(Supervisor(make_folder(folder / "logs")))
-        learners = _start_services(
-            supervisor, settings, folder, code, server, server_access, metrics_addresses
+            _introduce(settings, folder, server.address, earlier, in_process)
+            display = stack.enter_context(Display(folder, settings.run.steps, in_process))
+        run = run_as_processes
+        if in_process:
+            from millpond.launch.in_process import run_in_process as run  # It imports torch.
+        running = run(
+            settings,
+            folder,
+            code,
+            server,
+            server_access,
+            metrics_addresses,
+            threads=_learner_threads(settings),
+            on_activity=display.note if display else lambda service, activity: None,
         )
         was_stopped = False
-        for _ in _waiting_for_learners(supervisor, learners):
-            if view:
-                view.refresh()
+        for _ in stack.enter_context(running):
+            if display:
+                display.refresh()
             if callback and new_lines:
                 was_stopped = any(_says_stop(callback(line)) for line in new_lines.take())
             if was_stopped:
@@ -184,21 +194,37 @@ def train(
     return {**summary, "out": str(folder)}
 
 
+def _id_of(env: object) -> str | None:
+    if env is None or isinstance(env, str):
+        return env
+    if not callable(env):
+        raise ConfigError(
+            f"env is a {type(env).__name__}, but each lane needs an environment of its own: give "
+            "a name, or a class or function that makes one, as in env=lambda: MyEnv(size=8)"
+        )
+    return name_for(env)
+
+
+def _introduce(
+    settings: Config, folder: Path, address: str, earlier: dict[str, Any] | None, in_process: bool
+) -> None:
+    """Prints what is about to run. `earlier` is the newest line of metrics of a resumed run."""
+    source = settings.env.id
+    if settings.run.is_offline:
+        source = f'the dataset of table "{settings.learners[MAIN].table}"'
+    print(f"{'Resuming' if earlier else 'Training'} on {source}, with a replay server at {address}")
+    if in_process and max(settings.run.actors, settings.run.ranks) > 1:
+        print("In this process it has one actor and one rank, where its config has more.")
+    if settings.run.start_from and not earlier:
+        print(f"It starts from the policy of {settings.run.start_from}.")
+    if earlier and earlier["env_steps"] >= settings.run.steps:
+        print("It has used up its steps: raise --steps to train further.")
+    print(f"The policy and logs go to {folder}; Ctrl-C stops and saves.", flush=True)
+
+
 def _says_stop(answer: object) -> bool:
     """Tells whether a callback returned False, Python's or NumPy's. None does not count."""
     return isinstance(answer, bool | np.bool_) and not answer
-
-
-def _waiting_for_learners(supervisor: Supervisor, learners: Mapping[str, Child]) -> Iterator[None]:
-    """Keeps the services running. It yields ten times a second, and after the learners' end."""
-    while not all(learner.exit_code == 0 for learner in learners.values()):
-        restarted = supervisor.check(_POLL_SECONDS)
-        # A new server lets nobody join until the main learner has said how the run stands.
-        if any(child.role is SERVER for child in restarted) and learners[MAIN].exit_code == 0:
-            for rank in learners[MAIN].gang or [learners[MAIN]]:
-                if rank.exit_code is not None:
-                    supervisor.launch(rank)
-        yield
 
 
 @contextmanager
@@ -240,73 +266,6 @@ def _seconds_so_far(folder: Path, newest: dict[str, Any] | None) -> float:
         summary = json.loads((folder / run_folder.SUMMARY).read_bytes())
         seconds = max(seconds, summary["wall_seconds"])
     return seconds
-
-
-def _start_services(
-    supervisor: Supervisor,
-    settings: Config,
-    folder: Path,
-    code: UserCode,
-    server: services.ServerLink,
-    server_access: ServerAccess,
-    metrics: Iterator[str | None],
-) -> dict[str, Child]:
-    """Starts the server, the learners and the actors. Returns the learners by name."""
-    config = services.ConfigSource(str((folder / run_folder.CONFIG).resolve()))
-    # Plugins can be slow to import, and a server needs them only for a scorer or a kind of table.
-    server_needs_plugins = any(
-        getattr(table, "scorer", None) or not type(table).__module__.startswith("millpond_replay.")
-        for table in settings.tables.values()
-    )
-    serve = partial(
-        services.replay_server,
-        config,
-        replace(code, library=None) if server_needs_plugins else UserCode(),
-        listen=server.address,
-        access=server_access,
-        metrics=next(metrics),
-        out=folder,
-        has_local_learners=True,
-    )
-    supervisor.start("replay-server", serve, SERVER)
-
-    learners = {}
-    for name in settings.learners:
-        learn = partial(
-            services.learner,
-            config,
-            code,
-            name=name,
-            server=server,
-            metrics=next(metrics),
-            out=folder,
-        )
-        threads = _learner_threads(settings)
-        if name == MAIN and settings.run.ranks > 1:
-            learners[name] = _start_ranks(supervisor, learn, settings.run.ranks, threads)
-        else:
-            process_name = "learner" if name == MAIN else f"learner-{name}"
-            learners[name] = supervisor.start(process_name, learn, LEARNER, threads)
-
-    for number in range(settings.run.actors):
-        act = partial(services.actor, code, server=server, metrics=next(metrics))
-        supervisor.start(f"actor-{number}", act, ACTOR)
-    return learners
-
-
-def _start_ranks(
-    supervisor: Supervisor, learn: Callable[..., None], count: int, threads: int
-) -> Child:
-    """Starts the ranks of the main learner, and returns the first."""
-    port = Address.parse(services.ANY_LOCAL_PORT).check_free().port
-    gang = []
-    for rank in range(count):
-        work = partial(learn, local_rank=LocalRank(rank, count, port))
-        name, role = (f"learner-rank-{rank}", FOLLOWER) if rank else ("learner", LEARNER)
-        gang.append(supervisor.start(name, work, role, threads))
-    for child in gang:
-        child.gang = gang
-    return gang[0]
 
 
 def _learner_threads(settings: Config) -> int:

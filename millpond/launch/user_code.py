@@ -53,8 +53,10 @@ class UserCode:
         return register_library(self.library)
 
 
-def pickle_for_services(config: "Config", has_plugins: bool) -> Iterator[Carried]:
-    """Yields the user's classes and functions that the config names.
+def pickle_for_services(
+    config: "Config", has_plugins: bool, in_process: bool = False
+) -> Iterator[Carried]:
+    """Yields the user's classes and functions that the config names, and other processes need.
 
     Raises:
         ConfigError: One cannot be pickled, and there is no plugin that could register it instead.
@@ -63,8 +65,8 @@ def pickle_for_services(config: "Config", has_plugins: bool) -> Iterator[Carried
 
     from millpond.registering import registered
 
-    for kind, name in config.registered_names():
-        if (target := registered(kind, name)) is None:
+    for kind, name in dict.fromkeys(config.registered_names()):
+        if (target := registered(kind, name)) is None or (in_process and kind != "tracker"):
             continue
         try:
             yield Carried(kind, name, cloudpickle.dumps(target))

@@ -12,6 +12,7 @@ from prometheus_client import CollectorRegistry
 
 from millpond_core.errors import ConfigError
 from millpond_core.system.access import ServerAccess
+from millpond_core.system.activity import busy
 from millpond_core.system.address import DEFAULT_ADDRESS, Address
 from millpond_core.system.files import locked
 from millpond_core.system.forks import Owner
@@ -25,6 +26,7 @@ from millpond_replay.flow.table_thread import TableThread
 from millpond_replay.monitor.metrics import StatusCollector
 from millpond_replay.monitor.status import Monitor
 from millpond_replay.rpc.budget import Budgets
+from millpond_replay.rpc.direct import DirectCalls, StoppableClock
 from millpond_replay.rpc.listener import event_loop, listening
 from millpond_replay.rpc.service import Service
 from millpond_replay.run.ledger import Ledger
@@ -106,7 +108,8 @@ class Server:
                 stack.enter_context(locked(folder, "replay server"))
                 snapshots = SnapshotFolder(folder / SNAPSHOTS, own_settings.snapshots_kept)
             ledger = Ledger(folder, place)
-            broker = Broker(stores, Run(ledger, own_settings.max_policy_bytes), own_settings)
+            clock = StoppableClock()
+            broker = Broker(stores, Run(ledger, own_settings.max_policy_bytes), own_settings, clock)
             saved_at = _resume(broker, snapshots, folder) if snapshots else None
             for store in stores:
                 store.become(place)
@@ -133,6 +136,7 @@ class Server:
             loop = event_loop()
             budgets = Budgets(own_settings.max_in_flight_bytes)
             self._monitor = Monitor(broker, table_thread, self._snapshotter, lambda: budgets.held)
+            self._direct_calls = DirectCalls(broker, table_thread, self._monitor, clock)
             history = asyncio.run_coroutine_threadsafe(self._monitor.keep_history(), loop)
             stack.callback(history.cancel)
             service = Service(
@@ -202,7 +206,8 @@ def _resume(broker: Broker, snapshots: SnapshotFolder, folder: Path | None) -> f
     if found is None:
         return None
     # A table that this process has kept is at least as new as its snapshot.
-    restore(broker, found, kept=[store.name for store in stores if store.folder == folder])
+    with busy("restoring a snapshot of the tables"):
+        restore(broker, found, kept=[store.name for store in stores if store.folder == folder])
     held = ", ".join(f"{store.held:,} steps of {store.name}" for store in stores)
     log.info("restored %s from %s", held, found.path)
     return found.saved_at

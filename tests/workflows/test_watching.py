@@ -11,7 +11,7 @@ import torch
 
 import millpond
 from in_process import registered
-from millpond.launch.progress import ProgressView
+from millpond.launch.display import Display
 from millpond_core.system.run_folder import read_lines
 from processes import children_of, service_of
 from support import (
@@ -159,7 +159,7 @@ def test_the_display_shows_where_a_run_stands(on_a_terminal, tmp_path, capsys, m
     monkeypatch.setattr("sys.stdout.isatty", lambda: on_a_terminal)
     line = {"env_steps": 250, "steps_per_second": 10, "mean_return": 12, "mean_length": 34}
     line |= {"fill_ratio": 0, "policy_lag": 1, "bottleneck": "actors"}
-    with ProgressView(tmp_path / "metrics.jsonl", 1000):
+    with Display(tmp_path, 1000):
         text = json.dumps(line | {"evaluation": {"mean_return": 56}})
         (tmp_path / "metrics.jsonl").write_text(text + "\n")
     shown = capsys.readouterr().out

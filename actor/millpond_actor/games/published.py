@@ -1,6 +1,5 @@
 """The opponents' files that learners publish, so that an actor needs no access to their folders."""
 
-import time
 from collections.abc import Iterable
 
 from millpond_core.client.run import RunClient
@@ -17,6 +16,7 @@ class PublishedOpponents:
     """Follows what these learners publish. A pool's members have names that no file could."""
 
     def __init__(self, client: RunClient, learners: Iterable[str]) -> None:
+        self._client = client
         self._watchers = {name: client.watch(published_as(name), timeout=0) for name in learners}
         self._files: dict[str, dict[str, bytes]] = {}
 
@@ -36,7 +36,7 @@ class PublishedOpponents:
                 except TimeoutError:
                     if learner in self._files:
                         break
-                    time.sleep(_POLL_SECONDS)
+                    self._client.pause(_POLL_SECONDS)
                 else:
                     self._files[learner] = {
                         _name(learner, key): each.numpy().tobytes() for key, each in files.items()

@@ -1,5 +1,6 @@
 """The interface of a single environment, and a group of them that one thread steps."""
 
+from bdb import BdbQuit
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple, Protocol, TypeAlias
@@ -102,6 +103,8 @@ class LaneGroup:
         for number, given in arguments.items():
             try:
                 results[number] = getattr(self._lanes[number], method)(*given)
+            except BdbQuit:
+                raise  # Otherwise the debugger would stop again in every other lane.
             except (Exception, SystemExit) as error:
                 results[number] = Failure.of(error)
         return results

@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 
 import grpc
 
+from millpond_core.client.direct import DirectLine, PausingCondition
 from millpond_core.client.tls_check import tls_fault
 from millpond_core.errors import ConfigError, MillpondError, ServerUnavailableError
 from millpond_core.proto import replay_pb2 as pb
@@ -21,6 +22,7 @@ from millpond_core.system import made_token
 from millpond_core.system.access import ClientAccess
 from millpond_core.system.address import Address
 from millpond_core.system.forks import Owner
+from millpond_core.system.interrupts import InterruptibleCondition
 from millpond_core.system.run_info import RunInfo
 from millpond_core.system.shard import Shard
 from millpond_core.wire import fast_protobuf
@@ -66,7 +68,12 @@ class Connection:
 
     A server that restarts may have forgotten the run. So the connection remembers what it has told
     the server and how many seeds are used, and `remind` says both again.
+
+    Attributes:
+        direct: If it is set, streams go that way and not over the channel.
     """
+
+    direct: DirectLine | None = None
 
     def __init__(
         self,
@@ -129,6 +136,10 @@ class Connection:
             fast_protobuf.serialize,
             partial(fast_protobuf.parse, response_kind(name)),
         )
+
+    def new_condition(self) -> InterruptibleCondition:
+        """Returns a condition on which to wait for what this server's streams bring."""
+        return PausingCondition(self.direct) if self.direct else InterruptibleCondition()
 
     def probe(self) -> dict[str, Any] | None:
         """Returns a brief status, or None if the server does not give one at once."""

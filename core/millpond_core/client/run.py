@@ -8,11 +8,13 @@ They start in any order, and meet through the server:
 3. Each learner gets the spaces from `wait_for_environment`, and calls `publish_first`.
 """
 
+import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, cast
 
 from millpond_core.client.batches.stream_sampler import StreamSampler
 from millpond_core.client.client import Client
+from millpond_core.client.direct import DirectLine
 from millpond_core.client.writer import Writer
 from millpond_core.data.tree import Tree
 from millpond_core.errors import ConfigError
@@ -33,6 +35,17 @@ class RunClient(Client):
     def shards(self) -> int:
         """How many servers it joins."""
         return len(self._servers.connections)
+
+    def go_direct(self, line: DirectLine) -> None:
+        """Has the streams that it opens from now on go over this line to its one server."""
+        self._servers.connections[0].direct = line
+
+    def pause(self, seconds: float) -> None:
+        """Leaves the run's other services a moment in which to get on."""
+        if direct := self._servers.connections[0].direct:
+            direct.pause()
+        else:
+            time.sleep(seconds)
 
     # For learners
 

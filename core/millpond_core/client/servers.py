@@ -74,6 +74,10 @@ class OneServer(Connection):
 
     def wait_for_run(self, is_ready: Callable[[RunInfo], object]) -> RunInfo:
         """Returns the run once `is_ready` holds of it, or it has finished."""
+        while self.direct:
+            if (run := self.run()).finished or is_ready(run):
+                return run
+            self.direct.pause()
         outage = Outage()
 
         def watch() -> RunInfo:

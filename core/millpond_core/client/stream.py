@@ -85,7 +85,7 @@ class Stream:
         changed: InterruptibleCondition | None = None,
     ) -> None:
         connection.owner.check()
-        self._changed = changed or InterruptibleCondition()
+        self._changed = changed or connection.new_condition()
         self.lock = self._changed.lock
         self.ended = False
         self.interrupted = ""
@@ -95,6 +95,7 @@ class Stream:
         self._connection = connection
         self._relocate = relocate
         self._method = method
+        self._response_kind = response_kind(method)
         self._on_connect = on_connect
         self._on_message = on_message
         self._on_break = on_break
@@ -110,8 +111,13 @@ class Stream:
         self._reader = threading.Thread(target=self._run, name="millpond-stream", daemon=True)
 
     def begin(self) -> None:
-        """Makes the first call, in the background."""
-        self._reader.start()
+        """Makes the first call, in the background. A direct one has no thread, and never breaks."""
+        if not (direct := self._connection.direct):
+            return self._reader.start()
+        with self.lock:
+            self._call = direct.call(self._method, self._receive_serialized, self._end)
+            self._outgoing.route(self._call)
+            self._on_connect()
 
     def start(self, is_open: Callable[[], object], timeout: float | None = None) -> None:
         """Makes the first call, and waits until `is_open` holds.
@@ -236,6 +242,9 @@ class Stream:
             error.__cause__ = failure
         if error and self._call:
             self._call.cancel()
+        self._end(error)
+
+    def _end(self, error: Exception | None) -> None:
         with self._changed:
             self._outgoing.end(discard=True)
             self._error = error
@@ -297,7 +306,6 @@ class Stream:
 
     def _read_link(self, link: Link, outage: Outage) -> None:
         """Receives messages until the link ends, as it does when the call has."""
-        kind = response_kind(self._method)
         if not self._call.add_callback(link.cut):
             link.cut()
         self.card_channel = CardChannel(link)
@@ -309,7 +317,7 @@ class Stream:
                     link.wait(None)
                     if (serialized := link.receive()) is not None:
                         self._connection.end_outage(outage)
-                        self._receive(*parse(kind, serialized))
+                        self._receive_serialized(serialized)
                         link.finish()
         except CardLostError as error:
             log.warning("%s", error)  # Closing the link ends the call, and the next does without.
@@ -318,6 +326,9 @@ class Stream:
                 self.card_channel = None
                 link.close()
                 self.may_use_card &= not link.has_given_up_card
+
+    def _receive_serialized(self, serialized: bytes | memoryview) -> None:
+        self._receive(*parse(self._response_kind, serialized))
 
     def _receive(self, received: Received) -> None:
         if (whole := self._assembler.feed(*received)) is None:

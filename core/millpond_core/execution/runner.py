@@ -17,6 +17,7 @@ from millpond_core.execution.arguments import Outline, put_together, take_apart
 from millpond_core.execution.cuda_graph import CudaGraph, FlatFunction
 from millpond_core.execution.python_state import PythonState
 from millpond_core.execution.static import checked_call, line_to_blame
+from millpond_core.system.activity import busy
 
 log = logging.getLogger("millpond")
 
@@ -117,10 +118,10 @@ class Runner:
         return self._capture(recording, tensors)
 
     def _compile(self, recording: "_Recording", tensors: list[Tensor]) -> None:
-        log.info("compiling, which takes up to a minute the first time")
         started = time.monotonic()
         try:
-            kernel = recording.flat = inductor.compiled(recording.flat, tensors)
+            with busy("compiling, which takes up to a minute the first time"):
+                kernel = recording.flat = inductor.compiled(recording.flat, tensors)
         except Exception as error:
             cause = compiler_failure(error)
             if self._is_on_the_cpu:

@@ -9,7 +9,8 @@ import functools
 import signal
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from types import FrameType
 from typing import ParamSpec, TypeVar
 
@@ -101,6 +102,20 @@ def uninterrupted(function: Callable[P, T]) -> Callable[P, T]:
             return function(*arguments, **keywords)
 
     return call
+
+
+@contextmanager
+def interruptible() -> Iterator[None]:
+    """Leaves any `Uninterrupted` block that is under way, for the time of a `with` block."""
+    handlers = map(_get_handler, STOP_SIGNALS if is_main_thread() else ())
+    block = next((each for each in handlers if isinstance(each, Uninterrupted)), None)
+    if block:
+        block.__exit__()
+    try:
+        yield
+    finally:
+        if block:
+            block.__enter__()
 
 
 class InterruptibleCondition(threading.Condition):

@@ -11,11 +11,13 @@ from typing import Any, NamedTuple, Protocol
 from millpond_core.errors import MillpondError
 from millpond_core.policies.base import Policy
 from millpond_core.policies.file import dump_policy
+from millpond_core.system.activity import busy
 from millpond_core.system.files import append_line, write_atomically
 from millpond_core.system.run_folder import (
     BEST_POLICY,
     EVALUATIONS,
     FORMAT_VERSION,
+    VIDEOS,
     read_lines,
     show_return,
 )
@@ -36,7 +38,10 @@ class Evaluator(Protocol):
     conditions: dict[str, Any]
 
     def submit(self, policy_file: bytes) -> Future[dict[str, Any]]:
-        """Returns at once. The result is what `millpond evaluate --json` prints."""
+        """Starts an evaluation. The result is what `millpond evaluate --json` prints.
+
+        It may also have a `video`, as a path in the run's folder, or else a `video_error`.
+        """
 
 
 class _Trial(NamedTuple):
@@ -61,6 +66,7 @@ class Evaluations:
         self._report = report
         self._folder = folder
         self._trial: _Trial | None = None
+        self._has_warned_of_video = False
         self._started_at_steps = report.latest.get("env_steps", 0)
         earlier = [*read_lines(folder / EVALUATIONS)] if (folder / BEST_POLICY).exists() else []
         comparable = takewhile(
@@ -79,12 +85,12 @@ class Evaluations:
 
     def finish(self) -> None:
         """Waits for the evaluation that is under way, and then for one of the last policy."""
-        log.info("waiting for the last evaluation")
-        if self._trial:
-            self._record()
-        if self._report.latest.get("env_steps", 0) > self._started_at_steps:
-            self._start()
-            self._record()
+        with busy("waiting for the last evaluation"):
+            if self._trial:
+                self._record()
+            if self._report.latest.get("env_steps", 0) > self._started_at_steps:
+                self._start()
+                self._record()
 
     def _start(self) -> None:
         line = self._report.latest
@@ -104,6 +110,7 @@ class Evaluations:
         except MillpondError as error:
             log.warning("the evaluation after %s steps failed: %s", steps, error)
             return
+        self._keep_video(line)
         line["conditions"] = self._evaluator.conditions
         # Of two policies that score alike, the later has been trained for longer.
         line["best"] = _merit(line) >= self._best
@@ -114,3 +121,14 @@ class Evaluations:
             append_line(self._folder / EVALUATIONS, json.dumps(line))
         self._report.add_evaluation(line)
         log.info("evaluation after %s steps: return %s", steps, show_return(line["mean_return"]))
+
+    def _keep_video(self, line: dict[str, Any]) -> None:
+        """Names an evaluation's video after its steps, and has its line say where that is."""
+        if (error := line.pop("video_error", None)) and not self._has_warned_of_video:
+            self._has_warned_of_video = True
+            log.warning("the evaluations have no video: %s", error)
+        if draft := line.pop("video", None):
+            name = f"{VIDEOS}/{line['env_steps']:012}{draft.suffix}"
+            with self._report.trying_to_write(VIDEOS):
+                draft.replace(self._folder / name)
+                line["video"] = name

@@ -1,11 +1,10 @@
-"""What a learner tells of its progress: metrics.jsonl, summary.json, Prometheus and the log."""
+"""What a learner tells of its progress: its files, Prometheus, trackers and the log."""
 
 import json
 import logging
 import math
-import os
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,7 +14,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge
 
 from millpond_core.data.tree import dotted, flatten
 from millpond_core.errors import MillpondError
-from millpond_core.system.files import append_line, why_unwritable, write_atomically
+from millpond_core.system.files import why_unwritable, write_atomically
 from millpond_core.system.run_folder import (
     CURVE,
     FORMAT_VERSION,
@@ -24,13 +23,18 @@ from millpond_core.system.run_folder import (
     TENSORBOARD,
     describe,
 )
-from millpond_learner.reporting.curve import draw_curve
-from millpond_learner.reporting.tensorboard import TensorBoard
+from millpond_core.system.stopping import saving
+from millpond_learner.reporting.curve import draw_run
+from millpond_learner.reporting.metrics_file import MetricsFile
 from millpond_learner.reporting.waste import WasteWatch
+from millpond_learner.trackers.base import Tracker
 
 log = logging.getLogger("millpond")
 
 LOG_SECONDS = 5.0
+_TRACK_SECONDS = 1.0
+_MOST_TIME_DRAWING = 0.01  # This is a share of the learner's time.
+_NOT_TRACKED = ("format", "env_steps", "evaluation", "bottleneck", "reserved_seeds")
 _OF_AN_EVALUATION = ("mean_return", "mean_length", "info", "wins", "draws", "losses")
 _NOT_IN_THE_SUMMARY = ("figures", "fill_ratio", "policy_lag", "reserved_seeds", "bottleneck")
 
@@ -68,20 +72,27 @@ class Report:
     Where several policies act, its returns, lengths and `info` are those of `policy`.
 
     Attributes:
-        latest: The newest line of metrics.jsonl, which is empty before the first update.
+        latest: The line of metrics of the newest update, which is empty before the first.
     """
 
     def __init__(
-        self, folder: Path, table: str, registry: CollectorRegistry, policy: str = ""
+        self,
+        folder: Path,
+        table: str,
+        registry: CollectorRegistry,
+        policy: str = "",
+        trackers: Sequence[Tracker] = (),
     ) -> None:
         self.latest: dict[str, Any] = {}
         self._folder = folder
         self._table = table
         self._policy = policy
         self._execution: str | None = None
-        self._metrics_bytes = 0  # The size of metrics.jsonl after its newest line.
+        self._file = MetricsFile(folder)
         self._unwritable: set[str] = set()
-        self._tensorboard = TensorBoard(folder / TENSORBOARD)
+        self._trackers = trackers
+        self._tracked_steps = -1
+        self._tracked_at = self._drawing_is_due_at = -math.inf
         self._waste_watch = WasteWatch(table)
         self._started = time.monotonic()
         self._logged_at = self._started
@@ -108,18 +119,14 @@ class Report:
         self._evaluation = gauge("evaluation", "The results of the latest evaluation.", "name")
 
     def state_dict(self) -> dict[str, Any]:
-        return {"latest": self.latest, "bytes": self._metrics_bytes, "execution": self._execution}
+        return {"latest": self.latest, "bytes": self._file.size, "execution": self._execution}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Resumes, and cuts from metrics.jsonl the updates that came after the checkpoint."""
         self.latest = state["latest"]
         self._execution = state["execution"]
         self._started -= self.latest.get("wall_seconds", 0.0)
-        metrics = self._folder / METRICS
-        size = metrics.stat().st_size if metrics.exists() else 0
-        self._metrics_bytes = min(size, state["bytes"])
-        if size > self._metrics_bytes:
-            os.truncate(metrics, self._metrics_bytes)
+        self._file.go_back(state["bytes"], self.latest.get("updates", 0))
 
     def add(self, update: Update) -> None:
         """Reports one update, and makes its line the `latest`."""
@@ -161,9 +168,9 @@ class Report:
         self.latest = line
         self._waste_watch.add(line)
         with self.trying_to_write(METRICS):
-            self._metrics_bytes = append_line(self._folder / METRICS, json.dumps(line))
-        with self.trying_to_write(TENSORBOARD):
-            self._tensorboard.add(line)
+            self._file.add(line)
+        if time.monotonic() >= self._tracked_at + _TRACK_SECONDS:
+            self._track_latest()
         if time.monotonic() - self._logged_at >= LOG_SECONDS:
             self._logged_at = time.monotonic()
             log.info("%s", describe(line))
@@ -176,16 +183,23 @@ class Report:
         }
         for path, value in flatten(results).items():
             self._evaluation.labels(dotted(path)).set(value)
-        with self.trying_to_write(TENSORBOARD):
-            self._tensorboard.add_scalars({"evaluation": results}, evaluation["env_steps"])
+        self._track({"evaluation": results}, evaluation["env_steps"], evaluation.get("video"))
+
+    def flush(self) -> None:
+        """Makes metrics.jsonl end with the newest update."""
+        with self.trying_to_write(METRICS):
+            self._file.end_with(self.latest)
 
     def draw(self, last: bool) -> None:
-        """Redraws the learning curve. The `last` call also closes the TensorBoard log."""
-        with self.trying_to_write(CURVE):
-            if picture := draw_curve(self._folder / METRICS):
-                write_atomically(self._folder / CURVE, picture)
-        with self.trying_to_write(TENSORBOARD):
-            self._tensorboard.add(self.latest, last)
+        """Redraws the learning curve, unless that was done lately and this is not the `last`."""
+        self._track_latest()
+        started = time.monotonic()
+        if last or started >= self._drawing_is_due_at:
+            # A stop that cut the import of matplotlib short would break the last picture.
+            with saving(loss=None), self.trying_to_write(CURVE):
+                if picture := draw_run(self._folder):
+                    write_atomically(self._folder / CURVE, picture)
+            self._drawing_is_due_at = started + (time.monotonic() - started) / _MOST_TIME_DRAWING
 
     def count_failed_write(self) -> None:
         self._failed_writes.inc()
@@ -215,3 +229,21 @@ class Report:
             cause = why_unwritable(self._folder, error)
             raise MillpondError(f"cannot write {self._folder / SUMMARY}: {cause}") from None
         log.info("stopped by %s: %s", stopped_by, describe(self.latest))
+
+    def _track_latest(self) -> None:
+        line = {key: each for key, each in self.latest.items() if key not in _NOT_TRACKED}
+        if (steps := self.latest["env_steps"]) > self._tracked_steps:
+            self._tracked_steps, self._tracked_at = steps, time.monotonic()
+            groups = {key: each for key, each in line.items() if isinstance(each, dict)}
+            self._track(
+                {"run": {k: v for k, v in line.items() if k not in groups}, **groups}, steps
+            )
+
+    def _track(self, groups: dict[str, Any], steps: int, video: str | None = None) -> None:
+        """Gives the trackers nested numbers, but for those that are None."""
+        metrics = {"/".join(path): v for path, v in flatten(groups).items() if v is not None}
+        for tracker in self._trackers:
+            with self.trying_to_write(TENSORBOARD):  # No other tracker writes in this process.
+                tracker.log(metrics, steps)
+                if video:
+                    tracker.log_video(self._folder / video, steps)

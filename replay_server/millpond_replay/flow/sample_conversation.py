@@ -120,8 +120,9 @@ class SampleConversation(Conversation):
 
     def batch(self, number: int, batch: FlatBatch, oldest_version: int | None) -> None:
         envelope, payload, place = self._put_on_card(batch) or self._encode_on_host(batch)
-        if self._rates_due_at < math.inf and self._store.inserted != self._inserted_at_last_status:
-            self._send_status(with_rates=False)
+        has_news = self._store.inserted != self._inserted_at_last_status
+        if self._are_rates_due() or (has_news and self._rates_due_at < math.inf):
+            self._send_status()
         head = {"number": number, "envelope": envelope, "oldest_version": oldest_version}
         self._outbox.send_batch(pb.SampleResponse(batch=head | {"card": place}), payload)
 
@@ -140,9 +141,10 @@ class SampleConversation(Conversation):
         if stock != self._last_stock:
             self._last_stock = stock
             self._outbox.send(pb.SampleResponse(stock=stock))
-        if (now := self._broker.clock()) >= self._rates_due_at:
-            self._rates_due_at = now + _RATES_SECONDS
-            self._send_status(with_rates=True)
+        # Any later status comes with a batch, so that timing cannot change what a learner counts.
+        # Only a shard may have no batch to send for long.
+        if self._rates_due_at == -math.inf or (stock and self._are_rates_due()):
+            self._send_status()
 
     def _put_on_card(self, batch: FlatBatch) -> _Encoded | None:
         """Encodes a batch with its tensors in the GPU's shared memory, or returns None."""
@@ -163,7 +165,12 @@ class SampleConversation(Conversation):
         self._broker.settings.check("max_message_bytes", payload.size, "batch", refuse_config)
         return envelope, payload, None
 
-    def _send_status(self, with_rates: bool) -> None:
+    def _are_rates_due(self) -> bool:
+        return self._broker.clock() >= self._rates_due_at
+
+    def _send_status(self) -> None:
+        if with_rates := self._are_rates_due():
+            self._rates_due_at = self._broker.clock() + _RATES_SECONDS
         self._inserted_at_last_status = self._store.inserted
         self._outbox.send(pb.SampleResponse(status=self._read_status(with_rates)))
 

@@ -41,9 +41,13 @@ class TableThread:
 
     `pump` returns whether it has left work undone. If so it is called again without a pause, but
     only after all the jobs that have queued up meanwhile.
+
+    Attributes:
+        working: It is held during all work. Another thread that holds it may do table work itself.
     """
 
     def __init__(self, pump: Callable[[], bool]) -> None:
+        self.working = threading.Lock()
         self._jobs: deque[_Job | None] = deque()
         self._is_asleep = False
         self._bell, self._bell_push = socket.socketpair()
@@ -137,14 +141,15 @@ class TableThread:
         return [file.data for file, _ in readable]
 
     def _work_on(self, job: _Job) -> object:
-        self._busy = _Busy(self._busy.seconds, since=time.monotonic())
-        try:
-            return job()
-        except Exception:
-            log.exception("table work failed")
-            return None
-        finally:
-            self._busy = _Busy(self.busy_seconds)
+        with self.working:
+            self._busy = _Busy(self._busy.seconds, since=time.monotonic())
+            try:
+                return job()
+            except Exception:
+                log.exception("table work failed")
+                return None
+            finally:
+                self._busy = _Busy(self.busy_seconds)
 
 
 def _nothing() -> None:

@@ -26,7 +26,7 @@ from millpond_core.data.tree import Tree, nest
 from millpond_core.errors import ConfigError, MillpondError
 from millpond_core.proto import replay_pb2 as pb
 from millpond_core.system.forks import Owner
-from millpond_core.system.interrupts import InterruptibleCondition, uninterrupted
+from millpond_core.system.interrupts import uninterrupted
 from millpond_core.system.shard import SHARD_BIT
 from millpond_core.wire.messages import status_to_dict
 
@@ -67,7 +67,7 @@ class StreamSampler(Sampler):
         # A batch that needs no joining is made ready as it arrives, beside the user's work.
         self._is_joined = is_a_mix or self._shards > 1
 
-        self._changed = InterruptibleCondition()  # It guards what follows.
+        self._changed = servers.connections[0].new_condition()  # It guards what follows.
         self._calls: dict[int, SampleCall] = {}  # They are by the high bits of their keys.
         sources: dict[int, Source] = {}
         for place, opening in enumerate(openings.values()):

@@ -18,6 +18,7 @@ from millpond_core.data.field_update import FieldUpdate
 from millpond_core.data.spec import Spec, refuse
 from millpond_core.data.tree import KeyPath, dotted
 from millpond_core.errors import ChunkError, ConfigError, MillpondError, refuse_config
+from millpond_core.system.activity import busy
 from millpond_core.system.interrupts import Uninterrupted
 from millpond_core.system.limits import check_size
 from millpond_core.system.shard import Shard
@@ -210,7 +211,8 @@ class WindowStore(Store):
             return
         key = f"tables.{self.name}.load"
         try:
-            self._load(Dataset(self.settings.load, self._shard))
+            with busy(f'loading the dataset of table "{self.name}"'):
+                self._load(Dataset(self.settings.load, self._shard))
         except BaseException as error:
             self._forget_all()
             if isinstance(error, ChunkError | ConfigError | OSError):

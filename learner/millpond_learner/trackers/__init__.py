@@ -1,0 +1,1 @@
+"""Experiment trackers: the interface, and those that are built in."""
