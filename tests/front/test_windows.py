@@ -39,7 +39,7 @@ def test_one_run_trains_a_policy_from_paths_and_a_world_model_from_scored_window
             "world": world | {"learning_rate": 0.01, "contact_coef": 1},
         },
     }
-    millpond.train(config, steps=30_000, plugins=[PLUGIN], out=tmp_path)
+    millpond.train(config, steps=30_000, plugins=[PLUGIN], out=tmp_path, in_process=True)
     table = json.loads((tmp_path / "replay-server.json").read_text())["tables"]["windows"]
     archived = table["archive_fill_ratio"]["late"] * 100_000
     assert archived == pytest.approx(table["inserted_steps"] / 3, abs=8)

@@ -141,7 +141,7 @@ def test_two_learners_of_two_kinds_train_and_each_policy_can_be_used(tmp_path):
 
     frozen = {f"learners.{name}.learning_rate": 1e-30 for name in ("main", "prey")}
     again = tmp_path / "again"
-    millpond.train(CHASE, steps=480, out=again, start_from=run, overrides=frozen, progress=False)
+    millpond.train(CHASE, steps=480, out=again, start_from=run, overrides=frozen, in_process=True)
     for name in (".", "prey"):
         first, second = (millpond.load_policy(each / name).state_dict() for each in (run, again))
         torch.testing.assert_close(first, second)

@@ -155,7 +155,7 @@ def test_sac_trains_on_a_mix_and_its_run_is_exported_with_its_spaces(tmp_path):
         "learners.main.mix": {"demos": 0.25},
     }
     run = tmp_path / "run"
-    millpond.train("pendulum-sac", steps=1500, overrides=overrides, out=run, progress=False)
+    millpond.train("pendulum-sac", steps=1500, overrides=overrides, out=run, in_process=True)
     tables = millpond.open_snapshot(run)
     assert len(tables["demos"]) == 200
     assert tables["demos"].top_priorities(200).info.priority.std() > 0
@@ -190,7 +190,7 @@ def test_a_runs_export_has_the_actions_that_its_environment_got(actions, tmp_pat
         "tables": {"paths": {"kind": "path"}, "kept": {"kind": "window", "capacity": 1000}},
         "learners": {"main": {"batch_size": 128, "minibatch_size": 64}},
     }
-    millpond.train(config, steps=128, out=tmp_path / "run", plugins=[WORLDS], progress=False)
+    millpond.train(config, steps=128, out=tmp_path / "run", plugins=[WORLDS], in_process=True)
     dataset = exported(tmp_path / "run")
     assert dataset.total_steps >= 128
     for episode in dataset:
@@ -347,7 +347,7 @@ def values_after(config, reward, folder):
     space = spaces.Dict(room=spaces.Discrete(2), order=spaces.Text(9))
     shared = {"observations": {"room": [1, 1], "order": ["take it"] * 2}, "rewards": [reward]}
     recorded(space, spaces.Discrete(2), shared | {"actions": [0]}, shared | {"actions": [1]})
-    millpond.train(config, steps=1500, out=folder, plugins=[WORLDS], progress=False)
+    millpond.train(config, steps=1500, out=folder, plugins=[WORLDS], in_process=True)
     return millpond.load_policy(folder).q_values({"room": torch.arange(2)}).mean(1).tolist()
 
 

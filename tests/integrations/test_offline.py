@@ -37,7 +37,7 @@ def test_a_clone_needs_no_environment_and_resumes(config, tmp_path):
     out = tmp_path / "run"
     config["policy"] = {"normalize_obs": True, "normalize_reward": True}
     for updates in (3, 6):
-        millpond.train(config, steps=updates * 16 * 256, out=out)
+        millpond.train(config, steps=updates * 16 * 256, out=out, in_process=updates == 3)
     assert [line["env_steps"] for line in lines_of(out)] == [n * 16 * 256 for n in range(1, 7)]
     with pytest.raises(ConfigError, match="give --env"):
         evaluate(out, 1, 0, True)

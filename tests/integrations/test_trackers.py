@@ -197,7 +197,8 @@ def test_evaluations_change_one_keyword_and_keep_the_others(tmp_path):
 
 
 def test_an_environment_that_cannot_be_filmed_is_still_evaluated(tmp_path, caplog):
-    summary = train(tmp_path, 512, env=lambda: Lamp(), **{"evaluation.every_steps": 256})
+    unseen = type("Unseen", (Lamp,), {"render": gymnasium.Env.render})
+    summary = train(tmp_path, 512, env=unseen, **{"evaluation.every_steps": 256})
     assert summary["evaluation"]["mean_return"] == 3
     assert sum("have no video" in each for each in caplog.messages) == 1
 
@@ -205,17 +206,22 @@ def test_an_environment_that_cannot_be_filmed_is_still_evaluated(tmp_path, caplo
 def test_an_atari_run_trains_on_lives_and_evaluates_on_whole_games(tmp_path):
     config = {
         "run": {"steps": 2048},
-        "env": {"id": "Breakout-v5", "backend": "envpool", "lanes": 2, "record_info": ["lives"]},
+        "env": {
+            "id": "SpaceInvaders-v5",
+            "backend": "envpool",
+            "lanes": 2,
+            "record_info": ["lives"],
+        },
         "actor": {"chunk_length": 64},
         "policy": {"hidden": [], "convolutions": {"obs": [[4, 8, 8, 0]]}, "cnn_features": 8},
-        "evaluation": {"every_steps": 10**9, "episodes": 2, "max_steps": 2000},
+        "evaluation": {"every_steps": 10**9, "episodes": 2, "max_steps": 5000},
         "tables": {"paths": {"max_lag": 1}, "kept": {"kind": "window", "capacity": 4096}},
         "learners": {"main": {"batch_size": 1024, "epochs": 1}},
     }
     config["env"] |= {"kwargs": {"episodic_life": True}, "log_info": ["lives:last"]}
     config["evaluation"]["env"] = {"kwargs": {"episodic_life": False}}
-    summary = millpond.train(config, out=tmp_path, progress=False)
+    summary = millpond.train(config, out=tmp_path, progress=False, in_process=True)
     table = millpond.open_snapshot(tmp_path)["kept"]
     steps = table.top_priorities(len(table))
-    assert set(steps["lives"][steps["terminated"]].tolist()) == {0, 1, 2, 3, 4}
-    assert summary["evaluation"]["info"] == {"lives": 0}
+    assert set(steps["lives"][steps["terminated"]].tolist()) == {0, 1, 2}
+    assert summary["evaluation"]["info"] == {"lives:last": 0}

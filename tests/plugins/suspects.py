@@ -1,4 +1,4 @@
-"""An environment, a policy and an algorithm that can fail, and stop where the variable STOPS says."""
+"""An environment, a policy and an algorithm that can fail, and stop where STOPS says."""
 
 import os
 import time

@@ -112,7 +112,7 @@ def test_a_resumed_run_takes_and_logs_new_rates_and_reports_but_no_other_change(
 
     def resume(changes):
         config = folder / "config.toml"
-        options = {"steps": 11264, "out": folder, "plugins": [DART], "progress": False}
+        options = {"steps": 11264, "out": folder, "plugins": [DART], "in_process": True}
         return millpond.train(config, overrides=changes, **options)
 
     with pytest.raises(millpond.ConfigError, match=r"\(learners.main.clip was .* --from"):
@@ -166,7 +166,7 @@ def test_returns_under_other_evaluation_settings_do_not_stand_as_the_best(darts_
     earlier = [json.loads(line) | {"mean_return": 1e9} for line in path.read_text().splitlines()]
     path.write_text("".join(f"{json.dumps(line)}\n" for line in earlier))
     for steps, episodes, is_best in ((9000, 8, False), (10_000, 4, True)):
-        options = {"overrides": {"evaluation.episodes": episodes}, "progress": False}
+        options = {"overrides": {"evaluation.episodes": episodes}, "in_process": True}
         before = len(path.read_text().splitlines())
         millpond.train(run / "config.toml", steps=steps, out=run, plugins=[DART], **options)
         assert json.loads(path.read_text().splitlines()[before])["best"] == is_best

@@ -104,6 +104,7 @@ def test_ppo_reaches_the_weights_of_three_eager_processes(tmp_path):
     for name in ("one", "three"):
         train("cartpole", tmp_path / name, steps=10_000, overrides=keys, in_process=name == "one")
     assert weights_of(tmp_path / "one") == weights_of(tmp_path / "three")
+    assert [line["policy_version"] for line in lines_of(tmp_path / "one")] == [2, 3, 4, 5, 6]
 
 
 @pytest.mark.parametrize(("preset", "steps"), [("cartpole-dqn", 8000), ("pendulum-sac", 1600)])

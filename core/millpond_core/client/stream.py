@@ -116,6 +116,7 @@ class Stream:
             return self._reader.start()
         with self.lock:
             self._call = direct.call(self._method, self._receive_serialized, self._end)
+            self._outgoing = Outgoing(self._largest_bundle)
             self._outgoing.route(self._call)
             self._on_connect()
 

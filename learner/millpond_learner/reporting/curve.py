@@ -18,7 +18,7 @@ _MOST_ENTRIES = 8
 _RETURN = "Mean return"
 _COLORS = ("#1667a8", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
 # Labels are users' text, in which a dollar sign is no formula.
-_STYLE = {"text.parse_math": False, "text.usetex": False, "axes.grid": True, "grid.alpha": 0.4}
+_STYLE: Any = {"text.parse_math": False, "text.usetex": False, "axes.grid": True, "grid.alpha": 0.4}
 
 
 class Curve(NamedTuple):
