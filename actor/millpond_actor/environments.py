@@ -41,12 +41,14 @@ class _Source(NamedTuple):
         vector: Makes a Gymnasium vector or a tensor vector, of a given number of lanes.
         library: The path of a shared library.
         timed: Whether its Gymnasium vector may report ticks.
+        is_named_after_itself: Whether it was given to `train`, and not registered by the user.
     """
 
     single: Callable[..., Any] | None = None
     vector: Callable[..., Any] | None = None
     library: Path | None = None
     timed: bool = True
+    is_named_after_itself: bool = False
 
 
 _REGISTERED = {
@@ -66,13 +68,16 @@ def register(name: str, factory: Callable[..., Any], vector: bool) -> None:
 def name_for(factory: Callable[..., Any]) -> str:
     """Returns the name of a class or function that makes one environment, and registers it.
 
-    If it has no name yet, it gets its own, which any earlier one of that name gives up.
+    One that has none yet gets its own, or "lambda" or "partial". It takes that name over from one
+    that got it in the same way.
     """
     for name, source in _REGISTERED.items():
         if factory in (source.single, source.vector):
             return name
-    name = getattr(getattr(factory, "func", factory), "__name__", "env").strip("<>")
-    _REGISTERED[name] = _Source(single=factory)
+    name = getattr(factory, "__name__", type(factory).__name__).strip("<>")
+    if name in _REGISTERED and _REGISTERED[name].is_named_after_itself:
+        del _REGISTERED[name]
+    _register(name, _Source(single=factory, is_named_after_itself=True))
     return name
 
 

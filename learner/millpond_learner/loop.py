@@ -15,6 +15,7 @@ from millpond_core.policies.base import Policy
 from millpond_core.policies.file import load_policy, read_policy
 from millpond_core.policies.inputs import describe_inputs
 from millpond_core.policies.spaces import Spaces
+from millpond_core.system.activity import busy
 from millpond_core.system.run_folder import ENVIRONMENT, has_checkpoint
 from millpond_core.system.run_info import RECENT_EPISODES, read_environment, write_environment
 from millpond_core.system.stopping import saving
@@ -137,7 +138,7 @@ def _train(
             raise
         finally:
             if report.latest:
-                with saving(LOSS):
+                with saving(LOSS), busy("saving the run"):
                     guard.abandon_update()
                     save_last(job, algorithm, report, stopped_by)
     if evaluations and report.latest:

@@ -21,8 +21,8 @@ log = logging.getLogger("millpond")
 class OpponentFiles:
     """Copies the saved opponents that a config names, and keeps the pool of self-play.
 
-    The pool is the folder pool/, with a policy's file for each member. Its name is the run's steps.
-    A run that is resumed reads both from its folder, so its opponents stay what they were.
+    The pool is the folder pool/, with a policy's file for each member, named after the run's steps.
+    A resumed run reads the copies and the pool from its folder, so its opponents stay the same.
     """
 
     def __init__(self, client: RunClient, job: Job, report: Report) -> None:

@@ -107,14 +107,19 @@ def train(
     if logged := describe_info(summary):
         print(f"Recent means: {logged}.")
     if evaluation := summary.get("evaluation"):
+        tally = "{wins} wins, {draws} draws, {losses} losses and " if "wins" in evaluation else ""
         print(
-            f"The last evaluation had a mean return of {show_return(evaluation['mean_return'])}. "
+            f"The last evaluation had {tally.format(**evaluation)}a mean return of "
+            f"{show_return(evaluation['mean_return'])}. "
             f"The best policy is {Path(summary['out'], BEST_POLICY)}."
         )
     own_code = "".join(f" --plugin {each}" for each in plugin or ())
     if library:
         own_code += f" --library {library}"
-    where = "" if sources.read_saved(Path(summary["out"]))["env"]["id"] else " --env ID"
+    saved = sources.read_saved(Path(summary["out"]))
+    where = "" if saved["env"]["id"] else " --env ID"
+    if "self_play" in saved:
+        where += " --against random"
     print(f"Try it: millpond evaluate {summary['out']}{where}{own_code}")
 
 

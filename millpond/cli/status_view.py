@@ -86,7 +86,7 @@ def _summary(status: dict[str, Any]) -> Iterator[str]:
     versions = (f"{name} at version {each}" for name, each in status["policy_versions"].items())
     yield f"policies: {', '.join(versions) or 'none yet'}"
     mean = status["mean_return"]
-    mean = "" if mean is None else f", mean return {show_return(mean)}"
+    mean = "" if mean is None or status["by_policy"] else f", mean return {show_return(mean)}"
     yield f"episodes: {status['episodes']:,}{mean}"
     for name, results in status["by_policy"].items():
         yield f"  {describe_results(name, results)}"

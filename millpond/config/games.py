@@ -58,7 +58,9 @@ def check_sides(
     """Refuses a learner that would play, and would not learn from its own steps alone."""
     if RANDOM in playing:
         raise ConfigError(f'a learner that plays cannot be named "{RANDOM}": choose another name')
-    for name in reversed(playing if len(playing) > 1 else []):
+    if len(playing) == 1:
+        return
+    for name in reversed(playing):  # A further learner is the likelier one to lack a table.
         learner = learners[name]
         if isinstance(learner, WorldModelSettings):
             raise ConfigError(f"learners.{name} is a world model, which cannot play an agent")

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from millpond.config.games import parse_agents
 from millpond.config.sources import Sections
 from millpond_core.errors import ConfigError
 from millpond_core.policies.settings import POLICIES, PolicySettings, QNetworkSettings
@@ -34,6 +35,14 @@ def parse_policies(
     for name in [*playing, *(each for each in learners if each not in playing)]:
         learner, changes = learners[name], sections["learners"][name].get("policy")
         changes = changes if isinstance(changes, Mapping) else {}
+        if name not in playing and (agents := parse_agents(sections)):
+            kind = policies[owners[learner.table]].kind
+            if changes or (kind in _BUILT_IN_POLICIES and learner.policy_kind not in (None, kind)):
+                raise ConfigError(
+                    f"learners.{name} has a policy of its own, but [agents] gives it no agent, and "
+                    f"names only {', '.join(dict.fromkeys(agents.values()))}: name it there, or "
+                    "leave it and its table out"
+                )
         if name not in playing and changes:
             raise ConfigError(
                 f"learners.{name}.policy is for a learner that plays: name it in [agents], or "

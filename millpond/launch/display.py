@@ -13,7 +13,7 @@ from rich.table import Table
 from rich.text import Text
 
 from millpond.launch.progress import newest_line
-from millpond.launch.waits import SERVER_NAME
+from millpond.launch.waits import SERVER_NAME, THIS_PROCESS
 from millpond_core.errors import escaped
 from millpond_core.system.run_folder import LATEST, METRICS, describe, describe_more
 
@@ -54,11 +54,11 @@ class Display:
             self._live = Live(_STARTING, console=console, auto_refresh=False)
 
     def note(self, service: str, activity: str) -> None:
-        """Learns what a service is doing or waiting for. One with no name holds this thread up."""
+        """Learns what a service is doing or waiting for."""
         if self._activities.get(service, "") != activity:
             self._activities[service] = activity
             self._since_change = 0.0
-        if activity and not service:
+        if activity and service == THIS_PROCESS:  # Nothing calls `refresh` until it has ended.
             self._show(self._line, activity, at_once=True)
 
     def refresh(self, last: bool = False) -> None:
@@ -71,8 +71,7 @@ class Display:
             self._since_update = self._since_change = 0.0
         is_waiting = self._since_update > _PATIENCE_SECONDS and not last
         self._show(self._line, self._waits() if is_waiting else "", at_once=last)
-        if self._since_change > STALL_SECONDS:
-            self._since_change = -float("inf")  # It is said once for each stall.
+        if self._since_change - tick <= STALL_SECONDS < self._since_change:
             waits = self._waits(with_the_servers=True)
             print(f"Nothing has moved for {STALL_SECONDS:.0f} s: {waits}.", flush=True)
 
@@ -95,10 +94,10 @@ class Display:
     def _waits(self, with_the_servers: bool = False) -> str:
         """Names the services' own slow work, or else what the server sees them wait for."""
         own = {name: each for name, each in self._activities.items() if name != SERVER_NAME}
-        words = [f"{name} is {each}".removeprefix(" is ") for name, each in own.items() if each]
+        words = [f"{name} is {each}" for name, each in own.items() if each]
         if (with_the_servers or not words) and self._activities.get(SERVER_NAME):
             words.append(self._activities[SERVER_NAME])
-        return escaped("; ".join(words)) or _STARTING
+        return escaped("; ".join(words)) or ("" if self._line else _STARTING)
 
     def _show(self, line: dict[str, Any] | None, waits: str, at_once: bool) -> None:
         if (line, waits) == self._shown or not (line or waits):

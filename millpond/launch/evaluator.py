@@ -14,7 +14,8 @@ from millpond.launch.helper_process import HelperProcess
 from millpond.launch.user_code import UserCode
 from millpond_actor.heartbeat import Heartbeat
 from millpond_actor.settings import ActorSettings, EnvSettings, EvaluationSettings
-from millpond_core.errors import MillpondError
+from millpond_actor.vectors.failure import original
+from millpond_core.errors import ConfigError, MillpondError
 from millpond_core.system.run_folder import VIDEOS
 from millpond_core.system.settings import MAIN
 
@@ -54,6 +55,18 @@ class Task(NamedTuple):
         return cls(*shared, config.agents, rivals, folder)
 
 
+def check_evaluated_env(env: EnvSettings) -> None:
+    """Makes one lane of the evaluations' environment, so that a wrong key is refused at once."""
+    from millpond_actor.driver import call_env  # It imports torch.
+    from millpond_actor.environments import open_vector, steps_as_a_whole
+
+    try:
+        if not steps_as_a_whole(env):  # Some of those can be made only once in a process.
+            call_env(Heartbeat(), open_vector, env.model_copy(update={"lanes": 1})).close()
+    except MillpondError as error:
+        raise ConfigError(f"evaluation.env cannot be made: {error}") from None
+
+
 class _Evaluator:
     """What both kinds of `Evaluator` have. `client` gets the newest weights of any rivals."""
 
@@ -61,10 +74,10 @@ class _Evaluator:
         settings = task.evaluation
         assert settings.every_steps
         self.every_steps = settings.every_steps
-        unset = {key for key in ("against", "env") if not getattr(settings, key)}
-        self.conditions = settings.model_dump(exclude={"every_steps", "video", "env", *unset})
-        if settings.env:
-            self.conditions["env"] = settings.to_section()["env"]
+        # Earlier runs' conditions lack the keys that have been added since, so those count if set.
+        section = settings.to_section()
+        self.conditions = settings.model_dump(include={"episodes", "lanes", "max_steps"})
+        self.conditions |= {k: section[k] for k in ("against", "env") if getattr(settings, k)}
         self._client = client
         self._task = task
 
@@ -109,7 +122,10 @@ class EvaluatorProcess(_Evaluator):
 
 
 class InProcessEvaluator(_Evaluator):
-    """Plays on the caller's thread, and leaves its random generators as they were."""
+    """Plays on the caller's thread, and leaves its random generators as they were.
+
+    An exception of the environment's own is raised, and is not the result of the evaluation.
+    """
 
     def __init__(self, task: Task, client: "Client") -> None:
         super().__init__(task._replace(actor=ActorSettings()), client)
@@ -124,6 +140,8 @@ class InProcessEvaluator(_Evaluator):
                 result.set_result(self._arena.play(policy_file, self._weights_of_rivals()))
         except MillpondError as error:
             self._arena.close()
+            if not isinstance(cause := original(error), MillpondError):
+                raise cause from None
             result.set_exception(error)
         return result
 

@@ -1,10 +1,12 @@
 """Choosing a run's folder, and going back to one."""
 
 import itertools
+import json
 import logging
+import shutil
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -18,8 +20,11 @@ from millpond_core.system.files import append_line, locked, write_atomically
 from millpond_core.system.run_folder import (
     CHANGES,
     CONFIG,
+    LEDGER,
     METRICS,
     POLICY,
+    SERVER_STATUS,
+    SNAPSHOTS,
     has_checkpoint,
     policy_file,
 )
@@ -64,6 +69,25 @@ def open_run_folder(
         except OSError as error:
             raise ConfigError(f"cannot write {path}: {error.strerror}") from None
         yield folder
+
+
+@contextmanager
+def forgetting_a_false_start(folder: Path) -> Iterator[None]:
+    """Removes the server's files if a new run fails before it has a policy or a step.
+
+    Otherwise its empty snapshot would refuse the config that puts the fault right.
+    """
+    is_new = not (folder / SNAPSHOTS).exists()
+    try:
+        yield
+    except Exception:
+        with suppress(OSError, ValueError):
+            tables = json.loads((folder / SERVER_STATUS).read_bytes())["tables"].values()
+            has_steps = any(table["inserted_steps"] for table in tables)
+            if is_new and not (has_steps or has_checkpoint(folder)):
+                shutil.rmtree(folder / SNAPSHOTS)
+                (folder / LEDGER).unlink()
+        raise
 
 
 def _new_folder(source: Source) -> Path:

@@ -19,8 +19,13 @@ Make: TypeAlias = Callable[[Callable[[str], None]], object]
 """Makes the object. It is given a function with which another thread can fail the present call."""
 
 
+class HelperEndedError(MillpondError):
+    """A helper process has crashed, hung or failed to start, and takes no more calls."""
+
+
 class _Fault(NamedTuple):
     text: str
+    is_the_end: bool = False
 
 
 class HelperProcess:
@@ -49,7 +54,8 @@ class HelperProcess:
         """Calls a method of the object. If that takes longer than `seconds`, the process is killed.
 
         Raises:
-            MillpondError: The method has raised an exception, or the process has ended.
+            MillpondError: The method has raised an exception.
+            HelperEndedError: The process has ended.
         """
         messages, self._unsent = [*self._unsent, (method, arguments)], []
         with suppress(ConnectionError):  # A process that could not start has sent the reason.
@@ -58,12 +64,13 @@ class HelperProcess:
         try:
             if not self._connection.poll(seconds):
                 self.kill()
-                raise MillpondError(f"it has not answered for {seconds:g} s")
+                raise HelperEndedError(f"it has not answered for {seconds:g} s")
             answer = self._connection.recv()
         except (EOFError, ConnectionError):
-            raise MillpondError(f"its process {how_it_ended(self._process.wait())}") from None
+            ending = how_it_ended(self._process.wait())
+            raise HelperEndedError(f"its process {ending}") from None
         if isinstance(answer, _Fault):
-            raise MillpondError(answer.text)
+            raise (HelperEndedError if answer.is_the_end else MillpondError)(answer.text)
         return answer
 
     def kill(self) -> None:
@@ -82,9 +89,10 @@ def main(descriptor: int) -> None:
         process.set_name(name)
         sys.path += [path for path in paths if path not in sys.path]
         code.load()
-        target = connection.recv()(lambda text: connection.send(_Fault(text)))
+        make: Make = connection.recv()
+        target = make(lambda text: connection.send(_Fault(text)))
     except Exception as error:
-        return connection.send(_fault_of(error))
+        return connection.send(_fault_of(error)._replace(is_the_end=True))
     while True:
         method, arguments = connection.recv()
         try:

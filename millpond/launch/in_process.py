@@ -1,6 +1,7 @@
 """The services of a run, taking turns in the process that called `train`."""
 
 import time
+from bdb import BdbQuit
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from functools import partial
@@ -14,8 +15,9 @@ from millpond.launch import services
 from millpond.launch.placement import make_tables
 from millpond.launch.turns import Turns
 from millpond.launch.user_code import UserCode
-from millpond.launch.waits import SERVER_NAME, describe_waits
+from millpond.launch.waits import SERVER_NAME, THIS_PROCESS, describe_waits
 from millpond_actor.loop import run_actor
+from millpond_actor.vectors.failure import original
 from millpond_core.client.direct import DirectCall
 from millpond_core.data.seeding import keeping_generators, mixed_seed
 from millpond_core.errors import EnvError
@@ -24,6 +26,7 @@ from millpond_core.system.access import ServerAccess
 from millpond_core.system.run_folder import CONFIG
 from millpond_replay.server import Server
 from millpond_replay.tables.table import Table
+from millpond_replay.tables.windows.settings import WindowSettings
 
 _POLL_SECONDS = 0.1
 _IDLE_SECONDS = 0.001
@@ -50,7 +53,7 @@ def run_in_process(
 ) -> Iterator[Iterator[None]]:
     """Does what `run_as_processes` does, with one actor. The run moves only inside the iterator."""
     with ExitStack() as stack:
-        stack.enter_context(_leaving_no_trace(threads, partial(on_activity, "")))
+        stack.enter_context(_leaving_no_trace(threads, partial(on_activity, THIS_PROCESS)))
         server = Server(
             _seeded_tables(settings),
             link.address,
@@ -86,7 +89,10 @@ def _giving_turns(
         has_moved = False
         for service in (each for each in (*learners, *actors) if not each.dead):
             has_moved |= server._direct_calls.deliver()
-            service.switch()
+            try:
+                service.switch()
+            except BdbQuit:
+                raise KeyboardInterrupt from None
         if not has_moved:
             time.sleep(_IDLE_SECONDS)
         if time.monotonic() > yielded_at + _POLL_SECONDS:
@@ -111,10 +117,10 @@ def _leaving_no_trace(threads: int, listener: Callable[[str], None]) -> Iterator
 
 
 def _seeded_tables(settings: Config) -> list[Table]:
-    """Makes the tables. One that draws at random and has no seed gets one from the run's."""
+    """Makes the tables. A window table that has no seed gets one from the run's."""
     tables = dict(settings.tables)
     for number, (name, table) in enumerate(tables.items()):
-        if getattr(table, "seed", 0) is None:
+        if isinstance(table, WindowSettings) and table.seed is None:
             seed = mixed_seed([settings.run.seed, number])
             tables[name] = table.model_copy(update={"seed": seed})
     return make_tables(settings.to_sections(), tables, has_local_learners=False)
@@ -125,12 +131,9 @@ def _act(settings: Config, link: services.ServerLink, metrics: str | None) -> No
     changes: dict[str, object] = {"compile": False, "max_failures": 1}
     if settings.env.backend != "envpool":  # Its threads run no Python.
         changes |= {"runner": "auto", "workers": 1}
-    failure: BaseException
     try:
         with services.connected(link, metrics) as (client, registry):
             return run_actor(client, None, changes, registry)
     except EnvError as error:
-        failure = error
-    while isinstance(failure, EnvError) and failure.__cause__:
-        failure = failure.__cause__
-    raise failure
+        failure = original(error)
+    raise failure  # Inside the handler, it would be shown after the error that it has caused.

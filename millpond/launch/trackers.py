@@ -5,7 +5,7 @@ import logging
 import threading
 import uuid
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from millpond.config.config import Config
-from millpond.launch.helper_process import HelperProcess
+from millpond.launch.helper_process import HelperEndedError, HelperProcess
 from millpond.launch.user_code import UserCode
 from millpond_core.errors import MillpondError
 from millpond_core.system.activity import busy
@@ -26,7 +26,7 @@ log = logging.getLogger("millpond")
 ANSWER_SECONDS = 120.0
 """A tracker whose call takes longer has hung."""
 
-_MOST_CALLS_KEPT = 10_000
+_MOST_CALLS_KEPT = 10_000  # A tracker that falls hours behind loses its oldest calls.
 
 
 @contextmanager
@@ -53,10 +53,12 @@ def _run_id(folder: Path) -> str:
 class _Isolated(Tracker):
     """Queues its calls, which a thread passes on to the named tracker in a process of its own."""
 
-    def __init__(self, name: str, code: UserCode, *run: Any) -> None:
-        super().__init__(*run)
+    def __init__(
+        self, name: str, code: UserCode, folder: Path, run_id: str, config: dict[str, Any]
+    ) -> None:
+        super().__init__(folder, run_id, config)
         self._name = name
-        self._process = HelperProcess("tracker", code, partial(_make, name, run))
+        self._process = HelperProcess("tracker", code, partial(_make, name, folder, run_id, config))
         self._calls: deque[tuple[Any, ...]] = deque(maxlen=_MOST_CALLS_KEPT)
         self._changed = threading.Condition()
         self._thread = threading.Thread(target=self._pass_on, name="millpond-tracker", daemon=True)
@@ -90,14 +92,14 @@ class _Isolated(Tracker):
             try:
                 self._process.call(method, *arguments, seconds=ANSWER_SECONDS)
             except MillpondError as error:
-                if not has_warned:
-                    log.warning(
-                        'the tracker "%s" failed, and the run goes on: %s', self._name, error
-                    )
+                has_ended = isinstance(error, HelperEndedError)
+                if has_ended or not has_warned:
+                    outcome = "is given up" if has_ended else "the run goes on"
+                    log.warning('the tracker "%s" failed, and %s: %s', self._name, outcome, error)
                 has_warned = True
-                if not self._process.is_running:
+                if has_ended:
                     return
 
 
-def _make(name: str, run: tuple[Any, ...], fail: Callable[[str], None]) -> Tracker:
-    return tracker_named(name)(*run)
+def _make(name: str, folder: Path, run_id: str, config: dict[str, Any], fail: object) -> Tracker:
+    return tracker_named(name)(folder, run_id, config)

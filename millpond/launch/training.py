@@ -16,7 +16,8 @@ from millpond.config.config import Config
 from millpond.launch import services
 from millpond.launch.as_processes import run_as_processes
 from millpond.launch.display import Display
-from millpond.launch.folders import open_run_folder
+from millpond.launch.evaluator import check_evaluated_env
+from millpond.launch.folders import forgetting_a_false_start, open_run_folder
 from millpond.launch.games import check_game
 from millpond.launch.plugin_record import reminding_of_plugins
 from millpond.launch.progress import NewLines, newest_line
@@ -131,12 +132,12 @@ def train(
         settings = read_config(config, overrides, out)
         for key in ("actors", "ranks") if in_process else ():
             if f"run.{key}" in overrides and getattr(settings.run, key) > 1:
-                raise ConfigError(f"an in-process run has only one of --{key}: leave either out")
+                raise ConfigError(f"--in-process takes no further {key}: leave it or --{key} out")
         if settings.env.id:
             check_exists(settings.env)
             check_game(settings, Path(out) if out else None)
         if settings.evaluation.env:
-            check_exists(settings.evaluation.changed(settings.env))
+            check_evaluated_env(settings.evaluation.changed(settings.env))
         check_trackers(settings.run.trackers)
     code = replace(code, carried=[*pickle_for_services(settings, bool(plugins), in_process)])
 
@@ -151,6 +152,7 @@ def train(
 
     with ExitStack() as stack:
         folder = stack.enter_context(open_run_folder("run", out, config, settings))
+        stack.enter_context(forgetting_a_false_start(folder))
         stack.enter_context(_telling_what_was_saved(folder, progress))
         earlier = newest_line(folder / run_folder.METRICS)
         earlier_seconds = _seconds_so_far(folder, earlier)

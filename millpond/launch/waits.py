@@ -5,12 +5,21 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 SERVER_NAME = "replay-server"
+THIS_PROCESS = "this process"
+"""It stands for a service's name in an in-process run."""
 
 _MOSTLY = 0.5
+_OF_AN_ACTOR = {
+    "": "stepping the environment",
+    "credit": "waiting for the learner to need more steps",
+    "room": "waiting for room in a table",
+}
 
 
 def describe_waits(status: Mapping[str, Any]) -> str:
     """Describes a server's status. The words stay the same for as long as nothing moves."""
+    if status["finished"]:
+        return ""
     tables = (_of_a_table(name, table) for name, table in status["tables"].items())
     return "; ".join([*tables, *_of_the_actors(status["fleet"])])
 
@@ -31,4 +40,4 @@ def _of_the_actors(fleet: Mapping[str, Any]) -> Iterator[str]:
         yield "no actor is connected"
     for wait, count in sorted(Counter(each["waiting_for"] for each in fleet.values()).items()):
         who = "the actor is" if len(fleet) == 1 else f"{count} of the actors are"
-        yield f"{who} waiting for {wait}" if wait else f"{who} stepping the environment"
+        yield f"{who} {_OF_AN_ACTOR[wait]}"

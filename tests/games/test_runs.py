@@ -72,6 +72,7 @@ def test_a_further_learner_takes_the_keys_of_policy_that_its_kind_has():
             'no pattern .* "agent_0": add',
         ),
         (BIDDING | {"agents": {"*": "main", "second": "random"}}, '"second", which fits no agent'),
+        (CHASE | {"agents": {"adv*": "main", "*": "pray"}}, "learners.prey .* only main, pray"),
         (BIDDING | {"agents": {"*": "random"}}, 'must give "main" an agent'),
         (BIDDING | {"agents": {"first": "main", "*": "sevn"}}, 'no learner.*did you mean "seven"'),
         (
@@ -119,10 +120,34 @@ def test_an_evaluated_policy_takes_each_seat_in_turn(tmp_path):
     assert (result["wins"], result["losses"]) == (4, 4)
 
 
-def test_a_script_that_returns_no_action_is_named(tmp_path):
-    millpond.register_opponent("forgetful")(lambda obs: None)
+def test_a_script_that_ignores_its_mask_is_named(tmp_path):
+    load_plugins([ROOT / "examples/board_games.py"])
+    millpond.register_opponent("stubborn")(lambda obs: 4)
+    keys = {"self_play.past": 1, "self_play.opponents": ["stubborn"], "env.lanes": 8}
+    with pytest.raises(millpond.EnvError, match='"stubborn" chose an action that its mask forbids'):
+        millpond.train("self-play", env="TicTacToe", overrides=keys, out=tmp_path, in_process=True)
+
+
+def test_a_team_meets_the_pool_as_one(tmp_path):
+    """Predators share their rewards, so one that met its teammates' pool would always draw."""
+    config = CHASE | {"self_play": {"past": 1}, "env": {"id": TAG, "lanes": 16}}
+    summary = millpond.train(config, steps=4800, out=tmp_path, in_process=True)
+    predators, prey = (summary["by_policy"][name]["info"] for name in ("main", "prey"))
+    assert predators["wins_against_pool"] > 0.3
+    assert predators["losses_against_pool"] == prey["wins_against_pool"] == 0
+
+
+def test_a_run_that_fails_before_its_first_step_leaves_its_folder_usable(tmp_path):
+    with pytest.raises(millpond.ConfigError, match="different observation spaces"):
+        millpond.train("ppo", env=TAG, out=tmp_path, in_process=True)
+    assert millpond.train(CHASE, steps=96, out=tmp_path, in_process=True)["env_steps"] == 96
+
+
+@pytest.mark.parametrize("action", [None, 1000])
+def test_a_script_that_returns_no_action_is_named(action, tmp_path):
+    millpond.register_opponent("forgetful")(lambda obs: action)
     bidder(tmp_path / "own", 5)
-    with pytest.raises(millpond.EnvError, match='"forgetful" returned None'):
+    with pytest.raises(millpond.EnvError, match=f'"forgetful" returned {action}'):
         evaluate(tmp_path / "own", 1, 0, True, overrides={"env.id": "Bids"}, against="forgetful")
 
 

@@ -194,6 +194,8 @@ def test_evaluations_change_one_keyword_and_keep_the_others(tmp_path):
     assert evaluate(tmp_path, 2, seed=0, deterministic=True)["mean_return"] == 31.5
     with pytest.raises(millpond.ConfigError, match='"evaluation.env.lane"'):
         train(tmp_path / "other", 256, **{"evaluation.env.lane": 1})
+    with pytest.raises(millpond.ConfigError, match="evaluation.env cannot be made.*pya"):
+        train(tmp_path / "other", 256, **{"evaluation.env.kwargs.pya": 1})
 
 
 def test_an_environment_that_cannot_be_filmed_is_still_evaluated(tmp_path, caplog):

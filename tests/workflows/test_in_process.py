@@ -5,6 +5,7 @@ import random
 import signal
 import sys
 import traceback
+from functools import partial
 from pathlib import Path
 
 import gymnasium
@@ -162,7 +163,7 @@ def test_a_table_with_no_limiter_starves_neither_side(tmp_path):
 
 
 def test_more_actors_are_refused(tmp_path):
-    with pytest.raises(millpond.ConfigError, match="only one of --actors"):
+    with pytest.raises(millpond.ConfigError, match="no further actors"):
         train("cartpole", tmp_path, actors=2)
 
 
@@ -177,6 +178,30 @@ def test_a_function_serves_as_the_environment_and_a_new_one_replaces_it(in_proce
             in_process=in_process,
         )
         assert summary["mean_return"] == -limit
+
+
+def test_a_partial_leaves_the_name_of_its_class_alone(tmp_path):
+    def car(limit=3):
+        return gymnasium.make("MountainCar-v0", max_episode_steps=limit)
+
+    millpond.register_env("car")(car)
+    for env, limit in ((partial(car, limit=5), 5), ("car", 3)):
+        assert train("ppo", tmp_path / str(limit), env=env, steps=1)["mean_return"] == -limit
+
+
+def test_an_exception_in_an_evaluation_comes_out_once_the_run_has_saved(tmp_path):
+    keys = {"evaluation.every_steps": 64, "evaluation.env.kwargs.fails": True}
+    with pytest.raises(KeyError, match="missing"):
+        train(SUSPECT, tmp_path, plugins=[SUSPECTS], overrides=keys)
+    assert millpond.load_policy(tmp_path).layer.in_features == 1
+
+
+def test_quitting_pdb_stops_the_run_as_ctrl_c_does(suspect):
+    terminal = on_a_terminal(suspect, stops="step")
+    terminal.expect_exact("(Pdb)")
+    terminal.sendline("quit")
+    terminal.expect(pexpect.EOF)
+    assert (terminal.wait(), "Resume it" in terminal.before) == (130, True)
 
 
 def test_an_environment_that_is_made_already_is_refused_with_the_cure(tmp_path):

@@ -18,7 +18,8 @@ from millpond_core.policies.entries import placeholder
 from millpond_core.system.run_info import Total
 from millpond_core.tensors.convert import where_lanes
 
-_NO_FIELD = ""  # What a chunk needs beside its fields is recorded under this name.
+# States and versions are recorded beside the fields, under a name that no field can have.
+_NO_FIELD = ""
 
 
 class LearningPlayer:
@@ -52,7 +53,8 @@ class LearningPlayer:
         self._recorder = Recorder()
         self._state = acting.initial_state()
         self._is_open = np.zeros(len(self._lanes), bool)  # The lane has acted, and is waiting.
-        self._open: dict[Any, Array] = {}  # This is what is known of each lane's open step.
+        # By path, this has the observation, action, fields and states of each lane's open step.
+        self._open: dict[Any, Array] = {}
         self.start(length=0, moves=0)
 
     def warm_up(self) -> None:
@@ -124,6 +126,7 @@ class LearningPlayer:
         if not self._counts.any():
             return None
         recorded = self._recorder.columns()
+        # Each lane's own steps move up to its first rows, in their order.
         order = recorded["skip"].argsort(0, stable=True)[: self._counts.max()]
         columns = map_tree(lambda leaf: leaf[order, np.arange(len(self._lanes))], recorded)
         others = columns.pop(_NO_FIELD)
@@ -133,6 +136,7 @@ class LearningPlayer:
             "states_after": others.get("after", {}),
         }
         finished, state = self._finisher.finish(chunk, nest(self._open).get("fields", {}).keys())
+        # Only a lane's first step can have been chosen in an earlier chunk, by an older version.
         versions = np.where(columns["skip"][0], self.version, others["version"][0])
         totals, self.totals = self.totals, {}
         is_older = (versions != self.version).any()

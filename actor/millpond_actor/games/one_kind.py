@@ -1,4 +1,4 @@
-"""A game whose agents differ in their spaces, as a vector for those of one kind."""
+"""A game whose agents differ in their spaces, as a vector of one kind of them, for `check-env`."""
 
 from typing import Any, cast
 

@@ -70,11 +70,18 @@ class ScriptedPlayer:
         self._script = SCRIPTS[name]
         self._spaces = spaces
         self._entries = entries(spaces.action)
+        self._choices = [c for c in masked_choices(spaces, ACTION_MASK) if c.kind is None]
 
     def act(self, obs: Tree, first: Flags, lanes: Array) -> Tree:
         seen = (to_env(self._spaces.observation, row_of(obs, lane)) for lane in lanes)
         actions = [self._checked(call_env(self._heartbeat, self._script, each)) for each in seen]
-        return nest({path: np.array([each[path] for each in actions]) for path in self._entries})
+        chosen = {path: np.array([each[path] for each in actions]) for path in self._entries}
+        for choice in self._choices:
+            places = chosen[choice.action].reshape(len(lanes), -1).astype(int) - choice.starts
+            places += np.cumsum(choice.sizes) - choice.sizes
+            if not np.take_along_axis(at(obs, choice.mask)[lanes], places, 1).all():
+                raise EnvError(f'the opponent "{self._name}" chose an action that its mask forbids')
+        return nest(chosen)
 
     def _checked(self, action: Any) -> dict[Any, Array]:
         try:
@@ -84,7 +91,10 @@ class ScriptedPlayer:
             leaves = {}
         for path, entry in self._entries.items():
             leaf = leaves.get(path)
-            if leaf is None or leaf.shape != entry.shape or not fits(leaf, entry.dtype):
+            is_sound = leaf is not None and leaf.shape == entry.shape and fits(leaf, entry.dtype)
+            if is_sound and not isinstance(entry, Box):  # The vector clips a Box's actions.
+                is_sound = np.asarray(leaf, entry.dtype) in entry
+            if not is_sound:
                 raise EnvError(
                     f'the opponent "{self._name}" returned {action!r:.200}, which is no action of '
                     f"{self._spaces.action}"

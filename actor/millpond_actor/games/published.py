@@ -56,4 +56,5 @@ class PublishedOpponents:
 
 
 def _name(learner: str, key: str) -> str:
+    """Returns a player's name. A NUL keeps a pool's members apart from any path in a config."""
     return key.removeprefix(SAVED) if key.startswith(SAVED) else f"\0{learner}/{key}"

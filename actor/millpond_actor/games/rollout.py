@@ -105,15 +105,18 @@ class GameRollout:
         if not (self._self_play and self._generator.random() < self._self_play.past):
             return Lineup(players)
         number = next(self._games_against_the_past)
-        seats = self._seating.seats_of(*self._learning)
-        # Each opponent that is drawn meets the newest policies in every seat.
-        if number % max(self._games_of_one_draw, len(seats)) == 0:
+        # Learners take turns to meet the others' pools. One that plays alone takes turns by seat.
+        sides = [self._seating.seats_of(name) for name in self._learning]
+        if len(self._learners) == 1:
+            sides = [[seat] for seat in sides[0]]
+        # Each opponent that is drawn meets every side.
+        if number % max(self._games_of_one_draw, len(sides)) == 0:
             self._drawn = {}
-        kept = seats[number % len(seats)]
+        kept = sides[number % len(sides)]
         for seat in self._seating.seats_of(*self._learners):
-            if seat != kept:
+            if seat not in kept:
                 players[seat] = self._stand_in(names[seat], seat)
-        return Lineup(players, challenger=players[kept])
+        return Lineup(players, challenger=players[kept[0]])
 
     def _stand_in(self, learner: str, seat: int) -> Player:
         assert self._self_play

@@ -14,7 +14,7 @@ def as_a_game(vector: Vector, needed_by: str) -> MultiAgentVector:
     if not isinstance(vector, MultiAgentVector) or vector.agents < 2:
         raise ConfigError(
             f'{needed_by} is for a PettingZoo game of several agents, but "{vector.identity.id}" '
-            "has one player: leave it out"
+            "has one player: leave it out, or if it is a preset's, use another such as ppo"
         )
     return vector
 
@@ -44,12 +44,12 @@ class Seating:
             name: next((p for p in patterns if name == p or fnmatchcase(name, p)), None)
             for name in names
         }
-        for pattern in patterns.keys() - fitting.values():
+        if unused := next((each for each in patterns if each not in fitting.values()), None):
             raise ConfigError(
-                f'[agents] has "{pattern}", which fits no agent that an earlier pattern has left: '
+                f'[agents] has "{unused}", which fits no agent, or none that is left for it: '
                 f"change it or take it out. The agents are {', '.join(names)}"
             )
-        for name in (name for name, pattern in fitting.items() if pattern is None):
+        if name := next((each for each in names if fitting[each] is None), None):
             raise ConfigError(
                 f'no pattern of [agents] fits "{name}": add one, such as "{name}" = "random"'
             )
@@ -69,6 +69,7 @@ class Seating:
             pairs = zip(*map(self._vector.spaces_of, (first, other)), strict=True)
             one, two = (self._vector.seats[seat] for seat in (first, other))
             for noun, (ours, theirs) in zip(Spaces._fields, pairs, strict=True):
+                # Spaces that compare equal may yet differ, as in the order of a Dict's keys.
                 if one.key != two.key and (ours != theirs or noun == "action"):
                     raise ConfigError(
                         f'agents "{one.name}" and "{two.name}" have different {noun} spaces, '

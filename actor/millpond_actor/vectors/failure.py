@@ -37,3 +37,10 @@ class Failure(NamedTuple):
         if self.traceback:
             error.add_note(self.traceback.rstrip())
         return error
+
+
+def original(error: BaseException) -> BaseException:
+    """Returns what an environment of this process raised, given the error that it has become."""
+    while isinstance(error, EnvError) and error.__cause__:
+        error = error.__cause__
+    return error

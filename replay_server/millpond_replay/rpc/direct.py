@@ -25,7 +25,7 @@ from millpond_replay.monitor.status import Monitor
 
 
 class StoppableClock:
-    """The monotonic clock, unless `stopped_at` is set."""
+    """The monotonic clock, unless `stopped_at` is set. It stands still during a direct request."""
 
     stopped_at: float | None = None
 
@@ -117,7 +117,7 @@ class Call:
         self._carry_out(partial(self._conversation.close, None))
         self.deliver()
 
-    cut = cancel
+    cut = cancel  # A client cuts its link if a send fails, and this call cannot begin again.
 
     # For the conversation
 
