@@ -52,7 +52,9 @@ def test_cartpole_reaches_475_and_its_folder_can_be_evaluated(tmp_path, marked):
     lines = (tmp_path / "metrics.jsonl").read_text().splitlines()
     assert json.loads(lines[-1])["env_steps"] == summary["env_steps"] == 2048 * len(lines)
     assert tomllib.loads((tmp_path / "config.toml").read_text())["run"]["until_return"] == 475
-    assert (22, 103, 168) in Image.open(tmp_path / "learning-curve.png").get_flattened_data()
+    assert (22, 103, 168) in Image.open(tmp_path / "learning-curve.png").convert(
+        "RGB"
+    ).get_flattened_data()
     last = EventAccumulator(str(tmp_path / "tensorboard")).Reload().Scalars("run/mean_return")[-1]
     assert (last.step, last.value) == (summary["env_steps"], pytest.approx(summary["mean_return"]))
     code, output = run_command("evaluate", tmp_path, "--episodes", 10, "--json")

@@ -59,7 +59,10 @@ def test_runs_that_differ_only_in_seed_are_compared_as_one(tmp_path):
         ["learning_rate=0.1", "3", "300", "2", "50", "20.0", "±", "10.0", "-"],
     )
     assert rows[1] == ["learning_rate=0.2", "1", "300", "2", "50", "3.00", "3.00"]
-    colors = {color for _, color in Image.open(tmp_path / "comparison.png").getcolors(2**24)}
+    colors = {
+        color
+        for _, color in Image.open(tmp_path / "comparison.png").convert("RGB").getcolors(2**24)
+    }
     assert {(0x16, 0x67, 0xA8), (0xD5, 0x5E, 0)} <= colors
 
     _, output = run_command(
