@@ -97,6 +97,9 @@ lint: .venv/.dev check-proto
 
 learning: .venv/.dev examples/gallery/gallery.so
 	$(BIN)/python benchmarks/learning.py
+	$(BIN)/python benchmarks/beside_sb3.py
+	$(BIN)/python benchmarks/self_play.py
+	$(BIN)/python benchmarks/archive.py
 	$(BIN)/python benchmarks/world_model.py
 	$(BIN)/python benchmarks/demonstrations.py
 	$(BIN)/python benchmarks/imitation.py

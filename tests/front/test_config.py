@@ -84,7 +84,7 @@ def test_the_server_reads_only_its_own_sections():
     ],
 )
 def test_a_wrong_config_is_one_message_before_any_process(overrides, reason, tmp_path, monkeypatch):
-    monkeypatch.setattr("millpond.launch.training.Supervisor", None)
+    monkeypatch.setattr("millpond.launch.as_processes.Supervisor", None)
     with pytest.raises(ConfigError, match=reason) as refusal:
         millpond.train("cartpole", overrides=overrides, out=tmp_path / "run")
     assert "\n" not in str(refusal.value)

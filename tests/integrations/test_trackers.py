@@ -109,7 +109,7 @@ def test_wandb_holds_one_run_across_a_resume(offline, tmp_path, caplog):
 
     assert series("evaluation/mean_return") == {512: 3, 1024: 3}
     assert series("run/mean_return").items() >= {512: 3, 1024: 3}.items()
-    assert (series("info/hit (%)")[1024], 1024 in series("figures/entropy")) == (50, True)
+    assert (series("info/hit (%)")[512], 1024 in series("figures/entropy")) == (50, True)
     assert [len([*part.glob("files/media/videos/**/*.gif")]) for part in parts] == [1, 1]
     assert not [each for each in caplog.messages if "tracker" in each and "failed" in each]
 
@@ -127,7 +127,7 @@ def test_mlflow_holds_one_run_across_a_resume(offline, tmp_path):
     assert (run.info.status, run.data.params["learners.main.batch_size"]) == ("FINISHED", "256")
     assert series("evaluation/mean_return") == {512: 3, 1024: 3}
     assert series("run/mean_return").items() >= {512: 3, 1024: 3}.items()
-    assert series("info/hit ___")[1024] == 50
+    assert series("info/hit ___")[512] == 50
     artifacts = Path(run.info.artifact_uri.removeprefix("file://"))
     config = json.loads((artifacts / "config.json").read_text())
     assert config["learners"]["main"]["learning_rate"] == 0.002

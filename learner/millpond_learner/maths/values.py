@@ -41,7 +41,8 @@ class ScaleForBins(nn.Module):
         """Makes room for the rewards of a batch, on every rank."""
         mask = batch.info.mask
         sizes = batch["reward"].abs().where(mask, 0).nan_to_num(0, 0, 0)
-        mean = sizes.sum() / mask.sum().clamp(min=1)
+        total, count = ranks.summed(torch.stack([sizes.sum(), mask.sum().to(sizes)]))
+        mean = total / count.clamp(min=1)
         reach = _ROOM_TO_IMPROVE * mean * self._horizon + sizes.max()
         self.size.copy_(ranks.largest(self.size.maximum(reach / REACH)))
 
