@@ -67,7 +67,6 @@ class ChunkChecks:
         """Checks that a mask allows something, and allows the action that was taken."""
         name = dotted(choice.mask)
         allowed = at(columns["obs"], choice.mask) != 0
-        chosen = at(columns["action"], choice.action).reshape(*allowed.shape[:2], -1)
         taken = real  # On these steps the choice was acted on.
         possible = real  # On these steps it could have been.
         if choice.kind is not None:
@@ -75,11 +74,9 @@ class ChunkChecks:
             kind_masks = [each.mask for each in self._choices if each.action == (KIND,)]
             if kind_masks:
                 possible = at(columns["obs"], kind_masks[0])[..., choice.kind] != 0
-        offsets = np.cumsum(choice.sizes) - choice.sizes
-        empty = ~np.logical_or.reduceat(allowed, offsets, axis=2)
+        empty = ~np.logical_or.reduceat(allowed, choice.offsets, axis=2)
         _refuse_any(empty & possible[..., None], real, f'the mask "{name}" allows nothing')
-        index = np.clip(chosen.astype(np.int64) - choice.starts, 0, choice.sizes - 1) + offsets
-        forbidden = ~np.take_along_axis(allowed, index, 2) & taken[..., None]
+        forbidden = choice.forbids(allowed, at(columns["action"], choice.action)) & taken[..., None]
         _refuse_any(forbidden, real, f'the action is one that the mask "{name}" forbids')
 
     def _check_episodes(self, columns: Tree, real: Flags) -> None:

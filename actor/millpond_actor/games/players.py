@@ -77,9 +77,7 @@ class ScriptedPlayer:
         actions = [self._checked(call_env(self._heartbeat, self._script, each)) for each in seen]
         chosen = {path: np.array([each[path] for each in actions]) for path in self._entries}
         for choice in self._choices:
-            places = chosen[choice.action].reshape(len(lanes), -1).astype(int) - choice.starts
-            places += np.cumsum(choice.sizes) - choice.sizes
-            if not np.take_along_axis(at(obs, choice.mask)[lanes], places, 1).all():
+            if choice.forbids(at(obs, choice.mask)[lanes], chosen[choice.action]).any():
                 raise EnvError(f'the opponent "{self._name}" chose an action that its mask forbids')
         return nest(chosen)
 

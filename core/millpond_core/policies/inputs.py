@@ -37,6 +37,17 @@ class MaskedChoice(NamedTuple):
     starts: npt.NDArray[np.int64]
     kind: int | None
 
+    @property
+    def offsets(self) -> npt.NDArray[np.int64]:
+        """Where each choice's options begin in the mask."""
+        return np.cumsum(self.sizes) - self.sizes
+
+    def forbids(self, mask: npt.NDArray[Any], action: npt.NDArray[Any]) -> npt.NDArray[np.bool_]:
+        """Returns which of an action's choices a [..., options] mask forbids, as [..., choices]."""
+        chosen = action.reshape(*mask.shape[:-1], -1).astype(np.int64)
+        index = np.clip(chosen - self.starts, 0, self.sizes - 1) + self.offsets
+        return ~np.take_along_axis(mask, index, -1).astype(np.bool_)
+
 
 def critic_only_names(space: spaces.Space[Any], settings: PolicySettings) -> tuple[str, ...]:
     """Returns `policy.critic_only`, if the policy has it. Its default names may be absent."""
