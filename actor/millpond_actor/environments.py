@@ -68,8 +68,8 @@ def register(name: str, factory: Callable[..., Any], vector: bool) -> None:
 def name_for(factory: Callable[..., Any]) -> str:
     """Returns the name of a class or function that makes one environment, and registers it.
 
-    One that has none yet gets its own, or "lambda" or "partial". It takes that name over from one
-    that got it in the same way.
+    If the user has not registered it, the name is its `__name__`, or else "lambda" or "partial".
+    It replaces an earlier factory that this function gave that name, but none of the user's.
     """
     for name, source in _REGISTERED.items():
         if factory in (source.single, source.vector):

@@ -89,7 +89,7 @@ class EvaluationSettings(Settings):
     env: dict[str, Any] = Field(default_factory=dict)
     video: bool = False
 
-    def changed(self, env: EnvSettings) -> EnvSettings:
+    def applied_to(self, env: EnvSettings) -> EnvSettings:
         """Returns the run's [env] with this section's changes.
 
         Keywords and options are changed one by one, unless the environment is another.

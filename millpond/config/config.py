@@ -101,7 +101,7 @@ class Config:
             raise ConfigError(
                 "with run.actors = 0 nobody plays: leave [self_play] and [agents] out"
             )
-        evaluated = config.evaluation.changed(config.env)
+        evaluated = config.evaluation.applied_to(config.env)
         check_returns_have_a_source(config.run, evaluated, config.evaluation)
         for name in learners:
             config._check_learner(name)
@@ -144,7 +144,7 @@ class Config:
     def registered_names(self) -> list[tuple[str, str]]:
         """Returns the kind and the name of each thing in the config that a user may register."""
         scorers = filter(None, (getattr(table, "scorer", None) for table in self.tables.values()))
-        envs = self.env, self.evaluation.changed(self.env)
+        envs = self.env, self.evaluation.applied_to(self.env)
         return [
             *self._names_in_saved_policies(),
             *(("environment", env.id) for env in envs),

@@ -36,8 +36,8 @@ def parse_policies(
         learner, changes = learners[name], sections["learners"][name].get("policy")
         changes = changes if isinstance(changes, Mapping) else {}
         if name not in playing and (agents := parse_agents(sections)):
-            kind = policies[owners[learner.table]].kind
-            if changes or (kind in _BUILT_IN_POLICIES and learner.policy_kind not in (None, kind)):
+            acting = policies[owners[learner.table]]
+            if changes or _needs_another_kind(learner, acting):
                 raise ConfigError(
                     f"learners.{name} has a policy of its own, but [agents] gives it no agent, and "
                     f"names only {', '.join(dict.fromkeys(agents.values()))}: name it there, or "
@@ -60,10 +60,14 @@ def parse_policies(
 
 def check_policy_fits(policy: PolicySettings, learner: LearnerSettings) -> None:
     """Refuses a policy that the learner's algorithm cannot train."""
-    if policy.kind in _BUILT_IN_POLICIES and learner.policy_kind not in (None, policy.kind):
+    if _needs_another_kind(learner, policy):
         raise ConfigError(f'{learner.algorithm} needs policy.kind = "{learner.policy_kind}"')
     if own_class := POLICIES.registered(policy.kind):
         _check_methods(own_class, policy.kind, learner)
+
+
+def _needs_another_kind(learner: LearnerSettings, policy: PolicySettings) -> bool:
+    return policy.kind in _BUILT_IN_POLICIES and learner.policy_kind not in (None, policy.kind)
 
 
 def _inherited(

@@ -4,59 +4,32 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 
-from millpond.config.config import Config
 from millpond.launch import services
 from millpond.launch.folders import make_folder
+from millpond.launch.local_run import POLL_SECONDS, LocalRun
 from millpond.launch.supervisor import ACTOR, FOLLOWER, LEARNER, SERVER, Child, Supervisor
 from millpond.launch.user_code import UserCode
 from millpond.launch.waits import SERVER_NAME
-from millpond_core.system import run_folder
-from millpond_core.system.access import ServerAccess
 from millpond_core.system.address import Address
 from millpond_core.system.settings import MAIN
 from millpond_learner.settings import LocalRank
 
-_POLL_SECONDS = 0.1
-
 
 @contextmanager
-def run_as_processes(
-    settings: Config,
-    folder: Path,
-    code: UserCode,
-    link: services.ServerLink,
-    access: ServerAccess,
-    metrics: Iterator[str | None],
-    threads: int,
-    on_activity: Callable[[str, str], None],
-) -> Iterator[Iterator[None]]:
+def run_as_processes(run: LocalRun) -> Iterator[Iterator[None]]:
     """Starts the services, and stops them when the `with` block ends. They save as they stop.
-
-    Args:
-        settings: The run's config.
-        folder: The run's folder, which has that config too.
-        code: The user's own.
-        link: How the others reach the server, which listens at its address.
-        access: Whom the server lets in.
-        metrics: Gives each service the address for its metrics.
-        threads: Those that torch may use in a learner that has no number of its own.
-        on_activity: Is given a service's name, and what that is doing or waiting for.
 
     Yields:
         An iterator that keeps the run going. It yields ten times a second, and after the end.
     """
-    with Supervisor(make_folder(folder / "logs"), on_activity) as supervisor:
-        learners = _start_services(
-            supervisor, settings, folder, code, link, access, metrics, threads
-        )
-        yield _waiting_for_learners(supervisor, learners)
+    with Supervisor(make_folder(run.folder / "logs"), run.on_activity) as supervisor:
+        yield _waiting_for_learners(supervisor, _start_services(supervisor, run))
 
 
 def _waiting_for_learners(supervisor: Supervisor, learners: Mapping[str, Child]) -> Iterator[None]:
     while not all(learner.exit_code == 0 for learner in learners.values()):
-        restarted = supervisor.check(_POLL_SECONDS)
+        restarted = supervisor.check(POLL_SECONDS)
         # A new server lets nobody join until the main learner has said how the run stands.
         if any(child.role is SERVER for child in restarted) and learners[MAIN].exit_code == 0:
             for rank in learners[MAIN].gang or [learners[MAIN]]:
@@ -65,18 +38,9 @@ def _waiting_for_learners(supervisor: Supervisor, learners: Mapping[str, Child])
         yield
 
 
-def _start_services(
-    supervisor: Supervisor,
-    settings: Config,
-    folder: Path,
-    code: UserCode,
-    server: services.ServerLink,
-    server_access: ServerAccess,
-    metrics: Iterator[str | None],
-    threads: int,
-) -> dict[str, Child]:
+def _start_services(supervisor: Supervisor, run: LocalRun) -> dict[str, Child]:
     """Starts the server, the learners and the actors. Returns the learners by name."""
-    config = services.ConfigSource(str((folder / run_folder.CONFIG).resolve()))
+    settings, config, code = run.settings, run.config_source, run.code
     # Plugins can be slow to import, and a server needs them only for a scorer or a kind of table.
     server_needs_plugins = any(
         getattr(table, "scorer", None) or not type(table).__module__.startswith("millpond_replay.")
@@ -86,10 +50,10 @@ def _start_services(
         services.replay_server,
         config,
         replace(code, library=None) if server_needs_plugins else UserCode(),
-        listen=server.address,
-        access=server_access,
-        metrics=next(metrics),
-        out=folder,
+        listen=run.link.address,
+        access=run.access,
+        metrics=next(run.metrics_addresses),
+        out=run.folder,
         has_local_learners=True,
     )
     supervisor.start(SERVER_NAME, serve, SERVER)
@@ -101,18 +65,18 @@ def _start_services(
             config,
             code,
             name=name,
-            server=server,
-            metrics=next(metrics),
-            out=folder,
+            server=run.link,
+            metrics=next(run.metrics_addresses),
+            out=run.folder,
         )
         if name == MAIN and settings.run.ranks > 1:
-            learners[name] = _start_ranks(supervisor, learn, settings.run.ranks, threads)
+            learners[name] = _start_ranks(supervisor, learn, settings.run.ranks, run.threads)
         else:
             process_name = "learner" if name == MAIN else f"learner-{name}"
-            learners[name] = supervisor.start(process_name, learn, LEARNER, threads)
+            learners[name] = supervisor.start(process_name, learn, LEARNER, run.threads)
 
     for number in range(settings.run.actors):
-        act = partial(services.actor, code, server=server, metrics=next(metrics))
+        act = partial(services.actor, code, server=run.link, metrics=next(run.metrics_addresses))
         supervisor.start(f"actor-{number}", act, ACTOR)
     return learners
 

@@ -36,7 +36,7 @@ class Display:
     def __init__(self, folder: Path, total_steps: int, shares_the_terminal: bool = False) -> None:
         self._folder = folder
         self._total_steps = total_steps
-        self._line: dict[str, Any] | None = None  # It is the newest of this command's.
+        self._line: dict[str, Any] | None = None  # This is the newest line since it started.
         self._seen = self._newest()
         self._activities: dict[str, str] = {}
         self._shown: tuple[dict[str, Any] | None, str] = None, _STARTING
@@ -72,7 +72,7 @@ class Display:
         is_waiting = self._since_update > _PATIENCE_SECONDS and not last
         self._show(self._line, self._waits() if is_waiting else "", at_once=last)
         if self._since_change - tick <= STALL_SECONDS < self._since_change:
-            waits = self._waits(with_the_servers=True)
+            waits = self._waits(in_full=True)
             print(f"Nothing has moved for {STALL_SECONDS:.0f} s: {waits}.", flush=True)
 
     def __enter__(self) -> Self:
@@ -91,11 +91,11 @@ class Display:
         lines = filter(None, (newest_line(self._folder / name) for name in (METRICS, LATEST)))
         return max(lines, key=lambda line: line.get("updates", 0), default=None)
 
-    def _waits(self, with_the_servers: bool = False) -> str:
-        """Names the services' own slow work, or else what the server sees them wait for."""
+    def _waits(self, in_full: bool = False) -> str:
+        """Names the services' own slow work. With none, or `in_full`, it adds the server's view."""
         own = {name: each for name, each in self._activities.items() if name != SERVER_NAME}
         words = [f"{name} is {each}" for name, each in own.items() if each]
-        if (with_the_servers or not words) and self._activities.get(SERVER_NAME):
+        if (in_full or not words) and self._activities.get(SERVER_NAME):
             words.append(self._activities[SERVER_NAME])
         return escaped("; ".join(words)) or ("" if self._line else _STARTING)
 

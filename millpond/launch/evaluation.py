@@ -77,7 +77,7 @@ def _as_evaluated(folder: Path) -> sources.Sections:
     evaluation = EvaluationSettings.parse(sections.get("evaluation", {}), "evaluation")
     if evaluation.env:
         env = EnvSettings.parse(sections.get("env", {}), "env")
-        sections["env"] = evaluation.changed(env).to_section()
+        sections["env"] = evaluation.applied_to(env).to_section()
     return sections
 
 

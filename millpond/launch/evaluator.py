@@ -14,7 +14,7 @@ from millpond.launch.helper_process import HelperProcess
 from millpond.launch.user_code import UserCode
 from millpond_actor.heartbeat import Heartbeat
 from millpond_actor.settings import ActorSettings, EnvSettings, EvaluationSettings
-from millpond_actor.vectors.failure import original
+from millpond_actor.vectors.failure import original_exception
 from millpond_core.errors import ConfigError, MillpondError
 from millpond_core.system.run_folder import VIDEOS
 from millpond_core.system.settings import MAIN
@@ -104,7 +104,9 @@ class EvaluatorProcess(_Evaluator):
 
     def submit(self, policy_file: bytes) -> Future[dict[str, Any]]:
         if not (self._process and self._process.is_running):
-            self._process = HelperProcess("evaluator", self._code, partial(Arena, self._task))
+            self._process = HelperProcess(
+                "evaluator", self._code, partial(EvaluationEnv, self._task)
+            )
         return self._thread.submit(self._ask, self._process, policy_file)
 
     def close(self) -> None:
@@ -129,7 +131,7 @@ class InProcessEvaluator(_Evaluator):
 
     def __init__(self, task: Task, client: "Client") -> None:
         super().__init__(task._replace(actor=ActorSettings()), client)
-        self._arena = Arena(self._task, fail=None)
+        self._env = EvaluationEnv(self._task, fail=None)
 
     def submit(self, policy_file: bytes) -> Future[dict[str, Any]]:
         from millpond_core.data.seeding import keeping_generators
@@ -137,26 +139,26 @@ class InProcessEvaluator(_Evaluator):
         result: Future[dict[str, Any]] = Future()
         try:
             with keeping_generators():
-                result.set_result(self._arena.play(policy_file, self._weights_of_rivals()))
+                result.set_result(self._env.play(policy_file, self._weights_of_rivals()))
         except MillpondError as error:
-            self._arena.close()
-            if not isinstance(cause := original(error), MillpondError):
+            self._env.close()
+            if not isinstance(cause := original_exception(error), MillpondError):
                 raise cause from None
             result.set_exception(error)
         return result
 
     def close(self) -> None:
-        self._arena.close()
+        self._env.close()
 
 
-class Arena:
+class EvaluationEnv:
     """The environment of a task's evaluations. Another thread calls `fail` if that hangs."""
 
     def __init__(self, task: Task, fail: Callable[[str], None] | None) -> None:
         from millpond_actor.environments import steps_as_a_whole
 
         self._task = task
-        env = task.evaluation.changed(task.env)
+        env = task.evaluation.applied_to(task.env)
         self._is_one_simulator = steps_as_a_whole(env)
         enough = env.lanes if self._is_one_simulator else task.evaluation.episodes
         lanes = task.evaluation.lanes or min(env.lanes, enough)

@@ -72,7 +72,7 @@ def open_run_folder(
 
 
 @contextmanager
-def forgetting_a_false_start(folder: Path) -> Iterator[None]:
+def cleaning_up_a_failed_start(folder: Path) -> Iterator[None]:
     """Removes the server's files if a new run fails before it has a policy or a step.
 
     Otherwise its empty snapshot would refuse the config that puts the fault right.

@@ -4,31 +4,28 @@ import time
 from bdb import BdbQuit
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
+from dataclasses import replace
 from functools import partial
-from pathlib import Path
 
 import torch
 from greenlet import greenlet
 
 from millpond.config.config import Config
 from millpond.launch import services
+from millpond.launch.local_run import POLL_SECONDS, LocalRun
 from millpond.launch.placement import make_tables
 from millpond.launch.turns import Turns
-from millpond.launch.user_code import UserCode
 from millpond.launch.waits import SERVER_NAME, THIS_PROCESS, describe_waits
 from millpond_actor.loop import run_actor
-from millpond_actor.vectors.failure import original
+from millpond_actor.vectors.failure import original_exception
 from millpond_core.client.direct import DirectCall
 from millpond_core.data.seeding import keeping_generators, mixed_seed
 from millpond_core.errors import EnvError
 from millpond_core.system import activity
-from millpond_core.system.access import ServerAccess
-from millpond_core.system.run_folder import CONFIG
 from millpond_replay.server import Server
 from millpond_replay.tables.table import Table
 from millpond_replay.tables.windows.settings import WindowSettings
 
-_POLL_SECONDS = 0.1
 _IDLE_SECONDS = 0.001
 
 
@@ -41,40 +38,31 @@ class _Line:
 
 
 @contextmanager
-def run_in_process(
-    settings: Config,
-    folder: Path,
-    code: UserCode,
-    link: services.ServerLink,
-    access: ServerAccess,
-    metrics: Iterator[str | None],
-    threads: int,
-    on_activity: Callable[[str, str], None],
-) -> Iterator[Iterator[None]]:
+def run_in_process(run: LocalRun) -> Iterator[Iterator[None]]:
     """Does what `run_as_processes` does, with one actor. The run moves only inside the iterator."""
+    settings = run.settings
     with ExitStack() as stack:
-        stack.enter_context(_leaving_no_trace(threads, partial(on_activity, THIS_PROCESS)))
+        stack.enter_context(_leaving_no_trace(run.threads, partial(run.on_activity, THIS_PROCESS)))
         server = Server(
             _seeded_tables(settings),
-            link.address,
-            **vars(access),
-            metrics=next(metrics),
-            out=folder,
+            run.link.address,
+            **vars(run.access),
+            metrics=next(run.metrics_addresses),
+            out=run.folder,
             **settings.server.model_dump(),
         )
-        stack.callback(services.save_status, server, folder)
+        stack.callback(services.save_status, server, run.folder)
         stack.enter_context(server)
         turns = stack.enter_context(closing(Turns()))
-        link = services.ServerLink(link.address, link.access, direct=_Line(server, turns))
-        config = services.ConfigSource(str((folder / CONFIG).resolve()))
-        learn = partial(services.learn, config, code, server=link, out=folder)
+        link = replace(run.link, direct=_Line(server, turns))
+        learn = partial(services.learn, run.config_source, run.code, server=link, out=run.folder)
         learners = [
-            turns.add(partial(learn, name=name, metrics=next(metrics)))
+            turns.add(partial(learn, name=name, metrics=next(run.metrics_addresses)))
             for name in settings.learners
         ]
-        act = partial(_act, settings, link, next(metrics))
+        act = partial(_act, settings, link, next(run.metrics_addresses))
         actors = [turns.add(act)] if settings.run.actors else []
-        yield _giving_turns(server, learners, actors, on_activity)
+        yield _giving_turns(server, learners, actors, run.on_activity)
 
 
 def _giving_turns(
@@ -95,7 +83,7 @@ def _giving_turns(
                 raise KeyboardInterrupt from None
         if not has_moved:
             time.sleep(_IDLE_SECONDS)
-        if time.monotonic() > yielded_at + _POLL_SECONDS:
+        if time.monotonic() > yielded_at + POLL_SECONDS:
             on_activity(SERVER_NAME, describe_waits(server.status()))
             yield
             yielded_at = time.monotonic()
@@ -135,5 +123,6 @@ def _act(settings: Config, link: services.ServerLink, metrics: str | None) -> No
         with services.connected(link, metrics) as (client, registry):
             return run_actor(client, None, changes, registry)
     except EnvError as error:
-        failure = original(error)
-    raise failure  # Inside the handler, it would be shown after the error that it has caused.
+        failure = original_exception(error)
+    # If it were raised inside the handler, its traceback would start with our own error.
+    raise failure

@@ -35,7 +35,7 @@ def open_trackers(config: Config, folder: Path, code: UserCode) -> Iterator[list
     others = [name for name in dict.fromkeys(config.run.trackers) if name != TENSORBOARD]
     run = folder.resolve(), _run_id(folder) if others else "", config.to_sections()
     with ExitStack() as stack:
-        trackers = [_Isolated(name, replace(code, library=None), *run) for name in others]
+        trackers = [_TrackerProcess(name, replace(code, library=None), *run) for name in others]
         local = [tracker_named(TENSORBOARD)(*run)] if is_installed(TENSORBOARD) else []
         yield [stack.enter_context(closing(each)) for each in (*trackers, *local)]
 
@@ -50,7 +50,7 @@ def _run_id(folder: Path) -> str:
     return str(record["run_id"])
 
 
-class _Isolated(Tracker):
+class _TrackerProcess(Tracker):
     """Queues its calls, which a thread passes on to the named tracker in a process of its own."""
 
     def __init__(

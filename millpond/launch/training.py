@@ -17,8 +17,9 @@ from millpond.launch import services
 from millpond.launch.as_processes import run_as_processes
 from millpond.launch.display import Display
 from millpond.launch.evaluator import check_evaluated_env
-from millpond.launch.folders import forgetting_a_false_start, open_run_folder
+from millpond.launch.folders import cleaning_up_a_failed_start, open_run_folder
 from millpond.launch.games import check_game
+from millpond.launch.local_run import LocalRun
 from millpond.launch.plugin_record import reminding_of_plugins
 from millpond.launch.progress import NewLines, newest_line
 from millpond.launch.resuming import read_config
@@ -137,7 +138,7 @@ def train(
             check_exists(settings.env)
             check_game(settings, Path(out) if out else None)
         if settings.evaluation.env:
-            check_evaluated_env(settings.evaluation.changed(settings.env))
+            check_evaluated_env(settings.evaluation.applied_to(settings.env))
         check_trackers(settings.run.trackers)
     code = replace(code, carried=[*pickle_for_services(settings, bool(plugins), in_process)])
 
@@ -152,7 +153,7 @@ def train(
 
     with ExitStack() as stack:
         folder = stack.enter_context(open_run_folder("run", out, config, settings))
-        stack.enter_context(forgetting_a_false_start(folder))
+        stack.enter_context(cleaning_up_a_failed_start(folder))
         stack.enter_context(_telling_what_was_saved(folder, progress))
         earlier = newest_line(folder / run_folder.METRICS)
         earlier_seconds = _seconds_so_far(folder, earlier)
@@ -161,10 +162,10 @@ def train(
         if progress:
             _introduce(settings, folder, server.address, earlier, in_process)
             display = stack.enter_context(Display(folder, settings.run.steps, in_process))
-        run = run_as_processes
+        start = run_as_processes
         if in_process:
-            from millpond.launch.in_process import run_in_process as run  # It imports torch.
-        running = run(
+            from millpond.launch.in_process import run_in_process as start  # It imports torch.
+        run = LocalRun(
             settings,
             folder,
             code,
@@ -175,7 +176,7 @@ def train(
             on_activity=display.note if display else lambda service, activity: None,
         )
         was_stopped = False
-        for _ in stack.enter_context(running):
+        for _ in stack.enter_context(start(run)):
             if display:
                 display.refresh()
             if callback and new_lines:

@@ -6,7 +6,7 @@ from typing import Any
 
 SERVER_NAME = "replay-server"
 THIS_PROCESS = "this process"
-"""It stands for a service's name in an in-process run."""
+"""The services of an in-process run all announce their activities under this name."""
 
 _MOSTLY = 0.5
 _OF_AN_ACTOR = {

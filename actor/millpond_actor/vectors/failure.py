@@ -39,7 +39,7 @@ class Failure(NamedTuple):
         return error
 
 
-def original(error: BaseException) -> BaseException:
+def original_exception(error: BaseException) -> BaseException:
     """Returns what an environment of this process raised, given the error that it has become."""
     while isinstance(error, EnvError) and error.__cause__:
         error = error.__cause__

@@ -37,24 +37,25 @@ def draw_run(folder: Path) -> bytes | None:
 
 
 def curves_of_run(folder: Path) -> dict[str, list[Curve]]:
-    """Returns, by title, the curves of training and of evaluations: the return's, then `info`'s."""
+    """Returns each panel's curves by its title. The return comes first, and then `info`."""
     panels: dict[str, list[Curve]] = {}
     lines = {
-        "training, over the last 100 episodes": _spread_lines(folder / METRICS),
+        "training": _spread_lines(folder / METRICS),
         "evaluation": read_lines(folder / EVALUATIONS),
     }
-    for label, each in lines.items():
+    for source, each in lines.items():
         for title, points in _points(each).items():
             steps, values = np.array(points).T
-            shown = label if title == _RETURN else label.partition(",")[0]
-            panels.setdefault(title, []).append(Curve(steps, values, label=shown))
+            is_training_return = (source, title) == ("training", _RETURN)
+            label = "training, over the last 100 episodes" if is_training_return else source
+            panels.setdefault(title, []).append(Curve(steps, values, label=label))
     titles = sorted(panels, key=lambda title: title != _RETURN)[: 1 + _MOST_ENTRIES]
     return {title: panels[title] for title in titles}
 
 
 def draw_curves(panels: Mapping[str, Sequence[Curve]]) -> bytes:
     """Returns a PNG with the curves of each title on axes of their own."""
-    import matplotlib  # It takes a while, which a config's check and an actor are spared.
+    import matplotlib  # The import is slow, so it waits until there is something to draw.
     from matplotlib.figure import Figure
     from matplotlib.ticker import EngFormatter
 

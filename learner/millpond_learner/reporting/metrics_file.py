@@ -10,12 +10,12 @@ from typing import Any
 from millpond_core.system.files import append_line
 from millpond_core.system.run_folder import LATEST, METRICS
 
-_RESOLUTION = 1000  # Two lines are at most one part in this many of the updates so far apart.
+_RESOLUTION = 1000  # After N updates, one in every N // _RESOLUTION gets a line.
 _LATEST_SECONDS = 0.5
 
 
 class MetricsFile:
-    """While lines are left out, latest.json has a recent one for the display.
+    """Appends the lines that are due, and keeps a recent one of the others in latest.json.
 
     Attributes:
         size: The bytes of the file, up to the end of its newest line.
