@@ -24,7 +24,7 @@ from millpond_learner.algorithms.factory import make_algorithm
 from millpond_learner.optimizer import optimizers_of
 from millpond_learner.settings import LocalRank
 from millpond_learner.updates import update_normalizers
-from millpond_replay.tables.store import Request
+from millpond_replay.tables.requests import Request
 from millpond_replay.tables.table import lend
 
 COMPILED = pytest.param("cpu", True, id="compiled", marks=pytest.mark.compiles)

@@ -36,7 +36,7 @@ class Rig:
             ServerSettings(**server or {}),
             clock=lambda: self.now,
         )
-        for feed in self.broker.feeds.values():
+        for feed in self.broker.feeds.draws.values():
             feed.store.become(Shard.parse(shard))
         self.samplers = []
         self._publisher = PublishCall()

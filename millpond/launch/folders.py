@@ -116,8 +116,7 @@ def _allowed_changes(folder: Path, config: Config) -> list[str]:
         ("learners", name, key) for name, each in config.learners.items() for key in each.may_change
     }
     for name, table in config.tables.items():
-        if not table.serves_once:
-            tunable.add(("tables", name, "capacity"))
+        tunable |= {("tables", name, key) for key in table.may_change}
     refused = [
         text
         for key, text in changes.items()

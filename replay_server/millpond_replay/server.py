@@ -111,8 +111,10 @@ class Server:
             clock = StoppableClock()
             broker = Broker(stores, Run(ledger, own_settings.max_policy_bytes), own_settings, clock)
             saved_at = _resume(broker, snapshots, folder) if snapshots else None
+            draw_stores = broker.feeds.draw_stores(broker.feeds)
+            for draw_store in draw_stores:
+                draw_store.become(place)
             for store in stores:
-                store.become(place)
                 store.ensure_loaded()
             # `snapshots.begin` takes away the mark that lets a snapshot's paths be restored.
             # So stop signals are held until `starting.close`, when a stop can take a new final one.
@@ -123,7 +125,8 @@ class Server:
                 snapshots.begin()
             for store in stores:
                 store.folder = folder
-                store.begin_epoch(ledger.epoch)
+            for draw_store in draw_stores:
+                draw_store.begin_epoch(ledger.epoch)
             stack.callback(ledger.close)
             stack.callback(broker.end_lanes)
 

@@ -5,8 +5,8 @@ import pytest
 
 from millpond import PathTable
 from millpond_core.data.arrays import frozen, to_numpy
+from millpond_replay.tables.requests import Request
 from millpond_replay.tables.rows.fast_copy import gather, patch, scatter
-from millpond_replay.tables.store import Request
 from support import DEVICES, chunk, store_of
 
 

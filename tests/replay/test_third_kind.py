@@ -10,13 +10,13 @@ from millpond import Client, ConfigError, PathTable, Server
 from millpond_core.data.batch import FlatBatch
 from millpond_replay.tables.frames import Frame, grouped
 from millpond_replay.tables.kinds import KINDS, make_table, parse_table
-from millpond_replay.tables.settings import TableSettings
-from millpond_replay.tables.store import Reservation, Shortage, Store
+from millpond_replay.tables.queue_store import QueueStore
+from millpond_replay.tables.requests import Reservation, Shortage
+from millpond_replay.tables.settings import QueueSettings
 from support import WEIGHTS, chunk, scrape, table_status
 
 
-class BestFirstSettings(TableSettings):
-    serves_once = True
+class BestFirstSettings(QueueSettings):
     fixed_keys = ("by",)
 
     kind: Literal["best-first"] = "best-first"
@@ -29,7 +29,7 @@ class Steps(Reservation):
     steps: list
 
 
-class BestFirstStore(Store):
+class BestFirstStore(QueueStore):
     """Serves each step once, and those that are highest in the field `by` first."""
 
     def __init__(self, name, settings):

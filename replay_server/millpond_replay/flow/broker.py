@@ -5,9 +5,7 @@ import time
 from collections.abc import Sequence
 
 from millpond_core.errors import ServerUnavailableError
-from millpond_replay.flow.draw_feed import DrawFeed
-from millpond_replay.flow.feed import Feeds
-from millpond_replay.flow.queue_feed import QueueFeed
+from millpond_replay.flow.feeds import Feeds
 from millpond_replay.flow.records import Records
 from millpond_replay.flow.samplers import Samplers
 from millpond_replay.flow.sessions import Clock, SamplerSession
@@ -42,11 +40,7 @@ class Broker:
         self.settings = settings
         self.clock = clock
         self.records = Records()
-        kinds = {True: QueueFeed, False: DrawFeed}
-        self.feeds = Feeds(
-            (store.name, kinds[store.settings.serves_once](store, settings, clock))
-            for store in stores
-        )
+        self.feeds = Feeds(stores, settings, clock)
         self.writers = Writers(self.feeds, run, self.records, settings, clock)
         self.samplers = Samplers(self.feeds, run, settings, clock)
         self._starving: list[SamplerSession] = []
@@ -98,7 +92,7 @@ class Broker:
 
     def _tell_tables_the_versions(self) -> None:
         for name, policy in self.run.policies.newest().items():
-            for feed in self.feeds.values():
+            for feed in self.feeds.queues.values():
                 feed.note_version(name, policy.version)
 
     def _count_waiting(self, now: float) -> None:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from millpond_core.errors import ServerUnavailableError
 from millpond_replay.flow.sessions import SamplerOpening, SentBatch
-from millpond_replay.tables.store import Store
+from millpond_replay.tables.queue_store import QueueStore
 
 LOST = "sampler_lost"
 
@@ -25,7 +25,7 @@ class Doubts:
         grace_seconds: How long a sampler has to come back.
     """
 
-    def __init__(self, store: Store, grace_seconds: float) -> None:
+    def __init__(self, store: QueueStore, grace_seconds: float) -> None:
         self._store = store
         self._grace_seconds = grace_seconds
         self._deadlines: dict[str, float] = {}

@@ -6,7 +6,8 @@ from millpond_replay.flow.feed import Feed
 from millpond_replay.flow.groups import Group
 from millpond_replay.flow.sessions import Clock, log
 from millpond_replay.settings import ServerSettings
-from millpond_replay.tables.store import Shortage, Store
+from millpond_replay.tables.draw_store import DrawStore
+from millpond_replay.tables.requests import Shortage
 
 TURN_SECONDS = 0.02
 """No draw begins after draws have gone on for this long, until writers have had their turn."""
@@ -17,7 +18,9 @@ _NO_SHORTAGE = Shortage("")
 class DrawFeed(Feed):
     """Draws a batch for each that a sampler acknowledges, as soon as the table allows it."""
 
-    def __init__(self, store: Store, limits: ServerSettings, clock: Clock) -> None:
+    store: DrawStore
+
+    def __init__(self, store: DrawStore, limits: ServerSettings, clock: Clock) -> None:
         super().__init__(store, limits, clock)
         self._shortage = _NO_SHORTAGE
 

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from millpond_core.data.chunk import Chunk
-from millpond_core.errors import ConfigError, refuse_config, suggest
+from millpond_core.errors import ConfigError, refuse_config
 from millpond_replay.flow.groups import Group
 from millpond_replay.flow.promises import Promises
 from millpond_replay.flow.sessions import (
@@ -20,7 +20,8 @@ from millpond_replay.flow.sessions import (
     on_failure,
 )
 from millpond_replay.settings import ServerSettings
-from millpond_replay.tables.store import Demand, Request, Reservation, Store
+from millpond_replay.tables.requests import Demand, Request, Reservation
+from millpond_replay.tables.store import Store
 
 _CONGESTED = (
     "the server is waiting for samplers to receive the batches that it has sent, which may take "
@@ -92,15 +93,11 @@ class Feed(ABC):
         """Returns what the table needs to know to work out credit."""
         return Demand(self.leases.shapes, len(self.writers))
 
+    def is_stale(self, version: int | None) -> bool:
+        """Says whether the table would drop steps of this version."""
+        return False
+
     # For the run
-
-    def note_version(self, policy: str, version: int) -> None:
-        """Learns a policy's newest version."""
-        self.store.note_version(policy, version)
-
-    def note_restored(self) -> None:
-        """Learns that the table and the policies have just come from a snapshot."""
-        return
 
     def clear(self) -> None:
         """Empties the table."""
@@ -121,8 +118,10 @@ class Feed(ABC):
         """Raises `ConfigError` if such a batch is larger than the server's settings allow."""
         limits = self._limits
         limits.check("max_batch_size", request.size or 0, "batch", refuse_config)
-        limits.check("max_message_bytes", self.store.batch_bytes(request), "batch", refuse_config)
-        steps = self.store.batch_steps(request)
+        steps = (request.size or 0) * self.store.settings.length
+        if steps and (spec := self.store.spec):
+            size = steps * spec.bytes_of(spec.select(request.fields, self.store.name))
+            limits.check("max_message_bytes", size, "batch", refuse_config)
         # A batch that is no larger than its table takes memory in proportion to that table.
         if steps > max(self.store.settings.capacity, limits.max_in_flight_bytes // _INDEX_BYTES):
             raise ConfigError(
@@ -145,11 +144,7 @@ class Feed(ABC):
     def rewind(self, sampler: SamplerSession) -> None:
         """Takes back the batches that the sampler has not acknowledged."""
         while sampler.sent:
-            batch = sampler.sent.pop()
-            if batch.is_cleared:
-                self.store.drop(batch.reservation, "cleared")
-            else:
-                self.store.release(batch.reservation)
+            self._take_back(sampler.sent.pop())
         sampler.formed = sampler.used
         sampler.orders.clear()
         sampler.is_asked_to_rewind = False
@@ -212,7 +207,7 @@ class Feed(ABC):
                 slices = [self.store.gather(reservation, request)]
             if len(lacking) > 1:
                 unsent[:], slices = reservation.split(shares), slices[0].split(shares)
-            oldest_version = reservation.version if self._limits_lag else None
+            oldest_version = self._oldest_version(reservation)
             for member, batch in zip(lacking, slices, strict=False):
                 member.peer.batch(number, batch, oldest_version)
                 member.sent.append(
@@ -223,10 +218,12 @@ class Feed(ABC):
                 if member.orders:
                     member.orders.popleft()
 
-    @property
-    def _limits_lag(self) -> bool:
-        """Whether the table has a `max_lag`, which is to say that steps can ever go stale."""
-        return self.store.is_stale(0, after_publishes=2**62)
+    def _take_back(self, batch: SentBatch) -> None:
+        self.store.release(batch.reservation)
+
+    def _oldest_version(self, reservation: Reservation) -> int | None:
+        """Returns the version by which a sampler can tell that the batch has gone stale."""
+        return None
 
     def _is_congested(self, samplers: list[SamplerSession]) -> bool:
         return not all(each.peer.has_room(each.opening.prefetch) for each in samplers)
@@ -258,10 +255,3 @@ class Feed(ABC):
                 sampler.peer.waiting(group.obstacle() or self._reason_for_waiting(group))
         if sampler.gives_up:
             sampler.is_waiting = sampler.gives_up = False
-
-
-class Feeds(dict[str, Feed]):
-    """A server's feeds by their tables' names. An unknown name raises `ConfigError`."""
-
-    def __missing__(self, name: str) -> Feed:
-        raise ConfigError(f'this server has no table "{name}"{suggest(name, self)}')

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from millpond_core.errors import ConfigError
 from millpond_replay.flow.sessions import SamplerOpening, SamplerSession, Seat
-from millpond_replay.tables.store import Request
+from millpond_replay.tables.requests import Request
 
 
 class Group:

@@ -7,7 +7,8 @@ import math
 from collections import Counter
 from collections.abc import Callable
 
-from millpond_replay.flow.feed import Feed, Feeds
+from millpond_replay.flow.feed import Feed
+from millpond_replay.flow.feeds import Feeds
 from millpond_replay.flow.sessions import CreditRequest, Lease, WriterSession, log
 from millpond_replay.run.policies import Policies, Published
 
@@ -93,7 +94,7 @@ class Leases:
     def reclaim(self, now: float) -> None:
         """Stops counting on steps that are overdue, or that would be stale when they came."""
         for feed in self._feeds.values():
-            leases, is_stale = feed.leases, feed.store.is_stale
+            leases, is_stale = feed.leases, feed.is_stale
             if now < leases.soonest_end and not any(map(is_stale, leases.versions)):
                 continue
             for lease in [each for each in leases if is_stale(each.version) or each.ends_at <= now]:
@@ -103,9 +104,10 @@ class Leases:
 
     def _hold_back_as_one_too_many(self, writer: WriterSession) -> bool:
         """Says whether a new writer must wait for others to leave, and if so tells it why."""
-        for feed in (self._feeds[name] for name in writer.tables):
-            admitted = {other.id: other.lanes for other in feed.writers if other.admitted}
-            if objection := feed.store.objection_to(writer.id, writer.lanes, admitted):
+        for store in self._feeds.draw_stores(writer.tables):
+            writers = self._feeds[store.name].writers
+            admitted = {other.id: other.lanes for other in writers if other.admitted}
+            if objection := store.objection_to(writer.id, writer.lanes, admitted):
                 if objection != writer.notice:
                     if not writer.notice:
                         log.warning("%s gets no credit: %s", writer.name, objection)

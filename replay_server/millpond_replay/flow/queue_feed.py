@@ -8,9 +8,16 @@ from millpond_core.data.chunk import Chunk
 from millpond_replay.flow.doubts import Doubts
 from millpond_replay.flow.feed import Feed
 from millpond_replay.flow.groups import Group, leaders
-from millpond_replay.flow.sessions import Clock, SamplerOpening, SamplerSession, WriterSession
+from millpond_replay.flow.sessions import (
+    Clock,
+    SamplerOpening,
+    SamplerSession,
+    SentBatch,
+    WriterSession,
+)
 from millpond_replay.settings import ServerSettings
-from millpond_replay.tables.store import Demand, Request, Store
+from millpond_replay.tables.queue_store import QueueStore
+from millpond_replay.tables.requests import Demand, Request, Reservation
 
 _PAUSE_SECONDS = 1.0  # A writer may take this long between a chunk and its request for credit.
 
@@ -27,7 +34,9 @@ class QueueFeed(Feed):
     and would be too old for the batch after it.
     """
 
-    def __init__(self, store: Store, limits: ServerSettings, clock: Clock) -> None:
+    store: QueueStore
+
+    def __init__(self, store: QueueStore, limits: ServerSettings, clock: Clock) -> None:
         super().__init__(store, limits, clock)
         self._doubts = Doubts(store, limits.writer_grace_seconds)
         self._request = Request(None)  # Credit is for such batches, even while no sampler is open.
@@ -66,16 +75,21 @@ class QueueFeed(Feed):
         due = is_any_wanting or self.store.version > self._last_used_under
         return replace(super().demand(), request=self._request, due=due, prefetched=held + ahead)
 
+    def is_stale(self, version: int | None) -> bool:
+        return self.store.is_stale(version)
+
     # For the run
 
     def note_version(self, policy: str, version: int) -> None:
+        """Learns a policy's newest version."""
         before = self.store.version
-        super().note_version(policy, version)
+        self.store.note_version(policy, version)
         if self._limits_lag and self.store.version != before:
             for sampler in self.samplers:
                 sampler.peer.version(self.store.version)
 
     def note_restored(self) -> None:
+        """Learns that the table and the policies have just come from a snapshot."""
         # A learner that resumes may publish before it uses a batch. So credit counts on one
         # batch fewer for now, unless that would leave none.
         if not self.store.is_stale(self.store.version, after_publishes=1):
@@ -144,6 +158,20 @@ class QueueFeed(Feed):
         super().settle(now, finished)
 
     # Helpers
+
+    @property
+    def _limits_lag(self) -> bool:
+        """Whether the table has a `max_lag`, which is to say that steps can ever go stale."""
+        return self.store.is_stale(0, after_publishes=2**62)
+
+    def _oldest_version(self, reservation: Reservation) -> int | None:
+        return reservation.version if self._limits_lag else None
+
+    def _take_back(self, batch: SentBatch) -> None:
+        if batch.is_cleared:
+            self.store.drop(batch.reservation, "cleared")
+        else:
+            super()._take_back(batch)
 
     def _wants(self, members: list[SamplerSession], unformed: bool = False) -> bool:
         """Says whether these members want a batch now, or with `unformed` one yet to be formed.

@@ -4,12 +4,12 @@ import numpy as np
 
 from millpond_core.data.chunk import Chunk
 from millpond_core.errors import ChunkError, RunFinishedError
-from millpond_replay.flow.feed import Feed, Feeds
+from millpond_replay.flow.feeds import Feeds
 from millpond_replay.flow.records import Records, WriterRecord
 from millpond_replay.flow.sessions import Offer, WriterSession
 from millpond_replay.run.episodes import ended_episodes
 from millpond_replay.run.run import Run
-from millpond_replay.tables.store import check_priorities_are_wanted
+from millpond_replay.tables.draw_store import check_priorities_are_wanted
 
 
 class Router:
@@ -31,22 +31,26 @@ class Router:
             return True
         if offer.sequence > writer.record.last_stored + 1:
             self.end_lanes(writer.id, writer.record)
-        feeds = [self._feeds[name] for name in writer.tables]
-        check_priorities_are_wanted(chunk, [feed.store for feed in feeds])
-        for feed in feeds:
-            feed.store.check(writer.id, chunk)
-            # A chunk in doubt may have the version of a policy that only an earlier server knew.
-            if not offer.in_doubt:
-                feed.store.check_version(chunk.version, self._run.policies.highest_version)
+        stores = [self._feeds[name].store for name in writer.tables]
+        queues = self._feeds.queue_stores(writer.tables)
+        check_priorities_are_wanted(chunk, stores)
+        for store in stores:
+            store.check(writer.id, chunk)
         # A chunk in doubt may have been served by an earlier server, and must not be served again.
-        taking = [f for f in feeds if not f.store.settings.serves_once] if offer.in_doubt else feeds
-        if not self._have_room(taking, writer, chunk, now):
+        # It may also have the version of a policy that only that server knew.
+        passing = queues if offer.in_doubt else []
+        for queue in [] if offer.in_doubt else queues:
+            queue.check_version(chunk.version, self._run.policies.highest_version)
+        if not (passing or self._have_room(writer, chunk)):
             return False
-        for feed in feeds:
-            if feed in taking:
-                feed.store.insert(writer.id, chunk)
-            else:
-                feed.store.pass_over(writer.id, chunk)
+        draws = self._feeds.draw_stores(writer.tables)
+        if any(store.would_spoil_snapshot(chunk, now) for store in draws):
+            return False
+        for queue in passing:
+            queue.pass_over(writer.id, chunk)
+        for store in stores:
+            if store not in passing:
+                store.insert(writer.id, chunk)
         self._record(writer, offer, chunk)
         return True
 
@@ -56,16 +60,13 @@ class Router:
         for name in record.tables:
             self._feeds[name].store.end_writer(id)
 
-    def _have_room(
-        self, feeds: list[Feed], writer: WriterSession, chunk: Chunk, now: float
-    ) -> bool:
-        pacers = [feed for feed in feeds if feed.store.name in writer.pacers]
-        full = [feed.store for feed in pacers if not feed.has_room(chunk)]
+    def _have_room(self, writer: WriterSession, chunk: Chunk) -> bool:
+        full = [name for name in writer.pacers if not self._feeds[name].has_room(chunk)]
         if full and self._run.info.finished:
             raise RunFinishedError(
-                f'table "{full[0].name}" is full and the run has finished; nothing was stored'
+                f'table "{full[0]}" is full and the run has finished; nothing was stored'
             )
-        return not (full or any(feed.store.would_spoil_snapshot(chunk, now) for feed in feeds))
+        return not full
 
     def _record(self, writer: WriterSession, offer: Offer, chunk: Chunk) -> None:
         record, sequence = writer.record, offer.sequence

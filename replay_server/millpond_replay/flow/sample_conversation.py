@@ -22,7 +22,8 @@ from millpond_replay.flow import table_requests
 from millpond_replay.flow.broker import Broker
 from millpond_replay.flow.conversations import Conversation, Outbox
 from millpond_replay.flow.sessions import SamplerOpening, SamplerSession, Seat
-from millpond_replay.tables.store import Order, Request, Store
+from millpond_replay.tables.requests import Order, Request
+from millpond_replay.tables.store import Store
 
 _RATES_SECONDS = 1.0
 
@@ -43,7 +44,8 @@ class SampleConversation(Conversation):
         self._declines_compression = False
         self._samplers_card = ""
         self._last_stock: Mapping[str, Any] | None = None
-        self._rates_due_at = math.inf  # It is finite for a sampler that follows the status.
+        self._follows_status = False
+        self._rates_sent_at: float | None = None
         self._inserted_at_last_status = 0
 
     def _end_session(self, error: Exception | None) -> None:
@@ -73,7 +75,7 @@ class SampleConversation(Conversation):
             case "update":
                 samplers.update_priorities(session, *_decode_priorities(message.update))
             case "follow_status":
-                self._rates_due_at = -math.inf
+                self._follows_status, self._rates_sent_at = True, None
             case "part":
                 samplers.order(session, Order([*message.part.counts], message.part.shift))
             case "elsewhere":
@@ -103,15 +105,16 @@ class SampleConversation(Conversation):
         feeds = self._broker.feeds
         self._store = feeds[opening.table].store
         self._session = self._broker.samplers.open(self, opening)
+        queue = feeds.queues.get(opening.table)
         opened = pb.SampleResponse.Opened(
             protocol=SAMPLE_PROTOCOL,
             table=table_requests.describe(feeds, pb.TableRequest(table=opening.table)),
-            serves_once=self._store.settings.serves_once,
+            serves_once=queue is not None,
             used_through=self._session.used,
         )
         self._outbox.send(pb.SampleResponse(opened=opened))
-        if self._store.version:
-            self.version(self._store.version)
+        if queue and queue.store.version:
+            self.version(queue.store.version)
 
     # To the client
 
@@ -121,7 +124,7 @@ class SampleConversation(Conversation):
     def batch(self, number: int, batch: FlatBatch, oldest_version: int | None) -> None:
         envelope, payload, place = self._put_on_card(batch) or self._encode_on_host(batch)
         has_news = self._store.inserted != self._inserted_at_last_status
-        if self._are_rates_due() or (has_news and self._rates_due_at < math.inf):
+        if self._are_rates_due() or (has_news and self._follows_status):
             self._send_status()
         head = {"number": number, "envelope": envelope, "oldest_version": oldest_version}
         self._outbox.send_batch(pb.SampleResponse(batch=head | {"card": place}), payload)
@@ -143,7 +146,7 @@ class SampleConversation(Conversation):
             self._outbox.send(pb.SampleResponse(stock=stock))
         # Any later status comes with a batch, so that timing cannot change what a learner counts.
         # Only a shard may have no batch to send for long.
-        if self._rates_due_at == -math.inf or (stock and self._are_rates_due()):
+        if (stock or self._rates_sent_at is None) and self._are_rates_due():
             self._send_status()
 
     def _put_on_card(self, batch: FlatBatch) -> _Encoded | None:
@@ -166,11 +169,12 @@ class SampleConversation(Conversation):
         return envelope, payload, None
 
     def _are_rates_due(self) -> bool:
-        return self._broker.clock() >= self._rates_due_at
+        last = -math.inf if self._rates_sent_at is None else self._rates_sent_at
+        return self._follows_status and self._broker.clock() >= last + _RATES_SECONDS
 
     def _send_status(self) -> None:
         if with_rates := self._are_rates_due():
-            self._rates_due_at = self._broker.clock() + _RATES_SECONDS
+            self._rates_sent_at = self._broker.clock()
         self._inserted_at_last_status = self._store.inserted
         self._outbox.send(pb.SampleResponse(status=self._read_status(with_rates)))
 

@@ -3,9 +3,11 @@
 import math
 
 from millpond_core.data.arrays import Array
+from millpond_core.data.priorities import refuse_priorities
 from millpond_core.errors import ConfigError, MillpondError, ServerUnavailableError, refuse_config
 from millpond_core.system.settings import MAX_PREFETCH
-from millpond_replay.flow.feed import Feed, Feeds
+from millpond_replay.flow.feed import Feed
+from millpond_replay.flow.feeds import Feeds
 from millpond_replay.flow.sessions import (
     LONGEST_NAME,
     Clock,
@@ -15,7 +17,7 @@ from millpond_replay.flow.sessions import (
 )
 from millpond_replay.run.run import Run
 from millpond_replay.settings import ServerSettings
-from millpond_replay.tables.store import Order
+from millpond_replay.tables.requests import Order
 
 _LONGEST_BELIEVED_WAIT = 3600.0
 
@@ -96,10 +98,12 @@ class Samplers:
     ) -> None:
         if not (math.isfinite(spare + lacking) and highest < 2**128):
             raise MillpondError("the numbers of other shards must be finite")
-        self._feed_of(sampler).store.note_elsewhere(spare, lacking, highest)
+        for store in self._feeds.draw_stores([sampler.opening.table]):
+            store.note_elsewhere(spare, lacking, highest)
 
     def update_priorities(self, sampler: SamplerSession, keys: Array, priorities: Array) -> None:
-        self._feed_of(sampler).store.update_priorities(keys, priorities)
+        store = self._feeds.draw_store(sampler.opening.table, refuse_priorities)
+        store.update_priorities(keys, priorities)
 
     def _check(self, opening: SamplerOpening) -> None:
         seat = opening.seat

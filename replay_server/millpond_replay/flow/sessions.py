@@ -18,7 +18,7 @@ from millpond_core.errors import ChunkError, MillpondError
 from millpond_core.system.run_info import Total
 from millpond_core.system.settings import DEFAULT_PREFETCH, MAIN
 from millpond_replay.flow.records import Refusal, WriterRecord
-from millpond_replay.tables.store import Order, Request, Reservation
+from millpond_replay.tables.requests import Order, Request, Reservation
 
 log = logging.getLogger("millpond")
 

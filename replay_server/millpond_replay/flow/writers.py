@@ -13,7 +13,7 @@ from millpond_core.errors import (
     ServerUnavailableError,
     escaped,
 )
-from millpond_replay.flow.feed import Feeds
+from millpond_replay.flow.feeds import Feeds
 from millpond_replay.flow.leases import Leases
 from millpond_replay.flow.records import Records, Refusal, WriterRecord
 from millpond_replay.flow.routing import Router
@@ -83,8 +83,9 @@ class Writers:
         if len(opening.name) > LONGEST_NAME or not opening.name.isprintable():
             raise ConfigError(f"a writer's name may have up to {LONGEST_NAME} printable characters")
         tables = list(dict.fromkeys(opening.tables))
-        stores = [self._feeds[name].store for name in tables]
-        for store in stores:
+        feeds = [self._feeds[name] for name in tables]
+        queues = self._feeds.queue_stores(tables)
+        for store in queues:
             store.check_policy(opening.policy)
         self._run.policies.learn_of(opening.policy, opening.version)
         if opening.version or opening.answered:  # Only a writer that is reconnecting has these.
@@ -100,14 +101,14 @@ class Writers:
             name=self._unused_name(opening.name or "writer"),
             tables=tables,
             # A table that serves each step once sets the pace. The others take what comes.
-            pacers=[store.name for store in stores if store.settings.serves_once] or tables,
+            pacers=[store.name for store in queues] or tables,
             answered=max(record.last_stored, opening.answered),
             opened_at=self._clock(),
             heard_at=self._clock(),
         )
         self.connected[writer.id] = writer
-        for name in tables:
-            self._feeds[name].writers.append(writer)
+        for feed in feeds:
+            feed.writers.append(writer)
         return writer
 
     def offer(self, writer: WriterSession, offer: Offer) -> None:

@@ -12,8 +12,8 @@ from millpond_core.errors import ConfigError
 from millpond_core.system.files import why_unwritable, write_atomically
 from millpond_core.system.run_folder import FORMAT_VERSION, LEDGER
 from millpond_core.system.shard import Shard
+from millpond_replay.tables.draw_store import EPOCHS
 from millpond_replay.tables.frames import Count
-from millpond_replay.tables.store import EPOCHS
 
 log = logging.getLogger("millpond")
 

@@ -134,7 +134,7 @@ def _restore(broker: Broker, frames: Iterator[Frame], final: bool, kept: Collect
         loader.finish()
     broker.records.restore(first, final, tables, dropped)
     broker.writers.expect_restored()
-    for feed in broker.feeds.values():
+    for feed in broker.feeds.queues.values():
         feed.note_restored()
 
 

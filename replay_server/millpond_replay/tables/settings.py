@@ -17,16 +17,23 @@ class TableSettings(Settings):
             batches are drawn with replacement. These are the two modes of a Sample call.
         fixed_keys: The keys that shape what a table holds, so that a snapshot fits only a table
             with the same values.
+        may_change: The keys that a run may be resumed with other values of.
     """
 
     serves_once: ClassVar[bool] = False
     fixed_keys: ClassVar[tuple[str, ...]] = ()
+    may_change: ClassVar[tuple[str, ...]] = ()
 
     kind: str
     capacity: int = Field(ge=1)
     lease_seconds: float = Field(10.0, gt=0)
     device: str = Field("auto", pattern=DEVICE_PATTERN)
     compress: Literal["auto"] | tuple[str, ...] = "auto"
+
+    @property
+    def length(self) -> int:
+        """The steps that a batch has for each unit of its size."""
+        return 1
 
     @property
     def depends_on_chunk_bounds(self) -> bool:
@@ -43,15 +50,6 @@ class TableSettings(Settings):
 
     def check_readers(self, learners: Sequence[str], table: str) -> None:
         """Raises `ConfigError` if a run could not work with these learners reading the table."""
-        if self.serves_once and not learners:
-            raise ConfigError(
-                f'no learner reads table "{table}": it would fill and stop the actors'
-            )
-        if self.serves_once and len(learners) > 1:
-            raise ConfigError(
-                f'learners {" and ".join(learners)} both read table "{table}", '
-                "which serves each step only once: give each a table of its own"
-            )
 
     @field_validator("compress", mode="before")
     @classmethod
@@ -61,3 +59,20 @@ class TableSettings(Settings):
         if not (isinstance(given, Sequence) and all(isinstance(name, str) for name in given)):
             raise ValueError('should be "auto", "none" or a list of fields')
         return given
+
+
+class QueueSettings(TableSettings):
+    """The settings of a `QueueStore`."""
+
+    serves_once = True
+
+    def check_readers(self, learners: Sequence[str], table: str) -> None:
+        if not learners:
+            raise ConfigError(
+                f'no learner reads table "{table}": it would fill and stop the actors'
+            )
+        if len(learners) > 1:
+            raise ConfigError(
+                f'learners {" and ".join(learners)} both read table "{table}", '
+                "which serves each step only once: give each a table of its own"
+            )

@@ -1,117 +1,28 @@
-"""The interface of a table: how it takes chunks, serves batches, and saves and restores itself."""
+"""What every table does: it takes chunks, serves batches, and saves and restores itself."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Generator, Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from numbers import Integral
+from collections.abc import Callable, Generator, Hashable, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-from millpond_core.data.arrays import Array
 from millpond_core.data.batch import FlatBatch
 from millpond_core.data.chunk import Chunk
 from millpond_core.data.compression import choose
 from millpond_core.data.description import Description
-from millpond_core.data.field_update import FieldUpdate
-from millpond_core.data.priorities import refuse_priorities
 from millpond_core.data.spec import Spec, refuse
 from millpond_core.data.tree import KeyPath
 from millpond_core.errors import ConfigError
 from millpond_core.system.allocator import keep_large_blocks
-from millpond_core.system.shard import Shard
 from millpond_replay.tables import memory
 from millpond_replay.tables.frames import Frame, Loader
 from millpond_replay.tables.growth import Growth
+from millpond_replay.tables.requests import Demand, Order, Request, Reservation, Shortage
 from millpond_replay.tables.rows.backing import backing_for
 from millpond_replay.tables.rows.base import Backing
 from millpond_replay.tables.rows.host import HostBacking
 from millpond_replay.tables.rows.next_field import dense_fields
 from millpond_replay.tables.rows.stacking import Stacking
 from millpond_replay.tables.settings import TableSettings
-
-EPOCHS = 1 << 11
-"""The epoch that `Store.begin_epoch` gets is below this."""
-
-
-@dataclass(frozen=True)
-class Request:
-    """The batches that a sampler wants. The fields are the arguments of `Client.sample`."""
-
-    size: int | None
-    length: int | None = None
-    fields: Sequence[str] | None = None
-    shares: Mapping[str, float] | None = None
-    beta: float | None = None
-    transitions: bool = False
-
-    def __post_init__(self) -> None:
-        for name, count in (("size", self.size), ("length", self.length)):
-            if count is not None and not (isinstance(count, int | Integral) and count > 0):
-                raise ConfigError(f"{name} must be a whole number from 1 up, not {count!r}")
-
-
-@dataclass(frozen=True, kw_only=True)
-class Reservation:
-    """What a table has set aside for one batch. Each kind of table adds what it needs to know.
-
-    Attributes:
-        size: The batch's size, with any padding.
-        rank: Where its last steps stand in the order of serving. A lower rank goes first.
-        version: The oldest policy version that its steps age from, if they have any.
-    """
-
-    size: int
-    rank: int = 0
-    version: int | None = None
-
-    def split(self, shares: Sequence[int]) -> "list[Reservation]":
-        """Returns a reservation for each part that `FlatBatch.split` makes of its batch."""
-        raise ConfigError("this kind of table cannot serve a group of samplers")
-
-
-class Order(NamedTuple):
-    """A shard's part of one batch: the message `SampleRequest.Part`."""
-
-    counts: Sequence[int]
-    shift: float = 0.0
-
-
-class Shortage(NamedTuple):
-    """Why a table has no batch. It is `alarming` if more time is unlikely to be the cure."""
-
-    reason: str
-    alarming: bool = False
-
-
-@dataclass(frozen=True)
-class Demand:
-    """What is wanted of a table and what is on its way there, from which it works out credit.
-
-    Attributes:
-        leases: How many credits writers hold, by their lanes and their length.
-        writers: How many writers are connected.
-        request: The request of the sampler with the largest batches. It is None on a shard that
-            has been asked for no part of them.
-        due: Whether one more batch will be taken before the next policy version.
-        prefetched: The size of the batches that samplers hold for their next turns.
-    """
-
-    leases: Mapping[tuple[int, int], int]
-    writers: int
-    request: Request | None = Request(None)
-    due: bool = True
-    prefetched: int = 0
-
-    @property
-    def promised(self) -> int:
-        """The steps that writers hold credit for."""
-        return sum(lanes * length * count for (lanes, length), count in self.leases.items())
-
-
-def check_priorities_are_wanted(chunk: Chunk, stores: Sequence["Store"]) -> None:
-    """Refuses a chunk that has priorities, if none of its tables would use them."""
-    if chunk.priority is not None and all(store.settings.serves_once for store in stores):
-        refuse(f'table "{stores[0].name}" serves paths, which have no priorities')
 
 
 class Store(ABC):
@@ -131,18 +42,14 @@ class Store(ABC):
     loader = empty_store.restore(head, final)
     ```
 
-    A new kind of table defines the abstract methods. The others have defaults that suit a table
-    with no lanes to keep, no priorities and no limit on policy lag.
+    A kind of table subclasses `QueueStore` or `DrawStore`, and defines the abstract methods.
 
     Attributes:
         spec: The fields of a step. It is None until it is declared or a first chunk is stored.
         packed: The compression ratio of each compressed field, or None before there is storage.
         stacks: The fields that were found to be stacks of frames, for `adopt`.
         inserted: The steps stored so far.
-        version: The newest version of the policy that the table measures lag against.
         folder: The folder of the last server that had this table.
-        in_doubt: The reservations that absent samplers may have used, under names that the server
-            gives. They take no room, and a final snapshot has them.
         dataset_spaces: The spaces and the environment of a dataset that it has loaded.
     """
 
@@ -154,10 +61,8 @@ class Store(ABC):
         self.packed: dict[KeyPath, float] | None = None
         self.stacks: dict[KeyPath, Stacking] = {}
         self.inserted = 0
-        self.version = 0
         self.folder: Path | None = None
         self.dataset_spaces: dict[str, str] = {}
-        self.in_doubt: dict[str, Any] = {}
         self._growth: Growth | None = None
         keep_large_blocks()
         if spec:
@@ -253,17 +158,6 @@ class Store(ABC):
         """Ends a writer's lanes, so that whatever it sends next does not continue them."""
         return
 
-    def pass_over(self, writer: Hashable, chunk: Chunk) -> None:
-        """Takes the place of `insert` for a chunk that an earlier server may have served once."""
-        self.end_writer(writer)
-
-    def objection_to(self, writer: str, lanes: int, expected: Mapping[str, int]) -> str | None:
-        """Says why a writer should get no credit until others have left, if that is so.
-
-        `expected` has the lanes of the writers that have had credit, even if not yet a chunk.
-        """
-        return None
-
     def allowance(self, lanes: int, wanted: int, demand: Demand, ahead: bool) -> int:
         """Returns the credit for a writer, from 0 to `wanted` steps of each of its lanes.
 
@@ -277,17 +171,6 @@ class Store(ABC):
         """Raises `ConfigError` for batches that could never be served."""
         if self.spec:
             self.spec.select(request.fields, self.name)
-
-    def batch_steps(self, request: Request) -> int:
-        """Returns the steps of such a batch with its padding, or 0 if that is not known yet."""
-        return request.size or 0
-
-    def batch_bytes(self, request: Request) -> int:
-        """Returns the bytes of such a batch's fields, or 0 if that is not known yet."""
-        if not (self.spec and request.size):
-            return 0
-        paths = self.spec.select(request.fields, self.name)
-        return self.batch_steps(request) * self.spec.bytes_of(paths)
 
     @abstractmethod
     def reserve(self, request: Request) -> Reservation | None:
@@ -305,19 +188,11 @@ class Store(ABC):
     def release(self, reservation: Any) -> None:
         """Takes back a batch that nobody used."""
 
-    def drop(self, reservation: Any, reason: str) -> None:
-        """Counts a batch as lost for this reason, and never serves it again."""
-        self.consume(reservation)
-
     @abstractmethod
     def shortage(self, request: Request) -> Shortage | None:
         """Says what the table is waiting for before it can fill such a batch."""
 
     # As one of several shards
-
-    def become(self, shard: Shard) -> None:
-        """Learns which shard its server is."""
-        return
 
     def stock(self, request: Request) -> dict[str, Any]:
         """Returns its fields of the message `SampleResponse.Stock`."""
@@ -326,56 +201,6 @@ class Store(ABC):
     def reserve_part(self, request: Request, order: Order) -> Reservation | None:
         """Does what `reserve` does, for its part of a batch. An empty part has a size of 0."""
         raise NotImplementedError
-
-    def note_elsewhere(self, spare: float, lacking: float, highest: float) -> None:
-        """Learns what the other shards' stocks come to."""
-        return
-
-    # Editing and listing
-
-    def update_fields(self, update: FieldUpdate) -> int:
-        """Overwrites fields of stored windows. Returns how many keys were stale."""
-        raise ConfigError(f'table "{self.name}" serves each step once, so none can be changed')
-
-    def episodes(self, fields: Sequence[str] | None) -> Iterator[FlatBatch]:
-        """Lists its steps in pieces for `episodes_in`. The table may be used between pieces."""
-        raise ConfigError(
-            f'table "{self.name}" serves each step once, and keeps no episodes: sample it, or '
-            "write to a window table too"
-        )
-
-    def update_priorities(self, keys: Array, priorities: Array) -> int:
-        """Applies an update that has passed `checked_update`. Returns how many keys were stale."""
-        refuse_priorities(self.name)
-
-    def top_priorities(self, request: Request) -> FlatBatch:
-        """Returns the windows of highest priority, and changes nothing."""
-        refuse_priorities(self.name)
-
-    # Policy lag
-
-    def check_policy(self, policy: str) -> None:
-        """Raises `ConfigError` if the table cannot take steps from a writer of this policy."""
-        return
-
-    def check_version(self, version: int | None, highest_of: Callable[[str], int]) -> None:
-        """Raises `ChunkError` if the table cannot count the lag of a chunk of this version.
-
-        `highest_of` gives the highest version that a policy of some name has had.
-        """
-        return
-
-    def note_version(self, policy: str, version: int) -> None:
-        """Learns a policy's newest version, and drops the steps that this makes stale."""
-        return
-
-    def is_stale(self, version: int | None, after_publishes: int = 0) -> bool:
-        """Says whether steps of this version would be dropped, now or after more publishes."""
-        return False
-
-    def lowest_rank(self) -> int | None:
-        """Returns the rank of the steps that would be reserved next, if they have one."""
-        return None
 
     # Snapshots
 
@@ -397,14 +222,6 @@ class Store(ABC):
 
         The head's notes also have "settings", which are those that the table was saved with.
         """
-
-    def would_spoil_snapshot(self, chunk: Chunk, now: float) -> bool:
-        """Says whether the chunk must wait, lest it overwrite steps that `save` has yet to copy."""
-        return False
-
-    def begin_epoch(self, epoch: int) -> None:
-        """Learns a number that differs each time a server starts, to keep keys from repeating."""
-        return
 
     # For subclasses
 

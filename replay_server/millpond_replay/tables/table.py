@@ -18,7 +18,8 @@ from millpond_core.errors import ChunkError, ConfigError, MillpondError
 from millpond_core.system.interrupts import InterruptibleCondition, Uninterrupted
 from millpond_core.system.settings import DEFAULT_CHUNK_LENGTH
 from millpond_core.tensors.convert import resolve_device
-from millpond_replay.tables.store import Store, check_priorities_are_wanted
+from millpond_replay.tables.draw_store import check_priorities_are_wanted
+from millpond_replay.tables.store import Store
 
 T = TypeVar("T")
 

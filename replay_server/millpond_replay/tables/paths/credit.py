@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from millpond_replay.tables.paths.settings import PathSettings
-from millpond_replay.tables.store import Demand, Request
+from millpond_replay.tables.requests import Demand, Request
 
 
 def allowance(

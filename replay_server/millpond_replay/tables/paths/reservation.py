@@ -10,8 +10,8 @@ import numpy as np
 from millpond_core.data.arrays import Array
 from millpond_core.data.batch import split_bounds
 from millpond_replay.tables.paths.ready import Parcel, ReadyQueue
+from millpond_replay.tables.requests import Reservation
 from millpond_replay.tables.rows.base import PADDING
-from millpond_replay.tables.store import Reservation
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,7 +5,7 @@ had been served.
 """
 
 from collections.abc import Generator
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 from pydantic import BaseModel
@@ -17,12 +17,10 @@ from millpond_core.data.tree import KeyPath
 from millpond_core.tensors.convert import on_host
 from millpond_replay.tables.frames import Count, Frame, grouped, require, rows_per_frame, saved_id
 from millpond_replay.tables.paths import scan
+from millpond_replay.tables.paths.inventory import PathInventory
 from millpond_replay.tables.paths.ready import Parcel
 from millpond_replay.tables.paths.reservation import PathReservation
 from millpond_replay.tables.rows.base import grown
-
-if TYPE_CHECKING:
-    from millpond_replay.tables.paths.store import PathStore
 
 _FLAG = Field("bool")
 _COUNT = Field("int64")
@@ -66,7 +64,7 @@ class _Head(BaseModel):
     writers: list[tuple[str, Count | None]] = []  # Id and version.
 
 
-def save(store: "PathStore", final: bool) -> Generator[Frame, None, None]:
+def save(store: PathInventory, final: bool) -> Generator[Frame, None, None]:
     head = _Head(
         inserted=store.inserted,
         sampled=store.sampled,
@@ -109,7 +107,7 @@ def save(store: "PathStore", final: bool) -> Generator[Frame, None, None]:
 
 
 class PathLoader:
-    def __init__(self, store: "PathStore", head: Frame, final: bool) -> None:
+    def __init__(self, store: PathInventory, head: Frame, final: bool) -> None:
         self._store = store
         self._head_frame = head
         self._head = _Head.model_validate(head.notes)

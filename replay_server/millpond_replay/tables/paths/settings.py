@@ -7,11 +7,10 @@ from typing import Any, Literal
 from pydantic import Field, field_validator
 
 from millpond_core.system.settings import MAIN
-from millpond_replay.tables.settings import TableSettings
+from millpond_replay.tables.settings import QueueSettings
 
 
-class PathSettings(TableSettings):
-    serves_once = True
+class PathSettings(QueueSettings):
     fixed_keys = ("gamma", "lam", "returns", "whole_episodes")
 
     kind: Literal["path"] = "path"

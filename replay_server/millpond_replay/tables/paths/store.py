@@ -1,4 +1,4 @@
-"""The inside of a path table."""
+"""How a path table takes steps, closes their paths, and serves them."""
 
 import logging
 from collections.abc import Callable, Generator, Hashable, Mapping
@@ -11,19 +11,18 @@ from millpond_core.data.arrays import Array
 from millpond_core.data.batch import FlatBatch, mean_lag
 from millpond_core.data.chunk import Chunk
 from millpond_core.data.spec import MAY_BE_VECTORS, Spec, refuse
-from millpond_core.data.tree import KeyPath
 from millpond_core.errors import ConfigError, MillpondError
 from millpond_core.system.settings import MAX_PREFETCH
 from millpond_replay.tables.frames import Frame, Loader
 from millpond_replay.tables.paths import credit, saved, scan
-from millpond_replay.tables.paths.ready import Parcel, ReadyQueue
+from millpond_replay.tables.paths.inventory import PathInventory
+from millpond_replay.tables.paths.ready import Parcel
 from millpond_replay.tables.paths.reservation import PathReservation
 from millpond_replay.tables.paths.scan import OpenLanes
 from millpond_replay.tables.paths.settings import PathSettings
-from millpond_replay.tables.paths.storage import StepStorage
+from millpond_replay.tables.requests import Demand, Order, Request, Shortage
 from millpond_replay.tables.rows import fast_copy, next_field
-from millpond_replay.tables.rows.base import PADDING, grown
-from millpond_replay.tables.store import Demand, Order, Request, Shortage, Store
+from millpond_replay.tables.rows.base import grown
 
 log = logging.getLogger("millpond")
 
@@ -39,64 +38,20 @@ def fault_for_advantages(spec: Spec) -> str | None:
     return None
 
 
-class PathStore(Store):
+class PathStore(PathInventory):
     """A step is open, then ready, then reserved, then sampled. Or it is dropped, and counted.
 
     Its fields stay in one slot of `storage` throughout. All else moves only the slot's number.
-
-    Attributes:
-        storage: The steps' fields. It exists once the table has had a chunk.
-        steps: A `scan.STEP` for each slot.
-        cells: A `scan.OPEN` for each open step.
-        writers: The lanes of each writer that has not been ended.
-        serial: The number for the next step that closes. It only rises.
     """
-
-    settings: PathSettings
-    storage: StepStorage
 
     def __init__(self, name: str, settings: PathSettings, spec: Spec | None = None) -> None:
         if spec and (fault := fault_for_advantages(spec)):
             raise ConfigError(f'in the spec of table "{name}", {fault}')
         super().__init__(name, settings, spec)
-        self.steps = np.zeros(1, scan.STEP)
-        self.steps["version"][PADDING] = -1
-        self.cells = np.zeros(1, scan.OPEN)
-        self.writers: dict[Hashable, OpenLanes] = {}
-        self.ready = ReadyQueue()
-        self.serial = 0
-        self.open = 0
-        self.reserved = 0
-        self.sampled = 0
-        self.dropped = {"stale": 0, "writer_lost": 0, "server_lost": 0}
-        self._last_lag = 0.0
         self._highest_written_version = 0
         self._has_warned_of_versions = False
         for module in (fast_copy, next_field, scan):
             module.compile_now()
-
-    @property
-    def held(self) -> int:
-        return self.open + self.ready.steps + self.reserved
-
-    @property
-    def stored_bytes(self) -> int:
-        return 0 if self.packed is None else self.storage.stored_bytes(self.held)
-
-    @property
-    def peak_rows(self) -> int:
-        """The most rows of storage that any field has had in use at once."""
-        return 0 if self.packed is None else self.storage.peak_rows
-
-    def status(self) -> dict[str, Any]:
-        return super().status() | {
-            "open_steps": self.open,
-            "ready_steps": self.ready.steps,
-            "prefetched_steps": self.reserved,
-            "sampled_steps": self.sampled,
-            "dropped_steps": self.dropped,
-            "policy_lag": self._last_lag,
-        }
 
     # Writing
 
@@ -160,11 +115,6 @@ class PathStore(Store):
         if chunk.first_versions is not None:
             self.steps["version"][slots[0, chunk.real[0]]] = chunk.first_versions[chunk.real[0]]
         self._make_ready(parcel)
-
-    def adopt(self, spec: Spec, ratio_of: Callable[[KeyPath], float]) -> None:
-        self.storage = StepStorage(spec, self._backing(spec, ratio_of), self.settings.capacity)
-        self.spec = spec
-        self.packed = self.storage.backing.packed
 
     def open_writers(self) -> Mapping[Hashable, OpenLanes]:
         return self.writers

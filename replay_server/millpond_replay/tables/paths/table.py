@@ -12,7 +12,7 @@ from millpond_replay.tables.arguments import as_list, declared_spec, section_of
 from millpond_replay.tables.paths.reservation import PathReservation
 from millpond_replay.tables.paths.settings import PathSettings
 from millpond_replay.tables.paths.store import PathStore
-from millpond_replay.tables.store import Request
+from millpond_replay.tables.requests import Request
 from millpond_replay.tables.table import Table
 
 _DEFAULT = PathSettings()

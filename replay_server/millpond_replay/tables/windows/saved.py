@@ -1,7 +1,7 @@
 """A window table in a snapshot: its steps by number, whatever their slots and device."""
 
 from collections.abc import Generator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pydantic
@@ -13,11 +13,9 @@ from millpond_replay.tables.frames import Count, Frame, require, saved_id
 from millpond_replay.tables.windows.archive import Archive
 from millpond_replay.tables.windows.contents import Contents
 from millpond_replay.tables.windows.copying import ArchiveCopy, RingCopy
+from millpond_replay.tables.windows.inventory import WindowInventory
 from millpond_replay.tables.windows.lanes import Lanes
 from millpond_replay.tables.windows.part import STEP_INFO, Part
-
-if TYPE_CHECKING:
-    from millpond_replay.tables.windows.store import WindowStore
 
 _INTEGER = Field("int64")
 _FLOAT = Field("float32")
@@ -42,7 +40,7 @@ class _Head(pydantic.BaseModel):
     dataset: dict[str, str]
 
 
-def save(store: "WindowStore") -> Generator[Frame, None, None]:
+def save(store: WindowInventory) -> Generator[Frame, None, None]:
     """Yields the table as it is at the first frame, while it goes on being used."""
     head = _Head(
         inserted=store.inserted,
@@ -91,7 +89,7 @@ def save(store: "WindowStore") -> Generator[Frame, None, None]:
 class WindowLoader:
     """Fills a table whose capacity may have changed. If it has shrunk, the newest steps stay."""
 
-    def __init__(self, store: "WindowStore", frame: Frame) -> None:
+    def __init__(self, store: WindowInventory, frame: Frame) -> None:
         head = _Head.model_validate(frame.notes)
         if head.served.keys() != store.served.keys():
             raise ValueError(f"it had the sources {[*head.served]}, and now has {[*store.served]}")

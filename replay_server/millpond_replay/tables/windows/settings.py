@@ -17,6 +17,7 @@ class WindowSettings(TableSettings):
         *("window", "stride", "episode_ends", "history"),
         *("scorer", "archive_capacity", "archive_fields"),
     )
+    may_change = ("capacity",)
 
     kind: Literal["window"] = "window"
     capacity: int = Field(1_000_000, ge=1)
@@ -50,7 +51,6 @@ class WindowSettings(TableSettings):
 
     @property
     def length(self) -> int:
-        """The steps that a batch has for each window."""
         return self.history + self.window
 
     @property

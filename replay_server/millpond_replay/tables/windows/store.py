@@ -1,4 +1,4 @@
-"""The inside of a window table: what it takes, what it may serve and when, and its counts."""
+"""What a window table takes, and what it may serve and when."""
 
 import logging
 import math
@@ -22,27 +22,18 @@ from millpond_core.system.activity import busy
 from millpond_core.system.interrupts import Uninterrupted
 from millpond_core.system.limits import check_size
 from millpond_core.system.shard import Shard
+from millpond_replay.tables.draw_store import EPOCHS
 from millpond_replay.tables.frames import Frame, Loader
+from millpond_replay.tables.requests import Demand, Order, Request, Reservation, Shortage
 from millpond_replay.tables.rows import fast_copy, next_field
 from millpond_replay.tables.rows.stacking import find_stacks, possible_stacks, saved_bytes
 from millpond_replay.tables.scorers.base import Scorer, make_scorer, marks_of
 from millpond_replay.tables.scorers.settings import EVENT, RING
-from millpond_replay.tables.store import (
-    EPOCHS,
-    Demand,
-    Order,
-    Request,
-    Reservation,
-    Shortage,
-    Store,
-)
 from millpond_replay.tables.windows import index, lanes, links, ring, saved, sum_tree, tails
 from millpond_replay.tables.windows.contents import Contents
-from millpond_replay.tables.windows.copying import RingCopy
 from millpond_replay.tables.windows.crowding import Crowding
 from millpond_replay.tables.windows.dataset import Dataset
-from millpond_replay.tables.windows.keys import Keys
-from millpond_replay.tables.windows.limiter import Limiter
+from millpond_replay.tables.windows.inventory import WindowInventory
 from millpond_replay.tables.windows.part import STEP_INFO, STEP_INFO_BYTES, Part, uniform_info
 from millpond_replay.tables.windows.reading import Reading
 from millpond_replay.tables.windows.settings import WindowSettings, check_shares
@@ -67,17 +58,8 @@ class WindowReservation(Reservation):
         ]
 
 
-class WindowStore(Store):
-    """Decides what is stored and drawn, and leaves the storing and drawing to its `Contents`.
-
-    Attributes:
-        contents: The steps, priorities and archives. It exists once the table has had a chunk.
-        sources: The names of what a window can be drawn from: the ring, events, and each archive.
-        served: The windows served so far, by source.
-        ring_copy: The copy that a snapshot is making of the ring, while one is under way.
-    """
-
-    settings: WindowSettings
+class WindowStore(WindowInventory):
+    """Decides what is stored and drawn, and leaves the storing and drawing to its `Contents`."""
 
     def __init__(
         self,
@@ -86,27 +68,15 @@ class WindowStore(Store):
         spec: Spec | None = None,
         scorer: Scorer | None = None,
     ) -> None:
-        super().__init__(name, settings, spec)
         self._scorer = make_scorer(settings.scorer) if settings.scorer else scorer
-        self._marks = marks_of(self._scorer) if self._scorer else ()
-        self.sources = (RING, EVENT, *self._marks) if self._scorer else (RING,)
+        super().__init__(name, settings, spec, marks_of(self._scorer) if self._scorer else None)
         if settings.archive_capacity < len(self._marks):
             raise ConfigError(f'table "{name}" has too small an archive_capacity for its marks')
         self._shares = self._default_shares() if settings.shares is None else settings.shares
         check_shares(self._shares, name, self.sources)
-        self.keys = Keys()
-        self.limiter = Limiter(settings)
         self._crowding = Crowding(name, settings)
-        self.generator = np.random.default_rng(settings.seed)
-        self.served = dict.fromkeys(self.sources, 0)
-        self.updates = 0
-        self.stale_updates = 0
-        self.field_updates = 0
-        self.stale_field_updates = 0
         self._loaded_steps = 0
         self._shard = Shard()
-        self.ring_copy: RingCopy | None = None
-        self.contents: Contents | None = None
         # `check` makes these for a first chunk, which another table may yet refuse.
         self._trial_contents: Contents | None = None
         if spec and spec.state and settings.stride != "chunk":
@@ -125,44 +95,6 @@ class WindowStore(Store):
                 self.packed = None
         for module in (fast_copy, next_field, index, lanes, links, ring, sum_tree, tails):
             module.compile_now()
-
-    @property
-    def held(self) -> int:
-        return self.inserted - self.oldest
-
-    @property
-    def oldest(self) -> int:
-        """The number of the oldest step that it holds."""
-        return self.contents.ring.oldest if self.contents else 0
-
-    @property
-    def stored_bytes(self) -> int:
-        return self.contents.stored_bytes(self.held) if self.contents else 0
-
-    @property
-    def peak_next_rows(self) -> int:
-        """The most values that any next_X has had to store at once."""
-        return self.contents.ring.peak_next_rows if self.contents else 0
-
-    def status(self) -> dict[str, Any]:
-        contents = self.contents
-        ready = contents.index.ready if contents else 0
-        archives = contents.archives if contents else {}
-        fills = {mark: archive.held / archive.capacity for mark, archive in archives.items()}
-        return super().status() | {
-            "open_steps": max(self.held - ready, 0),
-            "ready_steps": ready,
-            "sampled_steps": sum(self.served.values()) * self.settings.window,
-            "served_windows": self.served,
-            "archive_fill_ratio": dict.fromkeys(self._marks, 0.0) | fills,
-            "marked_windows": contents.marked if contents else dict.fromkeys(self._marks, 0),
-            "priority_updates": self.updates,
-            "stale_updates": self.stale_updates,
-            "field_updates": self.field_updates,
-            "stale_field_updates": self.stale_field_updates,
-            "limiter_waits": self.limiter.waits,
-            "unscored_windows": contents.unscored if contents else 0,
-        }
 
     # Writing
 
@@ -267,9 +199,6 @@ class WindowStore(Store):
         else:
             super().check_request(request)
         self.limiter.expect(request.size)
-
-    def batch_steps(self, request: Request) -> int:
-        return super().batch_steps(request) * self.settings.length
 
     def reserve(self, request: Request) -> WindowReservation | None:
         assert request.size

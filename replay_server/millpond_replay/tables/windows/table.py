@@ -13,8 +13,8 @@ from millpond_core.data.priorities import checked_update
 from millpond_core.data.tree import Tree
 from millpond_core.tensors.convert import batch_on_device, batch_on_host
 from millpond_replay.tables.arguments import as_list, declared_spec, section_of
+from millpond_replay.tables.requests import Request
 from millpond_replay.tables.scorers.base import Scorer
-from millpond_replay.tables.store import Request
 from millpond_replay.tables.table import Table
 from millpond_replay.tables.windows.settings import WindowSettings
 from millpond_replay.tables.windows.store import WindowStore
