@@ -59,7 +59,7 @@ BREAKOUT = {"env.id": "Breakout", "policy.encoder": "cnn"}
 CHEETAH = {"env.id": "HalfCheetah-v4", "env.backend": "envpool", "run.steps": 50_000}
 HOPPER = {"env.id": "Hopper-v4", "env.backend": "envpool"}
 WALKER = {"env.id": "Walker2d-v4", "env.backend": "envpool", "run.steps": 50_000}
-LANDER = {"env.id": "LunarLanderContinuous-v3", "evaluation.every_steps": 2500}
+LANDER = {"env.id": "LunarLanderContinuous-v3", "evaluation.every_steps": 5000}
 GOALS = {
     "cartpole": Goal("cartpole", 475, 5),
     "cartpole-4-actors": Goal("cartpole", 475, 5, {"run.actors": 4}),

@@ -17,9 +17,9 @@ import torch
 import millpond
 from millpond.config import sources
 from millpond.config.config import Config
-from millpond_actor.driver import Driver
 from millpond_actor.environments import open_vector
-from millpond_actor.rollout import Rollout
+from millpond_actor.recording.rollout import Rollout
+from millpond_actor.stepping.driver import Driver
 from millpond_core.tensors.selector import select
 from millpond_replay.tables.scorers.base import make_scorer
 

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     )
     from millpond.snapshots import open_snapshot
     from millpond.vectors import make_vector
-    from millpond_actor.timed import TimedActions
+    from millpond_actor.adapters.timed import TimedActions
     from millpond_core.client.client import Client
     from millpond_core.client.sampler import Sampler
     from millpond_core.client.writer import Writer
@@ -35,9 +35,9 @@ if TYPE_CHECKING:
         ServerUnavailableError,
     )
     from millpond_core.policies.base import Evaluation, Policy
-    from millpond_core.policies.file import load_policy, save_policy
+    from millpond_core.policies.files.policy_file import load_policy, save_policy
     from millpond_core.policies.settings import PolicySettings
-    from millpond_core.policies.spaces import Branching
+    from millpond_core.policies.spaces.supported import Branching
     from millpond_learner.algorithms.base import Algorithm
     from millpond_learner.algorithms.dqn import DQN
     from millpond_learner.algorithms.gradient import GradientAlgorithm
@@ -102,7 +102,7 @@ __all__ = [
 _HOMES = {
     "Algorithm": "millpond_learner.algorithms.base",
     "Batch": "millpond_core.data.batch",
-    "Branching": "millpond_core.policies.spaces",
+    "Branching": "millpond_core.policies.spaces.supported",
     "ChunkError": "millpond_core.errors",
     "Client": "millpond_core.client.client",
     "ConfigError": "millpond_core.errors",
@@ -126,11 +126,11 @@ _HOMES = {
     "ScorerSettings": "millpond_replay.tables.scorers.settings",
     "Server": "millpond_replay.server",
     "ServerUnavailableError": "millpond_core.errors",
-    "TimedActions": "millpond_actor.timed",
+    "TimedActions": "millpond_actor.adapters.timed",
     "Tracker": "millpond_learner.trackers.base",
     "WindowTable": "millpond_replay.tables.windows.table",
     "Writer": "millpond_core.client.writer",
-    "load_policy": "millpond_core.policies.file",
+    "load_policy": "millpond_core.policies.files.policy_file",
     "make_vector": "millpond.vectors",
     "open_snapshot": "millpond.snapshots",
     "register_algorithm": "millpond.registering",
@@ -141,7 +141,7 @@ _HOMES = {
     "register_scorer": "millpond.registering",
     "register_tracker": "millpond.registering",
     "register_wrapper": "millpond.registering",
-    "save_policy": "millpond_core.policies.file",
+    "save_policy": "millpond_core.policies.files.policy_file",
     "train": "millpond.launch.training",
 }
 

@@ -16,12 +16,12 @@ from gymnasium import spaces
 from millpond import PathTable, WindowTable
 from millpond.config import sources
 from millpond.config.config import Config
-from millpond_core.policies.spaces import Spaces
+from millpond_core.policies.spaces.supported import Spaces
 from millpond_core.system.address import Address
 from millpond_core.tensors.convert import batch_on_device, batch_on_host, resolve_device
 from millpond_learner import ranks
 from millpond_learner.algorithms.factory import make_algorithm
-from millpond_learner.optimizer import optimizers_of
+from millpond_learner.algorithms.optimizer import optimizers_of
 from millpond_learner.settings import LocalRank
 from millpond_learner.updates import update_normalizers
 from millpond_replay.tables.requests import Request

@@ -10,16 +10,16 @@ import torch
 import millpond
 from millpond.config import sources
 from millpond.config.config import Config
-from millpond_actor.driver import Driver
 from millpond_actor.environments import open_vector
-from millpond_actor.rollout import Rollout
+from millpond_actor.recording.rollout import Rollout
+from millpond_actor.stepping.driver import Driver
 from millpond_core.execution.runner import Runner
 from millpond_core.policies.base import make_policy
-from millpond_core.policies.spaces import Spaces
+from millpond_core.policies.spaces.supported import Spaces
 from millpond_core.tensors.convert import resolve_device
 from millpond_learner.algorithms.factory import make_algorithm
-from millpond_learner.guard import Guard
-from millpond_learner.reward_scale import RewardScale
+from millpond_learner.algorithms.guard import Guard
+from millpond_learner.batches.reward_scale import RewardScale
 from millpond_learner.updates import sample_options, update_normalizers
 
 CPU = torch.device("cpu")

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from millpond_actor.driver import Driver, call_env
+from millpond_actor.checks.simulator import check_obs_statistics
 from millpond_actor.environments import open_vector, steps_as_a_whole
 from millpond_actor.games.evaluation import Company
 from millpond_actor.games.match import Match
@@ -18,7 +18,7 @@ from millpond_actor.games.players import FixedPlayer, Opponents
 from millpond_actor.games.seating import as_a_game
 from millpond_actor.heartbeat import Heartbeat
 from millpond_actor.settings import MAX_EVALUATED_STEPS, ActorSettings, EnvSettings
-from millpond_actor.simulator_checks import check_obs_statistics
+from millpond_actor.stepping.driver import Driver, call_env
 from millpond_actor.vectors.base import Flags, Step, Vector, games_over, raw_rewards, real_lanes
 from millpond_actor.vectors.info_log import means
 from millpond_actor.vectors.multi_agent import MultiAgentVector
@@ -27,7 +27,7 @@ from millpond_actor.video import check_target, save_video
 from millpond_core.data.seeding import seed_globals
 from millpond_core.errors import ConfigError
 from millpond_core.policies.base import Policy
-from millpond_core.policies.spaces import Spaces
+from millpond_core.policies.spaces.supported import Spaces
 from millpond_core.system.run_info import Environment
 
 log = logging.getLogger("millpond")
@@ -59,7 +59,7 @@ class _Round(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Player:
+class Contestant:
     """A policy, and the way in which it is to play.
 
     Attributes:

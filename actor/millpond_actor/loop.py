@@ -12,33 +12,33 @@ import numpy as np
 import torch
 from prometheus_client import CollectorRegistry, Counter, Gauge
 
-from millpond_actor.acting import Acting
 from millpond_actor.adapters.tensor_vector import TensorVector
-from millpond_actor.chunks import Collected, Credit
-from millpond_actor.device_driver import DeviceDriver
-from millpond_actor.driver import Driver, call_env
+from millpond_actor.checks.simulator import check_before_steps
 from millpond_actor.environments import open_vector
 from millpond_actor.games.learning_player import LearningPlayer
 from millpond_actor.games.published import PublishedOpponents
 from millpond_actor.games.rollout import GameRollout, check_has_rivals
 from millpond_actor.games.seating import Seating, as_a_game
 from millpond_actor.heartbeat import Heartbeat
-from millpond_actor.rollout import Rollout
+from millpond_actor.recording.chunks import Collected, Credit
+from millpond_actor.recording.rollout import Rollout
 from millpond_actor.settings import Assignment, Side
-from millpond_actor.simulator_checks import check_before_steps
+from millpond_actor.stepping.acting import Acting
+from millpond_actor.stepping.device_driver import DeviceDriver
+from millpond_actor.stepping.driver import Driver, call_env
 from millpond_actor.vectors.base import Vector
 from millpond_actor.vectors.info_log import InfoLog
 from millpond_actor.vectors.multi_agent import MultiAgentVector
 from millpond_actor.vectors.seeds import Numbering, first_training_seed
+from millpond_core.client.actor_writer import ActorWriter
 from millpond_core.client.run import RunClient
-from millpond_core.client.writer import Writer
 from millpond_core.data.seeding import seed_globals
 from millpond_core.errors import ChunkError, EnvError, MillpondError, RunFinishedError
 from millpond_core.execution.choice import Workload, choose_runner
 from millpond_core.execution.precision import set_precision
 from millpond_core.execution.runner import Runner
 from millpond_core.policies.base import Policy, make_policy
-from millpond_core.policies.spaces import Spaces, spaces_of_run
+from millpond_core.policies.spaces.supported import Spaces, spaces_of_run
 from millpond_core.system.activity import busy
 from millpond_core.system.run_info import RECENT_EPISODES, Environment
 from millpond_core.tensors.convert import resolve_device
@@ -115,7 +115,7 @@ class _Role:
 
     name: str
     acting: Acting
-    writer: Writer
+    writer: ActorWriter
     version: int = 0
     is_learning: bool = True
 
@@ -271,7 +271,7 @@ class _Actor:
         set_precision(job.actor.precision, [policy])
         return policy, runner
 
-    def _writer(self, side: Side, acting: Acting) -> Writer:
+    def _writer(self, side: Side, acting: Acting) -> ActorWriter:
         return self._client.actor_writer(
             side.name,
             side.tables,
@@ -290,12 +290,12 @@ class _Actor:
             # The first side comes last, because it asks for its next credit as it writes.
             for role in reversed(roles):
                 if chunk := chunks.get(role.name):
-                    self._client.write_with_totals(role.writer, *chunk)
+                    role.writer.write_with_totals(*chunk)
                     columns = chunk.columns
                     skipped = int(np.sum(columns.get("skip", 0)))
                     self._metrics.steps.inc(columns["reward"].size - skipped)
                     ended += int(np.sum(columns["terminated"] | columns["truncated"]))
-                self._client.give_credit_back(role.writer)
+                role.writer.give_credit_back()
             self._heartbeat.count_chunk()
             self._metrics.episodes.inc(ended)
             if episodes < RECENT_EPISODES <= episodes + ended:

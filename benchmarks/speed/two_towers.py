@@ -9,7 +9,7 @@ from torch.distributions import Categorical
 import millpond
 
 
-def tower(inputs: int, outputs: int) -> nn.Module:
+def mlp(inputs: int, outputs: int) -> nn.Module:
     return nn.Sequential(
         nn.Linear(inputs, 64), nn.Tanh(), nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, outputs)
     )
@@ -21,8 +21,8 @@ class TwoTowers(millpond.Policy):
 
     def __init__(self, observation_space: Any, action_space: Any, settings: Any) -> None:
         super().__init__(observation_space, action_space, settings)
-        self.actor = tower(observation_space.shape[0], action_space.n)
-        self.critic = tower(observation_space.shape[0], 1)
+        self.actor = mlp(observation_space.shape[0], action_space.n)
+        self.critic = mlp(observation_space.shape[0], 1)
 
     def act(self, obs: Tensor, state: Any, *, deterministic: bool = False) -> Any:
         actions = self._distribution(obs)

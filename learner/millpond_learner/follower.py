@@ -9,13 +9,13 @@ from millpond_core.data.seeding import seed_globals
 from millpond_core.errors import ConfigError
 from millpond_core.policies.base import make_policy
 from millpond_core.policies.settings import POLICIES
-from millpond_core.policies.spaces import Spaces
+from millpond_core.policies.spaces.supported import Spaces
 from millpond_core.tensors.convert import resolve_device
 from millpond_learner import ranks
 from millpond_learner.algorithms.base import Algorithm
 from millpond_learner.algorithms.factory import algorithm_for
-from millpond_learner.feeding import open_batches
-from millpond_learner.guard import Guard
+from millpond_learner.algorithms.guard import Guard
+from millpond_learner.batches.feeding import open_batches
 from millpond_learner.settings import Job
 from millpond_learner.updates import Updater, sample_options
 

@@ -12,9 +12,9 @@ from millpond_core.client.run import RunClient
 from millpond_core.data.batch import Batch
 from millpond_core.errors import ConfigError, MillpondError, PolicyTakenError
 from millpond_core.policies.base import Policy
-from millpond_core.policies.file import load_policy, read_policy
-from millpond_core.policies.inputs import describe_inputs
-from millpond_core.policies.spaces import Spaces
+from millpond_core.policies.files.policy_file import load_policy, read_policy
+from millpond_core.policies.spaces.inputs import describe_inputs
+from millpond_core.policies.spaces.supported import Spaces
 from millpond_core.system.activity import busy
 from millpond_core.system.run_folder import ENVIRONMENT, has_checkpoint
 from millpond_core.system.run_info import RECENT_EPISODES, read_environment, write_environment
@@ -24,15 +24,15 @@ from millpond_core.tensors.transfer import needing_gpu_memory
 from millpond_learner import ranks
 from millpond_learner.algorithms.base import Algorithm
 from millpond_learner.algorithms.factory import make_algorithm
-from millpond_learner.checkpoint import load_newest_checkpoint
-from millpond_learner.feeding import open_batches
+from millpond_learner.algorithms.guard import Guard
+from millpond_learner.batches.feeding import open_batches
+from millpond_learner.batches.mixing import check_datasets
 from millpond_learner.follower import dismiss_followers, start_followers
-from millpond_learner.guard import Guard
-from millpond_learner.mixing import check_datasets
-from millpond_learner.opponents import OpponentFiles
 from millpond_learner.reporting.evaluations import Evaluations, Evaluator
 from millpond_learner.reporting.report import Report
-from millpond_learner.saving import LOSS, restore_run, save_last, save_run
+from millpond_learner.saving.checkpoint import load_newest_checkpoint
+from millpond_learner.saving.opponents import OpponentFiles
+from millpond_learner.saving.saver import LOSS, restore_run, save_last, save_run
 from millpond_learner.settings import Job, OffPolicySettings
 from millpond_learner.trackers.base import Tracker
 from millpond_learner.updates import Updater, sample_options

@@ -10,18 +10,18 @@ from millpond_core.client.run import RunClient
 from millpond_core.data.batch import Batch, real_steps
 from millpond_core.data.chunk import UNSCALED_REWARD
 from millpond_core.policies.base import MaskingPolicy, Policy
-from millpond_core.policies.modes import own_copy
+from millpond_core.policies.networks.modes import own_copy
 from millpond_core.tensors.transfer import start_copy_to_host
 from millpond_learner import ranks
 from millpond_learner.algorithms.base import Algorithm
-from millpond_learner.batch_stream import BatchStream
-from millpond_learner.feeding import LearnerBatches
-from millpond_learner.guard import Guard
-from millpond_learner.in_step import agree_on_update, common_statistics
+from millpond_learner.algorithms.guard import Guard
+from millpond_learner.batches.feeding import LearnerBatches
+from millpond_learner.batches.mixing import MixedDatasets
+from millpond_learner.batches.reward_scale import RewardScale
+from millpond_learner.batches.stream import BatchStream
 from millpond_learner.maths.batches import flattened, single_steps, whole_steps
-from millpond_learner.mixing import MixedDatasets
+from millpond_learner.ranks.distributed import agree_on_update, common_statistics
 from millpond_learner.reporting.report import Update
-from millpond_learner.reward_scale import RewardScale
 from millpond_learner.settings import Job
 
 _STOP = -1.0  # Rank 0 gives the other ranks this in place of the run's progress.

@@ -338,8 +338,8 @@ def export(
     process.prepare(threads=1)
     code = flags.user_code(context)
     code.load()
-    from millpond_core.policies.export import export_policy
-    from millpond_core.policies.file import load_policy
+    from millpond_core.policies.files.export import export_policy
+    from millpond_core.policies.files.policy_file import load_policy
 
     with reminding_of_plugins(folder_of(source), code):
         inputs, outputs = export_policy(load_policy(policy_file(source)), to)

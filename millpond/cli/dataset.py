@@ -16,7 +16,7 @@ from millpond_core.errors import ConfigError
 from millpond_core.system.address import DEFAULT_ADDRESS
 
 if TYPE_CHECKING:
-    from millpond.datasets.export import Source
+    from millpond.datasets.export import ExportedTable
     from millpond_core.client.run import RunClient
     from millpond_core.data.batch import Batch
 
@@ -70,8 +70,8 @@ def export(
         print(f"A dataset has no place for {', '.join(written.left_out)}.")
 
 
-def _in_a_snapshot(run: Path, table: str | None) -> "Source":
-    from millpond.datasets.export import Source, choose_table
+def _in_a_snapshot(run: Path, table: str | None) -> "ExportedTable":
+    from millpond.datasets.export import ExportedTable, choose_table
     from millpond.snapshots import find_snapshot, open_snapshot
     from millpond_replay.snapshots.contents import read_run
 
@@ -84,11 +84,13 @@ def _in_a_snapshot(run: Path, table: str | None) -> "Source":
         return chain.from_iterable(each[name].episodes(fields=fields) for each in shards)
 
     fullest = max(described, key=lambda each: each["spec"] is not None)
-    return Source(name, fullest, episodes, max(read_run(each).spaces for each in files))
+    return ExportedTable(name, fullest, episodes, max(read_run(each).spaces for each in files))
 
 
-def _on_a_server(client: "RunClient", table: str | None) -> "Source":
-    from millpond.datasets.export import Source, choose_table
+def _on_a_server(client: "RunClient", table: str | None) -> "ExportedTable":
+    from millpond.datasets.export import ExportedTable, choose_table
 
     name = choose_table(table, {n: each["kind"] for n, each in client.totals()["tables"].items()})
-    return Source(name, client.describe(name), partial(client.episodes, name), client.run().spaces)
+    return ExportedTable(
+        name, client.describe(name), partial(client.episodes, name), client.run().spaces
+    )

@@ -51,7 +51,7 @@ def _report_on(
 ) -> dict[str, Any]:
     """Checks each kind of agent that a learner would play, and joins what there is to say."""
     # These import torch, which takes seconds.
-    from millpond_actor.env_check import EnvCheck
+    from millpond_actor.check_env import EnvCheck
     from millpond_actor.games.one_kind import by_kind_of_agent
     from millpond_actor.games.seating import Seating
 

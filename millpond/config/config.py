@@ -258,7 +258,7 @@ class Config:
         players = saved_among([*self.opponents, self.evaluation.against or MAIN], self.playing)
         # A run that is resumed has copies of its opponents, whose originals may be gone.
         for source in [*teachers, *(each for each in players if Path(each).exists())]:
-            from millpond_core.policies.file import read_policy  # It imports torch.
+            from millpond_core.policies.files.policy_file import read_policy  # It imports torch.
 
             section = read_policy(policy_file(source)).section
             yield from (("encoder", section.get("encoder", "")), ("policy", section["kind"]))

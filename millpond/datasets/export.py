@@ -17,8 +17,8 @@ from millpond_core.data.batch import Batch
 from millpond_core.data.dataset_spaces import ORIGINAL_KEYS
 from millpond_core.data.tree import Tree, flatten, map_tree
 from millpond_core.errors import ConfigError, MillpondError, suggest
-from millpond_core.policies.entries import Space
-from millpond_core.policies.spaces import Spaces
+from millpond_core.policies.spaces.entries import Space
+from millpond_core.policies.spaces.supported import Spaces
 
 if TYPE_CHECKING:
     from minari.data_collector import EpisodeBuffer
@@ -28,7 +28,7 @@ _INFOS = ("info", "next_info")
 _A_PATH = re.compile(r'"(/|~|file:|\\\\|[A-Za-z]:[/\\](?!/))')  # It starts a string of JSON.
 
 
-class Source(NamedTuple):
+class ExportedTable(NamedTuple):
     """A table to export.
 
     Attributes:
@@ -74,7 +74,7 @@ def choose_table(name: str | None, kinds: Mapping[str, str]) -> str:
     raise ConfigError(f'there is no window table "{name}"{suggest(name, windows)}')
 
 
-def export(source: Source, to: str, env: str | None = None) -> Written:
+def export(source: ExportedTable, to: str, env: str | None = None) -> Written:
     """Writes a dataset, whole or not at all.
 
     Args:
@@ -152,13 +152,13 @@ def _place_of(to: str) -> tuple[Path, str]:
     return folder, folder.name if is_an_id(folder.name) else "exported-v0"
 
 
-def _spaces_of_actors(source: Source) -> Spaces | None:
+def _spaces_of_actors(source: ExportedTable) -> Spaces | None:
     """Returns the spaces of the run, if it was its actors that filled the table."""
     has_actors = source.run_spaces and "config_hash" in source.description["spec"]
     return Spaces.from_json(source.run_spaces, source.name) if has_actors else None
 
 
-def _environment_of(source: Source, env: str | None) -> _Environment:
+def _environment_of(source: ExportedTable, env: str | None) -> _Environment:
     from minari.serialization import deserialize_space
 
     if env:
@@ -175,7 +175,7 @@ def _environment_of(source: Source, env: str | None) -> _Environment:
     return _Environment()
 
 
-def _named_environment(source: Source, env: str) -> _Environment:
+def _named_environment(source: ExportedTable, env: str) -> _Environment:
     try:
         with gymnasium.make(env) as made:
             known = _Environment(made.observation_space, made.action_space)
@@ -198,7 +198,7 @@ def _named_environment(source: Source, env: str) -> _Environment:
     return known
 
 
-def _episodes_of(source: Source, fields: list[str]) -> Iterator[Tree]:
+def _episodes_of(source: ExportedTable, fields: list[str]) -> Iterator[Tree]:
     """Yields each episode's steps, with the actions that its environment got."""
     run = _spaces_of_actors(source)
     episodes: Iterable[Batch] = source.episodes(fields=fields)

@@ -9,7 +9,7 @@ from gymnasium import spaces
 
 from millpond_core.data.spec import Field
 from millpond_core.data.tree import KeyPath, Tree
-from millpond_core.policies.entries import ARRAY_SPACES, Space, parts
+from millpond_core.policies.spaces.entries import ARRAY_SPACES, Space, parts
 
 
 def fits(space: Space | None, fields: Tree) -> bool:

@@ -24,7 +24,7 @@ _MOST_KEYS_IN_A_LABEL = 3
 
 
 @dataclass(frozen=True)
-class Run:
+class ComparedRun:
     """What is compared of a run's folder.
 
     Attributes:
@@ -41,7 +41,7 @@ class Run:
     best_evaluation: float | None
 
 
-def read_groups(folders: Sequence[Path], metric: str) -> dict[str, list[Run]]:
+def read_groups(folders: Sequence[Path], metric: str) -> dict[str, list[ComparedRun]]:
     """Returns the runs in groups that differ only in seed, each under a label.
 
     Raises:
@@ -54,7 +54,7 @@ def read_groups(folders: Sequence[Path], metric: str) -> dict[str, list[Run]]:
     # A key that some configs lack is newer than they are, or belongs to another algorithm.
     shared = [key for key in runs[0].config if all(key in run.config for run in runs)]
     differing = [key for key in shared if any(r.config[key] != runs[0].config[key] for r in runs)]
-    groups: dict[str, list[Run]] = {}
+    groups: dict[str, list[ComparedRun]] = {}
     for run in runs:
         groups.setdefault(json.dumps(run.config, sort_keys=True, default=str), []).append(run)
     labels = [_label(group, differing) for group in groups.values()]
@@ -63,7 +63,7 @@ def read_groups(folders: Sequence[Path], metric: str) -> dict[str, list[Run]]:
     return dict(zip(labels, groups.values(), strict=True))
 
 
-def summarize(groups: dict[str, list[Run]], metric: str) -> list[dict[str, Any]]:
+def summarize(groups: dict[str, list[ComparedRun]], metric: str) -> list[dict[str, Any]]:
     """Returns what --json prints: for each group, the mean and the deviation over its runs."""
     rows = []
     for label, runs in groups.items():
@@ -95,7 +95,7 @@ def as_table(rows: Sequence[dict[str, Any]]) -> Table:
     return table
 
 
-def draw(groups: dict[str, list[Run]], metric: str) -> bytes:
+def draw(groups: dict[str, list[ComparedRun]], metric: str) -> bytes:
     """Returns a PNG with each group's mean, in a band of one standard deviation.
 
     A group's curve covers the steps that all of its runs have.
@@ -114,7 +114,7 @@ def draw(groups: dict[str, list[Run]], metric: str) -> bytes:
     return draw_curves({f"{metric}, with one standard deviation over seeds": curves})
 
 
-def _read_run(folder: Path, metric: str) -> Run:
+def _read_run(folder: Path, metric: str) -> ComparedRun:
     metrics, evaluations = folder / run_folder.METRICS, folder / run_folder.EVALUATIONS
     if not ((last_line := newest_line(metrics)) and (folder / run_folder.CONFIG).is_file()):
         raise ConfigError(
@@ -127,7 +127,7 @@ def _read_run(folder: Path, metric: str) -> Run:
     key = metric.removeprefix("evaluation.")
     points = _thinned(_points(metrics if key == metric else evaluations, key))
     best = max((value for _, value in _points(evaluations, "mean_return")), default=None)
-    return Run(folder, config, _by_dotted_key(last_line), points, best)
+    return ComparedRun(folder, config, _by_dotted_key(last_line), points, best)
 
 
 def _points(path: Path, key: str) -> Iterator[tuple[int, float]]:
@@ -151,7 +151,7 @@ def _thinned(points: Iterable[tuple[int, float]]) -> list[tuple[int, float]]:
     return [*kept, unkept] if unkept else kept
 
 
-def _label(group: list[Run], keys: Sequence[str]) -> str:
+def _label(group: list[ComparedRun], keys: Sequence[str]) -> str:
     """Names a group by its values of the keys, or with no keys by its first folder."""
     by_keys = ", ".join(f"{key.rpartition('.')[2]}={group[0].config[key]}" for key in keys)
     return by_keys or str(group[0].folder) + (f" and {len(group) - 1} more" if group[1:] else "")

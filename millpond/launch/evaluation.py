@@ -52,9 +52,9 @@ def evaluate(
     actor = ActorSettings.parse(sections.get("actor", {}), "actor")
 
     # These import torch, which takes seconds.
-    from millpond_actor.evaluate import Player
+    from millpond_actor.evaluate import Contestant
     from millpond_actor.games.evaluation import Company
-    from millpond_core.policies.file import load_policy
+    from millpond_core.policies.files.policy_file import load_policy
 
     learners = playing_learners(sections)
     # A further learner's folder has its name, and lies in that of the run.
@@ -63,7 +63,9 @@ def evaluate(
         own, run = learners[0], folder
     policy_of = saved_policies(run, learners)
     company = Company(own, learners, parse_agents(sections), against, policy_of)
-    player = Player(load_policy(file), env, actor, seed, deterministic, max_steps, company=company)
+    player = Contestant(
+        load_policy(file), env, actor, seed, deterministic, max_steps, company=company
+    )
     if video:
         player.film(video)
     is_changed = any(key.startswith("env.") and key != "env.lanes" for key in overrides)

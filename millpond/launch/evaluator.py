@@ -21,11 +21,11 @@ from millpond_core.system.settings import MAIN
 
 if TYPE_CHECKING:
     from millpond.config.config import Config
-    from millpond_actor.evaluate import Player
+    from millpond_actor.evaluate import Contestant
     from millpond_actor.vectors.base import Vector
     from millpond_core.client.client import Client
     from millpond_core.policies.base import Policy
-    from millpond_core.policies.spaces import Spaces
+    from millpond_core.policies.spaces.supported import Spaces
 
 _MOST_FILMED_STEPS = 3000
 
@@ -57,8 +57,8 @@ class Task(NamedTuple):
 
 def check_evaluated_env(env: EnvSettings) -> None:
     """Makes one lane of the evaluations' environment, so that a wrong key is refused at once."""
-    from millpond_actor.driver import call_env  # It imports torch.
     from millpond_actor.environments import open_vector, steps_as_a_whole
+    from millpond_actor.stepping.driver import call_env  # It imports torch.
 
     try:
         if not steps_as_a_whole(env):  # Some of those can be made only once in a process.
@@ -171,13 +171,13 @@ class EvaluationEnv:
 
     def play(self, policy_file: bytes, rivals: Mapping[str, bytes]) -> dict[str, Any]:
         """Returns an evaluation's result, given the weights of the task's rivals."""
-        from millpond_actor.evaluate import Player
+        from millpond_actor.evaluate import Contestant
         from millpond_actor.games.evaluation import Company
-        from millpond_core.policies.file import policy_from_bytes
+        from millpond_core.policies.files.policy_file import policy_from_bytes
 
         task, settings = self._task, self._task.evaluation
         policy_of = partial(_policy_of, task, rivals)
-        player = Player(
+        player = Contestant(
             policy=policy_from_bytes(policy_file),
             env=self._env,
             actor=task.actor,
@@ -199,7 +199,7 @@ class EvaluationEnv:
         self._vector = None
         self._stack.close()
 
-    def _film(self, player: "Player") -> dict[str, Any]:
+    def _film(self, player: "Contestant") -> dict[str, Any]:
         assert self._task.folder
         path = self._task.folder / VIDEOS / ".next.gif"
         try:

@@ -10,7 +10,7 @@ from millpond_core.system.run_folder import policy_file
 
 if TYPE_CHECKING:
     from millpond_core.policies.base import Policy
-    from millpond_core.policies.spaces import Spaces
+    from millpond_core.policies.spaces.supported import Spaces
 
 
 def check_game(config: Config, folder: Path | None) -> None:
@@ -30,13 +30,13 @@ def check_game(config: Config, folder: Path | None) -> None:
     # These import torch, which takes seconds.
     import torch
 
-    from millpond_actor.driver import call_env
     from millpond_actor.environments import open_vector
     from millpond_actor.games.evaluation import Company
     from millpond_actor.games.players import Opponents, RandomPlayer
     from millpond_actor.games.rollout import check_has_rivals
     from millpond_actor.games.seating import as_a_game
     from millpond_actor.heartbeat import Heartbeat
+    from millpond_actor.stepping.driver import call_env
     from millpond_core.policies.base import make_policy
 
     def policy_of(name: str, spaces: "Spaces") -> "Policy":
@@ -66,7 +66,7 @@ def saved_policies(folder: Path | None, learners: list[str]) -> Callable[[str, "
     """Returns what loads a player's policy: a learner's of the run in `folder`, or a saved one."""
 
     def policy_of(name: str, spaces: "Spaces") -> "Policy":
-        from millpond_core.policies.file import load_policy
+        from millpond_core.policies.files.policy_file import load_policy
 
         if folder and name in learners:
             return load_policy(policy_file(folder if name == learners[0] else folder / name))

@@ -7,8 +7,8 @@ from millpond_core.client.client import Client
 from millpond_core.data.dataset_spaces import declared_entries
 from millpond_core.data.tree import dotted
 from millpond_core.errors import ConfigError
-from millpond_core.policies.entries import without
-from millpond_core.policies.spaces import Spaces
+from millpond_core.policies.spaces.entries import without
+from millpond_core.policies.spaces.supported import Spaces
 from millpond_core.system.settings import MAIN
 
 

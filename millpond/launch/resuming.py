@@ -104,7 +104,7 @@ def with_saved_architecture(config: Config, folder: Path, name: str = MAIN) -> C
     if not (isinstance(policy, NetworkSettings) and has_checkpoint(folder)):
         return config
 
-    from millpond_core.policies.file import read_policy  # It imports torch.
+    from millpond_core.policies.files.policy_file import read_policy  # It imports torch.
 
     try:
         saved = read_policy(folder).section
@@ -125,7 +125,7 @@ def _with_exploration_of_source(config: Config) -> Config:
     if not (config.run.start_from and hasattr(policy, key)) or key in policy.model_fields_set:
         return config
 
-    from millpond_core.policies.file import read_policy  # It imports torch.
+    from millpond_core.policies.files.policy_file import read_policy  # It imports torch.
 
     saved = read_policy(policy_file(config.run.start_from)).section
     exploration = {key: saved.get(key, getattr(policy, key))}

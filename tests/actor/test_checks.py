@@ -8,13 +8,13 @@ from prometheus_client import CollectorRegistry
 
 import millpond
 from millpond import Branching, ChunkError, ConfigError
-from millpond_actor.chunk_checks import ChunkChecks
+from millpond_actor.checks.chunks import ChunkChecks
 from millpond_actor.loop import run_actor
 from millpond_actor.settings import ActorSettings, Assignment, EnvSettings, Side
 from millpond_core.data.tree import at, map_tree
-from millpond_core.policies.inputs import masked_choices
 from millpond_core.policies.settings import PolicySettings
-from millpond_core.policies.spaces import Spaces
+from millpond_core.policies.spaces.inputs import masked_choices
+from millpond_core.policies.spaces.supported import Spaces
 from millpond_core.system.plugins import load_plugins
 from millpond_core.system.run_info import Environment
 from support import WALKERS, table_status

@@ -12,10 +12,10 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from millpond import ConfigError
 from millpond_actor.adapters.gymnasium_env import GymnasiumLane
 from millpond_actor.adapters.gymnasium_vector import GymnasiumVector
-from millpond_actor.driver import Driver
 from millpond_actor.environments import open_vector
-from millpond_actor.rollout import Rollout
+from millpond_actor.recording.rollout import Rollout
 from millpond_actor.settings import EnvSettings
+from millpond_actor.stepping.driver import Driver
 from millpond_actor.vectors.base import Identity
 from millpond_actor.vectors.info import InfoPicker
 from millpond_actor.vectors.lane_pool import LanePool

@@ -8,7 +8,7 @@ LIGHT_MODULES = [
     "millpond_actor.heartbeat",
     "millpond_actor.settings",
     "millpond_actor.vectors.worker_process",
-    "millpond_core.policies.inputs",
+    "millpond_core.policies.spaces.inputs",
 ]
 
 

@@ -3,7 +3,7 @@
 from millpond.config import sources
 from millpond.config.config import Config
 from millpond_core.policies.base import make_policy
-from millpond_core.policies.spaces import Spaces
+from millpond_core.policies.spaces.supported import Spaces
 from support import eventually
 
 

@@ -10,7 +10,7 @@ import pytest
 from millpond import ConfigError, make_vector
 from millpond_actor.adapters.gymnasium_vector import GymnasiumVector
 from millpond_actor.environments import check_exists
-from millpond_actor.evaluate import Player
+from millpond_actor.evaluate import Contestant
 from millpond_actor.settings import ActorSettings, Assignment, EnvSettings
 from millpond_actor.vectors.actions import action_checker
 from millpond_actor.vectors.base import Identity, copied
@@ -18,7 +18,7 @@ from millpond_actor.vectors.info import InfoPicker
 from millpond_actor.vectors.seeds import first_training_seed
 from millpond_core.policies.base import make_policy
 from millpond_core.policies.settings import PolicySettings
-from millpond_core.policies.spaces import Spaces
+from millpond_core.policies.spaces.supported import Spaces
 from millpond_core.system.plugins import load_plugins
 from support import PLUGIN
 
@@ -111,5 +111,5 @@ def test_evaluation_plays_exactly_the_episodes_asked_for(mode):
     env = EnvSettings(id="CounterVector", lanes=3, kwargs={"mode": mode})
     spaces = Spaces(gymnasium.spaces.Box(0, 3, (1,)), gymnasium.spaces.Discrete(2))
     policy = make_policy(PolicySettings(kind="tally"), spaces)
-    result = Player(policy, env, ActorSettings(), seed=0, deterministic=True).evaluate(7)
+    result = Contestant(policy, env, ActorSettings(), seed=0, deterministic=True).evaluate(7)
     assert (result["episodes"], result["mean_return"], result["mean_length"]) == (7, 6, 3)

@@ -9,14 +9,14 @@ from torch.distributions import Categorical, Normal
 
 from millpond import MillpondError, load_policy
 from millpond_core.data.tree import map_tree
-from millpond_core.policies.actor_critic import make_head
 from millpond_core.policies.base import make_policy
-from millpond_core.policies.entries import bounds
-from millpond_core.policies.file import save_policy
-from millpond_core.policies.networks import tower
-from millpond_core.policies.normalize import RunningMoments
+from millpond_core.policies.builtin.actor_critic import make_head
+from millpond_core.policies.files.policy_file import save_policy
+from millpond_core.policies.networks.mlp import mlp
+from millpond_core.policies.networks.normalize import RunningMoments
 from millpond_core.policies.settings import ActorCriticSettings
-from millpond_core.policies.spaces import Spaces
+from millpond_core.policies.spaces.entries import bounds
+from millpond_core.policies.spaces.supported import Spaces
 
 NESTED = spaces.Dict(
     {
@@ -103,7 +103,7 @@ def test_a_foreign_policy_file_is_refused(metadata, reason, tmp_path):
 
 @pytest.mark.parametrize("activation", ["tanh", "relu"])
 def test_a_tower_gives_an_actor_what_it_gives_a_learner(activation):
-    network = tower(5, 3, ActorCriticSettings(activation=activation), gain=1.0)
+    network = mlp(5, 3, ActorCriticSettings(activation=activation), gain=1.0)
     rows = torch.randn(9, 5)
     for layer in network[::2]:
         torch.nn.init.normal_(layer.bias)

@@ -7,13 +7,13 @@ from gymnasium import spaces
 from torch.distributions import Beta, Categorical
 
 from millpond import Branching, ConfigError, load_policy
-from millpond_core.policies.actor_critic import make_head
 from millpond_core.policies.base import make_policy
-from millpond_core.policies.cores import Core
-from millpond_core.policies.encoders import Encoder
-from millpond_core.policies.file import save_policy
+from millpond_core.policies.builtin.actor_critic import make_head
+from millpond_core.policies.files.policy_file import save_policy
+from millpond_core.policies.networks.cores import Core
+from millpond_core.policies.networks.encoders import Encoder
 from millpond_core.policies.settings import POLICIES, NetworkSettings
-from millpond_core.policies.spaces import Spaces
+from millpond_core.policies.spaces.supported import Spaces
 
 POINT = spaces.Box(0, 1, (2,))
 ACTIONS = Branching({"wait": spaces.Discrete(3, start=1), "pass": None, "shoot": POINT})

@@ -15,7 +15,7 @@ from millpond.cli import env_report
 from millpond.config import sources
 from millpond.config.config import Config
 from millpond.launch import evaluation
-from millpond_actor.evaluate import Player
+from millpond_actor.evaluate import Contestant
 from millpond_actor.settings import ActorSettings, EnvSettings
 from millpond_core.system.run_folder import show_return
 from millpond_learner.reporting.waste import WasteWatch
@@ -34,7 +34,7 @@ def lasting(length, action=TWO):
 
 def player(name, lanes, **keys):
     policy = LocalRun(name, env__lanes=lanes).policy
-    return Player(policy, EnvSettings(id=name, lanes=lanes), ActorSettings(), 0, True, **keys)
+    return Contestant(policy, EnvSettings(id=name, lanes=lanes), ActorSettings(), 0, True, **keys)
 
 
 def test_a_vector_is_evaluated_and_checked_with_the_runs_own_lanes(tmp_path):

@@ -17,11 +17,11 @@ import millpond
 from in_process import LocalRun, Scripted, registered
 from millpond_core.data.tree import dotted, flatten
 from millpond_core.policies.base import make_policy
-from millpond_core.policies.entries import from_env
-from millpond_core.policies.export import export_policy
-from millpond_core.policies.file import save_policy
+from millpond_core.policies.files.export import export_policy
+from millpond_core.policies.files.policy_file import save_policy
 from millpond_core.policies.settings import POLICIES as POLICY_KINDS
-from millpond_core.policies.spaces import Spaces
+from millpond_core.policies.spaces.entries import from_env
+from millpond_core.policies.spaces.supported import Spaces
 from millpond_core.system.plugins import load_plugins
 from support import ROOT, run_command
 

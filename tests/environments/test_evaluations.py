@@ -18,12 +18,12 @@ from millpond.config import sources
 from millpond.config.config import Config
 from millpond.launch.evaluator import EvaluatorProcess, Task
 from millpond.launch.user_code import UserCode, pickle_for_services
-from millpond_actor.evaluate import Player
+from millpond_actor.evaluate import Contestant
 from millpond_actor.settings import ActorSettings, EnvSettings, EvaluationSettings
 from millpond_core.policies.base import make_policy
-from millpond_core.policies.file import dump_policy
+from millpond_core.policies.files.policy_file import dump_policy
 from millpond_core.policies.settings import ActorCriticSettings
-from millpond_core.policies.spaces import Spaces
+from millpond_core.policies.spaces.supported import Spaces
 from millpond_core.system.run_folder import read_lines
 from millpond_learner.reporting.evaluations import Evaluations
 
@@ -101,7 +101,7 @@ class PrizesWithReset(Prizes):
 )
 def test_policies_that_end_episodes_at_other_times_play_the_same_ones(make, is_a_vector, actor):
     env = EnvSettings(id=registered(make, is_a_vector), lanes=4)
-    players = [Player(Waiting(sign), env, ActorSettings(**actor), 0, True) for sign in (1, -1)]
+    players = [Contestant(Waiting(sign), env, ActorSettings(**actor), 0, True) for sign in (1, -1)]
     with players[0].opened() as vector:
         first, second = (player.play(vector, 10) for player in players)
     assert first["mean_length"] + second["mean_length"] == pytest.approx(5)

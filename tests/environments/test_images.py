@@ -7,10 +7,10 @@ from gymnasium import spaces
 
 from millpond import ConfigError
 from millpond_core.policies.base import make_policy
-from millpond_core.policies.images import find_images
-from millpond_core.policies.inputs import describe_inputs
 from millpond_core.policies.settings import ActorCriticSettings
-from millpond_core.policies.spaces import Spaces
+from millpond_core.policies.spaces.images import find_images
+from millpond_core.policies.spaces.inputs import describe_inputs
+from millpond_core.policies.spaces.supported import Spaces
 
 TWO = spaces.Discrete(2)
 

@@ -8,11 +8,11 @@ from gymnasium.vector import SyncVectorEnv
 
 import millpond
 from in_process import LocalRun, Scripted, registered
-from millpond_actor.evaluate import Player
+from millpond_actor.evaluate import Contestant
 from millpond_actor.settings import ActorSettings, EnvSettings
 from millpond_core.data.tree import dotted, flatten
-from millpond_core.policies.export import export_policy
-from millpond_core.policies.file import save_policy
+from millpond_core.policies.files.export import export_policy
+from millpond_core.policies.files.policy_file import save_policy
 
 ONE = spaces.Box(-1, 1, (1,))
 OBSERVATION = spaces.Dict([("z", spaces.Dict([("y", ONE), ("x", ONE)])), ("a", ONE)])
@@ -56,7 +56,7 @@ def test_a_policy_gets_sorted_entries_and_an_environment_its_own_order(is_a_vect
     run.train(1)
     save_policy(run.policy, tmp_path / "policy.safetensors")
     policy = millpond.load_policy(tmp_path)
-    Player(policy, EnvSettings(id=name, lanes=1), ActorSettings(), 0, True).evaluate(1)
+    Contestant(policy, EnvSettings(id=name, lanes=1), ActorSettings(), 0, True).evaluate(1)
     env = make_env()
     env.step(policy.predict(env.reset()[0])[0])
     inputs, outputs = export_policy(policy, tmp_path / "policy.pt2")

@@ -11,7 +11,7 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 from in_process import LocalRun, registered
 from millpond import make_vector
 from millpond.cli import env_report
-from millpond_actor.evaluate import Player
+from millpond_actor.evaluate import Contestant
 from millpond_actor.settings import ActorSettings, EnvSettings
 
 
@@ -94,5 +94,7 @@ def test_whole_games_are_counted_and_a_reset_starts_a_new_one(kind, mode):
         np.testing.assert_equal(vector.reset(3), first)
     run = LocalRun(name, env__lanes=1)
     run.vector.close()
-    result = Player(run.policy, EnvSettings(id=name, lanes=2), ActorSettings(), 0, True).evaluate(3)
+    result = Contestant(
+        run.policy, EnvSettings(id=name, lanes=2), ActorSettings(), 0, True
+    ).evaluate(3)
     assert (result["min_return"], result["max_return"], result["mean_length"]) == (60, 60, 12)

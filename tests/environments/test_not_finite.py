@@ -10,8 +10,8 @@ from in_process import LocalRun, Scripted, registered
 from millpond import ChunkError, PathTable, WindowTable
 from millpond.cli import env_report
 from millpond_core.policies.base import make_policy
-from millpond_core.policies.normalize import RunningMoments
-from millpond_core.policies.spaces import Spaces
+from millpond_core.policies.networks.normalize import RunningMoments
+from millpond_core.policies.spaces.supported import Spaces
 from millpond_learner.algorithms.world_model import WorldModel, dynamics_settings
 from millpond_learner.settings import WorldModelSettings
 from support import chunk, lane

@@ -10,13 +10,13 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 from in_process import LocalRun, Scripted, registered
 from millpond import Batch, ConfigError, make_vector
 from millpond.cli import env_report
+from millpond_actor.checks.simulator import check_obs_statistics
 from millpond_actor.environments import open_vector
-from millpond_actor.evaluate import Player
+from millpond_actor.evaluate import Contestant
 from millpond_actor.settings import ActorSettings, EnvSettings
-from millpond_actor.simulator_checks import check_obs_statistics
-from millpond_core.policies.normalize import RunningMoments
+from millpond_core.policies.networks.normalize import RunningMoments
 from millpond_core.system.plugins import load_plugins
-from millpond_learner.reward_scale import RewardScale
+from millpond_learner.batches.reward_scale import RewardScale
 from support import ROOT
 
 OBS = spaces.Box(0, 9, (1,))
@@ -92,7 +92,7 @@ def test_returns_are_the_games_own_over_whole_games(make, vector, trained_on, sc
     client = serve()
     with client.writer("paths") as writer:
         writer.write(columns)
-    player = Player(run.policy, EnvSettings(id=name, lanes=3), ActorSettings(), 0, True)
+    player = Contestant(run.policy, EnvSettings(id=name, lanes=3), ActorSettings(), 0, True)
     assert client.status()["mean_return"] == score
     assert player.evaluate(5)["mean_return"] == score
     report = env_report.try_env(name, {"env.lanes": 2}, 14)
@@ -198,7 +198,7 @@ def test_a_fraction_in_one_lanes_info_outlives_a_whole_number_in_the_first(kind)
     run = LocalRun(name, env__lanes=2)
     with run.vector:
         assert run.collect()["raw_reward"][0].tolist() == [0, 0.5]
-    player = Player(run.policy, EnvSettings(id=name, lanes=2), ActorSettings(), 0, True)
+    player = Contestant(run.policy, EnvSettings(id=name, lanes=2), ActorSettings(), 0, True)
     assert player.evaluate(2)["max_return"] == 3
 
 

@@ -15,9 +15,9 @@ from millpond import Branching, ConfigError, EnvError, load_policy, make_vector,
 from millpond.cli import env_report
 from millpond_core.data.tree import flatten, map_tree
 from millpond_core.policies.base import make_policy
-from millpond_core.policies.file import save_policy
+from millpond_core.policies.files.policy_file import save_policy
 from millpond_core.policies.settings import ActorCriticSettings, SquashedGaussianSettings
-from millpond_core.policies.spaces import Spaces
+from millpond_core.policies.spaces.supported import Spaces
 from random_spaces import PLUGIN, Sampling, random_space
 
 UNIT = spaces.Box(-1, 1, (1,))

@@ -8,18 +8,18 @@ from prometheus_client import CollectorRegistry
 
 import millpond
 from fixed_batches import PPO, RECORDED, Training, each_execution, each_recording
-from millpond_actor.driver import Driver
 from millpond_actor.environments import open_vector
 from millpond_actor.loop import load_published
-from millpond_actor.rollout import Rollout
+from millpond_actor.recording.rollout import Rollout
 from millpond_actor.settings import EnvSettings
+from millpond_actor.stepping.driver import Driver
 from millpond_core.execution.runner import Runner
 from millpond_core.policies.base import make_policy
 from millpond_core.policies.settings import ActorCriticSettings
 from millpond_core.tensors.convert import resolve_device
-from millpond_learner.guard import Guard
+from millpond_learner.algorithms.guard import Guard
 from millpond_learner.reporting.report import Report
-from millpond_learner.saving import restore_run, save_run
+from millpond_learner.saving.saver import restore_run, save_run
 
 CLOSE = {"rtol": 1e-4, "atol": 2e-5}
 SCHEDULES = {

@@ -7,7 +7,7 @@ from millpond import ConfigError
 from millpond.config import sources
 from millpond.config.config import Config
 from millpond.launch.folders import open_run_folder
-from millpond_learner.checkpoint import load_checkpoint
+from millpond_learner.saving.checkpoint import load_checkpoint
 from support import ENDLESS, eventually, lines_of, logged, run_command
 
 

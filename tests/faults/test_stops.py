@@ -11,7 +11,7 @@ import pytest
 
 import millpond
 from millpond import Client
-from millpond_learner.checkpoint import load_checkpoint
+from millpond_learner.saving.checkpoint import load_checkpoint
 from numbered import Numbered, every_id
 from processes import family_of, service_of
 from support import ENDLESS, ROOT, eventually, lines_of, logged, run_command, table_status

@@ -31,17 +31,17 @@ from millpond_actor.loop import run_actor
 from millpond_core.client.run import RunClient
 from millpond_core.data.tree import flatten, map_tree
 from millpond_core.migrations import migrate_checkpoint, migrate_policy, migrate_snapshot
-from millpond_core.policies import images
-from millpond_core.policies.file import save_policy
+from millpond_core.policies.files.policy_file import save_policy
 from millpond_core.policies.settings import IMAGE_KEYS
-from millpond_core.policies.spaces import Spaces
+from millpond_core.policies.spaces import images
+from millpond_core.policies.spaces.supported import Spaces
 from millpond_core.system.plugins import load_plugins
 from millpond_core.system.run_info import read_environment
 from millpond_learner.algorithms.factory import make_algorithm
-from millpond_learner.checkpoint import load_newest_checkpoint
+from millpond_learner.algorithms.optimizer import optimizers_of
 from millpond_learner.loop import run_learner
-from millpond_learner.optimizer import optimizers_of
-from millpond_learner.saving import restore_run
+from millpond_learner.saving.checkpoint import load_newest_checkpoint
+from millpond_learner.saving.saver import restore_run
 from millpond_replay.snapshots.contents import read_run
 from numbered import Numbered, stored_windows, whole_lengths
 from support import ROOT, eventually, lines_of, run_command, table_status
@@ -242,7 +242,9 @@ def test_the_critics_of_a_release_keep_their_values_and_their_moments():
     spaces = Spaces(policy.observation_space, policy.action_space)
     sac = make_algorithm(job, spaces, torch.device("cpu"), example=None)
     restore_run(job, sac)
-    with mock.patch("millpond_learner.checkpoint.migrate_checkpoint", lambda state, *_: state):
+    with mock.patch(
+        "millpond_learner.saving.checkpoint.migrate_checkpoint", lambda state, *_: state
+    ):
         old = load_newest_checkpoint(run)["algorithm"]
     obs, action = torch.randn(5, 3), torch.rand(5, 1)
     for critic in (0, 1):

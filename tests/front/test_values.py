@@ -20,9 +20,9 @@ from millpond.launch.resuming import read_config
 from millpond_actor.settings import Assignment
 from millpond_core.migrations import migrate_config
 from millpond_core.policies.base import make_policy
-from millpond_core.policies.file import save_policy
+from millpond_core.policies.files.policy_file import save_policy
 from millpond_core.policies.settings import POLICIES
-from millpond_core.policies.spaces import Spaces
+from millpond_core.policies.spaces.supported import Spaces
 from millpond_core.system.run_folder import CHECKPOINT
 from millpond_learner.algorithms.factory import make_algorithm
 

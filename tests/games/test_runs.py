@@ -14,7 +14,7 @@ from millpond.config.config import Config
 from millpond.launch.evaluation import evaluate
 from millpond_core.policies.base import make_policy
 from millpond_core.policies.settings import PolicySettings
-from millpond_core.policies.spaces import Spaces
+from millpond_core.policies.spaces.supported import Spaces
 from millpond_core.system.plugins import load_plugins
 from millpond_core.system.run_folder import describe_more
 from support import ROOT, eventually, lines_of

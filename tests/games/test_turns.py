@@ -16,10 +16,10 @@ from millpond.config.config import Config
 from millpond_actor.loop import run_actor
 from millpond_core.client.run import RunClient
 from millpond_core.policies.base import make_policy
-from millpond_core.policies.spaces import Spaces
+from millpond_core.policies.spaces.supported import Spaces
 from millpond_core.system.plugins import load_plugins
-from millpond_learner.opponents import OpponentFiles
 from millpond_learner.reporting.report import Report
+from millpond_learner.saving.opponents import OpponentFiles
 from support import ROOT, eventually
 
 pettingzoo = pytest.importorskip("pettingzoo")

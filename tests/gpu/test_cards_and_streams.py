@@ -8,11 +8,11 @@ from prometheus_client import CollectorRegistry
 from millpond import WindowTable
 from millpond.config import sources
 from millpond.config.config import Config
-from millpond_core.policies.spaces import Spaces
+from millpond_core.policies.spaces.supported import Spaces
 from millpond_core.tensors.weights import dump_weights, load_weights
 from millpond_learner.algorithms.factory import make_algorithm
 from millpond_learner.reporting.report import Report
-from millpond_learner.saving import restore_run, save_run
+from millpond_learner.saving.saver import restore_run, save_run
 from numbered import Numbered
 from support import chunk
 

@@ -5,12 +5,12 @@ import torch
 
 from fixed_batches import CASES, PPO, Training
 from millpond import ConfigError, PathTable, WindowTable, make_vector
-from millpond_actor.driver import Driver
-from millpond_actor.rollout import Rollout
+from millpond_actor.recording.rollout import Rollout
+from millpond_actor.stepping.driver import Driver
 from millpond_core.execution.runner import Runner
 from millpond_core.policies.base import make_policy
 from millpond_core.policies.settings import POLICIES
-from millpond_learner.guard import Guard
+from millpond_learner.algorithms.guard import Guard
 from millpond_learner.updates import Updater
 from support import PRETEND_GPU
 

@@ -12,10 +12,10 @@ from millpond import ChunkError, EnvError, PathTable, WindowTable
 from millpond.config import sources
 from millpond.config.config import Config
 from millpond_actor.adapters.tensor_vector import TensorVector
-from millpond_actor.device_driver import DeviceDriver
-from millpond_actor.driver import Driver
 from millpond_actor.environments import open_vector
-from millpond_actor.rollout import Rollout
+from millpond_actor.recording.rollout import Rollout
+from millpond_actor.stepping.device_driver import DeviceDriver
+from millpond_actor.stepping.driver import Driver
 from millpond_core.data.arrays import to_numpy
 from millpond_core.data.tree import flatten
 from millpond_core.policies.base import make_policy

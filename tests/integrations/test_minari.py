@@ -18,8 +18,8 @@ from millpond import Client, ConfigError, Field, Server, WindowTable
 from millpond.config.config import Config
 from millpond.config.sources import read
 from millpond_core.migrations import migrate_config
-from millpond_core.policies.spaces import Spaces
-from millpond_learner.mixing import MixedDatasets, check_datasets
+from millpond_core.policies.spaces.supported import Spaces
+from millpond_learner.batches.mixing import MixedDatasets, check_datasets
 from support import chunk, holds, lane, run_command
 
 WORLDS = Path(__file__).with_name("odd_worlds.py")

@@ -8,12 +8,12 @@ from millpond import Batch, ConfigError
 from millpond_core.data.batch import PathInfo
 from millpond_core.policies.base import make_policy
 from millpond_core.policies.settings import ActorCriticSettings
-from millpond_core.policies.spaces import Spaces
+from millpond_core.policies.spaces.supported import Spaces
 from millpond_learner.algorithms.impala import IMPALA
+from millpond_learner.algorithms.optimizer import Optimizer
 from millpond_learner.algorithms.ppo import PPO
 from millpond_learner.algorithms.reinforce import Reinforce
 from millpond_learner.maths.batches import minibatch, shuffled_minibatches
-from millpond_learner.optimizer import Optimizer
 from millpond_learner.settings import OnPolicySettings, PPOSettings, ReinforceSettings
 from support import PATHS, TORCH_DEVICES
 

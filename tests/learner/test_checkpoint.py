@@ -7,9 +7,9 @@ from gymnasium import spaces
 from millpond import Algorithm, LearnerSettings, MillpondError
 from millpond_core.policies.base import make_policy
 from millpond_core.policies.settings import ActorCriticSettings
-from millpond_core.policies.spaces import Spaces
+from millpond_core.policies.spaces.supported import Spaces
 from millpond_learner.algorithms.ppo import PPO
-from millpond_learner.checkpoint import load_checkpoint, save_checkpoint
+from millpond_learner.saving.checkpoint import load_checkpoint, save_checkpoint
 from millpond_learner.settings import PPOSettings
 from support import PATHS
 

@@ -7,8 +7,12 @@ import pytest
 import torch
 
 from millpond import ConfigError, MillpondError, load_policy, train
-from millpond_core.policies.file import save_policy
-from millpond_learner.checkpoint import load_checkpoint, load_newest_checkpoint, save_checkpoint
+from millpond_core.policies.files.policy_file import save_policy
+from millpond_learner.saving.checkpoint import (
+    load_checkpoint,
+    load_newest_checkpoint,
+    save_checkpoint,
+)
 from support import ROOT
 
 OLD_RUN = ROOT / "tests/cases/run-format-1"

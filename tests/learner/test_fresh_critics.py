@@ -7,8 +7,8 @@ import torch
 
 from in_process import LocalRun
 from millpond import ConfigError
-from millpond_core.policies.file import save_policy
-from millpond_learner.optimizer import Optimizer
+from millpond_core.policies.files.policy_file import save_policy
+from millpond_learner.algorithms.optimizer import Optimizer
 from millpond_learner.settings import OptimizerSettings
 
 SMALL = {"policy__hidden": [8]}

@@ -17,7 +17,7 @@ from millpond.config import sources
 from millpond.config.config import Config
 from millpond_core.policies.base import make_policy
 from millpond_core.policies.settings import POLICIES
-from millpond_core.policies.spaces import Spaces
+from millpond_core.policies.spaces.supported import Spaces
 from millpond_core.tensors.convert import resolve_device
 from millpond_learner.algorithms.factory import make_algorithm
 

@@ -9,13 +9,13 @@ from torch.distributions import Normal, TanhTransform, TransformedDistribution
 from millpond import ConfigError, WindowTable
 from millpond_core.policies.base import make_policy
 from millpond_core.policies.settings import QNetworkSettings, SquashedGaussianSettings
-from millpond_core.policies.spaces import Spaces
+from millpond_core.policies.spaces.supported import Spaces
 from millpond_learner.algorithms.dqn import DQN
 from millpond_learner.algorithms.sac import SAC
 from millpond_learner.algorithms.world_model import WorldModel, dynamics_settings
-from millpond_learner.checkpoint import load_checkpoint, save_checkpoint
 from millpond_learner.maths.batches import single_steps
 from millpond_learner.maths.n_step import n_step
+from millpond_learner.saving.checkpoint import load_checkpoint, save_checkpoint
 from millpond_learner.settings import DQNSettings, SACSettings, WorldModelSettings
 from support import TORCH_DEVICES, chunk, lane
 

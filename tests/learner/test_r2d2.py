@@ -8,13 +8,13 @@ import torch
 from millpond import ConfigError, WindowTable
 from millpond.config import sources
 from millpond.config.config import Config
-from millpond_actor.driver import Driver
 from millpond_actor.environments import open_vector
-from millpond_actor.rollout import Rollout
+from millpond_actor.recording.rollout import Rollout
 from millpond_actor.settings import EnvSettings
+from millpond_actor.stepping.driver import Driver
 from millpond_core.policies.base import make_policy
 from millpond_core.policies.settings import QNetworkSettings
-from millpond_core.policies.spaces import Spaces
+from millpond_core.policies.spaces.supported import Spaces
 from millpond_learner.algorithms.dqn import DQN
 from millpond_learner.maths.sequences import as_sequences, n_step_targets, sequence_priority
 from millpond_learner.settings import DQNSettings

@@ -11,10 +11,10 @@ from gymnasium import spaces
 from fixed_batches import CHOICE, MASKED, TORQUE, Training
 from millpond import ConfigError, WindowTable
 from millpond_core.policies.base import make_policy
-from millpond_core.policies.networks import tower
+from millpond_core.policies.networks.mlp import mlp
+from millpond_core.policies.networks.value_bins import cross_entropy, expected_value
 from millpond_core.policies.settings import NetworkSettings, QNetworkSettings
-from millpond_core.policies.spaces import Spaces
-from millpond_core.policies.value_bins import cross_entropy, expected_value
+from millpond_core.policies.spaces.supported import Spaces
 from millpond_learner.algorithms.dqn import DQN
 from millpond_learner.maths.values import ScaleForBins
 from millpond_learner.settings import DQNSettings
@@ -45,13 +45,21 @@ def windows(**columns):
     return table
 
 
-def test_the_scale_of_rewards_fits_their_values_and_never_shrinks():
+@pytest.mark.parametrize(
+    ("rewards", "reach"),
+    [
+        ((1.0, 3.0), 60),  # Three times the mean of 2, for ten steps.
+        ((1.0, -3.0), 20),  # The mean size of 2, for ten steps.
+        ((-4.0, *[0.0] * 7), 8),  # Twice the largest.
+    ],
+)
+def test_the_scale_of_rewards_fits_their_values_and_never_shrinks(rewards, reach):
     scale = ScaleForBins(gamma=0.9)
-    large, small = (windows(reward=r).top_priorities(9) for r in (lane(1.0, -3.0), lane(0.1)))
+    large, small = (windows(reward=r).top_priorities(9) for r in (lane(*rewards), lane(0.1)))
     scale.widen(large)
     scale.widen(small)
-    # Three times the mean size of 2 for ten steps, and the largest on top, reach the bin at 5.
-    assert sorted(scale(large)["reward"].flatten().tolist()) == pytest.approx([-15 / 63, 5 / 63])
+    expected = [5 * each / reach for each in sorted(rewards)]  # The last bin is at 5.
+    assert sorted(scale(large)["reward"].flatten().tolist()) == pytest.approx(expected)
 
 
 @pytest.mark.parametrize("size", [1e-3, 1e4])
@@ -95,9 +103,9 @@ def test_bins_are_refused_without_a_discount():
 def test_a_stacked_tower_gives_what_its_members_would(blocks):
     settings = NetworkSettings(hidden=(8, 6), norm=True, blocks=blocks)
     torch.manual_seed(0)
-    members = [tower(3, 2, settings, 1.0) for _ in range(2)]
+    members = [mlp(3, 2, settings, 1.0) for _ in range(2)]
     torch.manual_seed(0)
-    stacked, inputs = tower(3, 2, settings, 1.0, members=2), torch.randn(2, 5, 3)
+    stacked, inputs = mlp(3, 2, settings, 1.0, members=2), torch.randn(2, 5, 3)
     with torch.no_grad():
         for name, both in stacked.named_parameters():
             both.normal_()

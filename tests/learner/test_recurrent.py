@@ -9,14 +9,14 @@ import torch
 from millpond import make_vector
 from millpond.config import sources
 from millpond.config.config import Config
-from millpond_actor.driver import Driver
-from millpond_actor.rollout import Rollout
+from millpond_actor.recording.rollout import Rollout
+from millpond_actor.stepping.driver import Driver
 from millpond_core.data.batch import real_steps
 from millpond_core.execution.precision import set_precision
 from millpond_core.policies.base import make_policy
+from millpond_learner.algorithms.optimizer import Optimizer
 from millpond_learner.algorithms.ppo import PPO
 from millpond_learner.maths.batches import minibatch, shuffled_minibatches, single_steps
-from millpond_learner.optimizer import Optimizer
 from support import GALLERY, TORCH_DEVICES
 
 LANES, LENGTH = 16, 12

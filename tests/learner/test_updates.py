@@ -15,12 +15,12 @@ from millpond.config.config import Config
 from millpond_core.client.connection import Connection
 from millpond_core.client.run import RunClient
 from millpond_core.policies.base import make_policy
-from millpond_core.policies.normalize import RunningMoments
-from millpond_core.policies.spaces import Spaces
+from millpond_core.policies.networks.normalize import RunningMoments
+from millpond_core.policies.spaces.supported import Spaces
 from millpond_learner import updates
 from millpond_learner.algorithms.factory import make_algorithm
-from millpond_learner.guard import Guard
-from millpond_learner.optimizer import Optimizer
+from millpond_learner.algorithms.guard import Guard
+from millpond_learner.algorithms.optimizer import Optimizer
 from millpond_learner.updates import StepCounter, Updater
 from support import chunk, lane
 

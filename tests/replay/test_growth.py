@@ -58,5 +58,5 @@ def test_the_limit_is_that_of_the_processs_own_cgroup_or_one_above(
         (tmp_path / name).write_text(f"{limit}\n")
     monkeypatch.setattr(memory, "_OWN_CGROUPS", tmp_path / "cgroup")
     monkeypatch.setattr(memory, "_CGROUP_ROOT", tmp_path)
-    monkeypatch.setattr(memory, "_host_claims", {})
+    monkeypatch.setattr(memory, "_host_budgets", {})
     assert memory.room(memory.HOST) == 1_000_000

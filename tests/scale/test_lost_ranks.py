@@ -14,7 +14,7 @@ import pytest
 
 from millpond import PathTable
 from millpond_core.system.address import Address
-from millpond_learner.checkpoint import load_newest_checkpoint
+from millpond_learner.saving.checkpoint import load_newest_checkpoint
 from support import eventually, lines_of
 
 PLUGIN = Path(__file__).with_name("stalling.py")

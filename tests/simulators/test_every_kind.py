@@ -21,18 +21,18 @@ from millpond.cli import env_report
 from millpond.config import sources
 from millpond.config.config import Config
 from millpond_actor.adapters.tensor_vector import TensorVector
-from millpond_actor.device_driver import DeviceDriver
-from millpond_actor.driver import Driver
 from millpond_actor.environments import open_vector
-from millpond_actor.evaluate import Player
-from millpond_actor.rollout import Rollout
+from millpond_actor.evaluate import Contestant
+from millpond_actor.recording.rollout import Rollout
 from millpond_actor.settings import ActorSettings, EnvSettings
+from millpond_actor.stepping.device_driver import DeviceDriver
+from millpond_actor.stepping.driver import Driver
 from millpond_core.errors import MillpondError
 from millpond_core.policies.base import make_policy
-from millpond_core.policies.file import save_policy
+from millpond_core.policies.files.policy_file import save_policy
+from millpond_core.policies.files.warm_start import start_from
 from millpond_core.policies.settings import ActorCriticSettings, SquashedGaussianSettings
-from millpond_core.policies.spaces import Spaces
-from millpond_core.policies.warm_start import start_from
+from millpond_core.policies.spaces.supported import Spaces
 from support import ROOT
 
 COUNT = spaces.Box(0, 3, (1,))
@@ -188,7 +188,9 @@ def test_returns_are_the_games_own_and_train_says_so_as_check_env_does(kind, cap
     report = checked(name)
     assert (report["mean_return"], "count the game's own" in warning) == (15, True)
     assert warning in report["notes"]
-    player = Player(LocalRun(name).policy, EnvSettings(id=name, lanes=2), ActorSettings(), 0, True)
+    player = Contestant(
+        LocalRun(name).policy, EnvSettings(id=name, lanes=2), ActorSettings(), 0, True
+    )
     assert player.evaluate(3)["mean_return"] == 15
 
 

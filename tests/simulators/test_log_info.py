@@ -53,11 +53,16 @@ def test_the_server_averages_the_newest_hundred_samples_and_keeps_few_names(serv
     client = serve()
 
     def write(writer, totals):
-        client.write_with_totals(writer, chunk(1), None, totals)
+        writer.write_with_totals(chunk(1), None, totals)
         writer.flush()
         return client.status()["info"]
 
-    with client.writer("paths") as first, client.writer("paths") as second:
+    def open_writer():
+        return client.actor_writer(
+            "main", ["paths"], lanes=None, chunk_length=1, env_failures=0, asks_early=False
+        )
+
+    with open_writer() as first, open_writer() as second:
         assert write(first, {"success": Total(0, 60), "odd": Total(np.inf, 1)}) == {"success": 0}
         assert write(second, {"success": Total(20, 20)}) == {"success": 0.25}
         assert write(first, {"success": Total(40, 80)}) == {"success": 0.6}

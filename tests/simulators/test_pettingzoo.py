@@ -8,11 +8,11 @@ from gymnasium import spaces
 import millpond
 from in_process import CPU, LocalRun, registered
 from millpond.cli import env_report
-from millpond_actor.driver import Driver
 from millpond_actor.environments import open_vector
-from millpond_actor.evaluate import Player
-from millpond_actor.rollout import Rollout
+from millpond_actor.evaluate import Contestant
+from millpond_actor.recording.rollout import Rollout
 from millpond_actor.settings import ActorSettings, EnvSettings
+from millpond_actor.stepping.driver import Driver
 from millpond_core.policies.base import make_policy
 from millpond_core.policies.settings import ActorCriticSettings
 
@@ -94,7 +94,7 @@ def test_agents_that_come_and_go_have_each_of_their_steps_stored_once(actor, cor
 
 def test_an_evaluation_plays_whole_games_and_counts_every_agent():
     env = EnvSettings(id=RELAY, lanes=2, log_info=["won"])
-    result = Player(LocalRun(RELAY).policy, env, ActorSettings(), 0, True).evaluate(5)
+    result = Contestant(LocalRun(RELAY).policy, env, ActorSettings(), 0, True).evaluate(5)
     assert (result["episodes"], result["mean_return"]) == (15, (1 + 10 + 6) / 3)
     assert result["info"] == {"won": 1 / 3}
 

@@ -8,13 +8,13 @@ import millpond
 from in_process import registered
 from millpond import ConfigError
 from millpond.cli import env_report
-from millpond_actor.device_driver import DeviceDriver
-from millpond_actor.driver import Driver
 from millpond_actor.environments import open_vector
-from millpond_actor.evaluate import Player
+from millpond_actor.evaluate import Contestant
 from millpond_actor.loop import load_published
-from millpond_actor.rollout import Rollout
+from millpond_actor.recording.rollout import Rollout
 from millpond_actor.settings import ActorSettings, EnvSettings
+from millpond_actor.stepping.device_driver import DeviceDriver
+from millpond_actor.stepping.driver import Driver
 from millpond_actor.vectors.info_log import means
 from millpond_core.data.tree import flatten
 from millpond_core.policies.base import make_policy
@@ -164,7 +164,7 @@ def test_a_vector_that_is_registered_as_a_single_environment_is_refused():
 def test_a_vec_env_with_no_reset_starts_each_evaluation_on_whole_episodes():
     vector = opened("VecEnv")
     policy = KnownValues(*vector.spaces, millpond.PolicySettings())
-    player = Player(policy, EnvSettings(id="VecEnv"), ActorSettings(), 0, True)
+    player = Contestant(policy, EnvSettings(id="VecEnv"), ActorSettings(), 0, True)
     vector.reset(0)
     vector.step(np.zeros((2, 2)))
     assert player.play(vector, 4)["min_return"] == 3

@@ -11,12 +11,12 @@ from gymnasium import spaces
 import millpond
 from in_process import LocalRun
 from millpond_core.policies.base import make_policy
-from millpond_core.policies.file import save_policy
+from millpond_core.policies.files.policy_file import save_policy
+from millpond_core.policies.files.warm_start import start_from
 from millpond_core.policies.settings import ActorCriticSettings
-from millpond_core.policies.spaces import Spaces
-from millpond_core.policies.warm_start import start_from
-from millpond_learner.checkpoint import load_newest_checkpoint
-from millpond_learner.optimizer import Optimizer
+from millpond_core.policies.spaces.supported import Spaces
+from millpond_learner.algorithms.optimizer import Optimizer
+from millpond_learner.saving.checkpoint import load_newest_checkpoint
 from millpond_learner.settings import PPOSettings
 from support import DART, ROOT, lines_of, run_command
 

@@ -11,9 +11,9 @@ from millpond_actor.vectors.lanes import Agent
 from millpond_actor.vectors.shared_arrays import SharedArrays
 from millpond_core.data.arrays import Array
 from millpond_core.data.tree import KeyPath, nest
-from millpond_core.policies.entries import Space, to_env
 from millpond_core.policies.settings import ACTION_MASK
-from millpond_core.policies.spaces import Spaces
+from millpond_core.policies.spaces.entries import Space, to_env
+from millpond_core.policies.spaces.supported import Spaces
 
 _OBSERVATION = "observation"
 

@@ -10,8 +10,8 @@ from millpond_actor.vectors.info import RAW_REWARD, InfoPicker
 from millpond_actor.vectors.seeds import Seeds
 from millpond_core.data.tree import Tree, flatten
 from millpond_core.errors import ConfigError
-from millpond_core.policies.entries import from_env, to_env, without
-from millpond_core.policies.spaces import Spaces
+from millpond_core.policies.spaces.entries import from_env, to_env, without
+from millpond_core.policies.spaces.supported import Spaces
 
 
 def import_envpool() -> Any:

@@ -13,12 +13,12 @@ from millpond_actor.adapters.meters import EnvMeter, insert_meter
 from millpond_actor.adapters.observations import ObservationWriter
 from millpond_actor.adapters.wrappers import traits_of
 from millpond_actor.vectors.info import RAW_REWARD
-from millpond_actor.vectors.lanes import ABILITIES, Description
+from millpond_actor.vectors.lanes import ABILITIES, LaneDescription
 from millpond_actor.vectors.shared_arrays import SharedArrays
 from millpond_core.data.tree import nest
 from millpond_core.errors import ConfigError, MillpondError
-from millpond_core.policies.entries import to_env
-from millpond_core.policies.spaces import Spaces
+from millpond_core.policies.spaces.entries import to_env
+from millpond_core.policies.spaces.supported import Spaces
 
 
 class GymnasiumLane:
@@ -42,14 +42,14 @@ class GymnasiumLane:
         self._action_space = self._env.action_space
         self._observations = ObservationWriter(env.observation_space, drop_obs)
 
-    def describe(self) -> Description:
+    def describe(self) -> LaneDescription:
         env = self._env
         abilities = {name for name in ABILITIES if callable(self._attribute(name))}
         if type(env.unwrapped).render is gymnasium.Env.render:
             abilities.remove("render")  # The inherited method only raises.
         spaces = Spaces(self._observations.space, self._action_space).to_json()
         version, config_hash = stated_version_and_hash(self._attribute)
-        return Description(
+        return LaneDescription(
             spaces=spaces,
             version=version,
             config_hash=config_hash,

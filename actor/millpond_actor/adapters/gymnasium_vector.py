@@ -28,8 +28,8 @@ from millpond_actor.vectors.seeds import Seeds, one_seed
 from millpond_core.data.arrays import Array
 from millpond_core.data.tree import KeyPath, Tree, flatten, map_tree
 from millpond_core.errors import ConfigError
-from millpond_core.policies.entries import Space, from_env, to_env, without
-from millpond_core.policies.spaces import Spaces
+from millpond_core.policies.spaces.entries import Space, from_env, to_env, without
+from millpond_core.policies.spaces.supported import Spaces
 
 
 class GymnasiumVector(Vector):

@@ -14,13 +14,13 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from millpond_actor.vectors.lanes import ABILITIES, SNAPSHOT_ABILITIES, Description
+from millpond_actor.vectors.lanes import ABILITIES, SNAPSHOT_ABILITIES, LaneDescription
 from millpond_actor.vectors.shared_arrays import SharedArrays
 from millpond_core.data.arrays import Array
 from millpond_core.data.tree import KeyPath, dotted, flatten, nest
 from millpond_core.errors import ConfigError, MillpondError
-from millpond_core.policies.entries import without
-from millpond_core.policies.spaces import KIND, Branching, Spaces
+from millpond_core.policies.spaces.entries import without
+from millpond_core.policies.spaces.supported import KIND, Branching, Spaces
 
 ABI = 1
 HEADER = Path(__file__).parent.parent / "include/millpond.h"
@@ -119,7 +119,7 @@ class LibraryLane:
         if message := create(self._settings, ctypes.byref(self._sim), ctypes.byref(self._spec)):
             raise ConfigError(_text(message))
 
-    def describe(self) -> Description:
+    def describe(self) -> LaneDescription:
         spec = self._spec
         has_observation = spec.observation and spec.observation_count > 0
         has_kinds = spec.kinds and spec.kind_count > 0
@@ -131,7 +131,7 @@ class LibraryLane:
         if spec.frame_height <= 0 or spec.frame_width <= 0:
             abilities.discard("render")
         observation = without(_as_space(nest(self._obs_spaces)), self._drop_obs)
-        return Description(
+        return LaneDescription(
             spaces=Spaces(observation, self._action_space).to_json(),
             version=_text(spec.version),
             config_hash=spec.config_hash,

@@ -12,8 +12,8 @@ import numpy as np
 from gymnasium import vector, wrappers
 
 from millpond_actor.adapters.final_obs import FinalObsCheck
+from millpond_actor.adapters.timed import TimedActions
 from millpond_actor.adapters.wrappers import inner_name, layers
-from millpond_actor.timed import TimedActions
 
 # A wrapper with one of these as its `step` changes no reward, or gives `raw_reward` in its info.
 _STEPS_THAT_KEEP_THE_SCORE = {

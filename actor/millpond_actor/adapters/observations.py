@@ -8,7 +8,7 @@ import numpy as np
 from millpond_core.data.arrays import Array
 from millpond_core.data.tree import KeyPath, dotted, flatten
 from millpond_core.errors import MillpondError
-from millpond_core.policies.entries import Space, fits, from_env, is_plain, without
+from millpond_core.policies.spaces.entries import Space, fits, from_env, is_plain, without
 
 
 class ObservationWriter:

@@ -13,7 +13,7 @@ from millpond_actor.adapters.meters import GameMeter, insert_meter
 from millpond_actor.adapters.wrappers import traits_of
 from millpond_actor.settings import EnvSettings
 from millpond_actor.vectors.info import RAW_REWARD
-from millpond_actor.vectors.lanes import Description
+from millpond_actor.vectors.lanes import LaneDescription
 from millpond_actor.vectors.multi_agent import AgentsStep
 from millpond_actor.vectors.shared_arrays import SharedArrays
 from millpond_core.errors import ConfigError, MillpondError
@@ -57,10 +57,10 @@ class Game(ABC):
         self._views = {each: AgentView(env, each, settings.drop_obs, masks) for each in agents}
         self._spaces, self._agents = joint_spaces(self._views)
 
-    def describe(self) -> Description:
+    def describe(self) -> LaneDescription:
         version, config_hash = stated_version_and_hash(lambda name: getattr(self._env, name, None))
         renders = getattr(self._env, "render_mode", None) == "rgb_array"
-        return Description(
+        return LaneDescription(
             spaces=self._spaces.to_json(),
             version=version,
             config_hash=config_hash,

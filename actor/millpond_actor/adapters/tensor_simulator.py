@@ -23,8 +23,8 @@ from millpond_actor.adapters.wrappers import layers, traits_of
 from millpond_core.data.seeding import seed_globals
 from millpond_core.data.tree import KeyPath, Tree, dotted, flatten, map_tree, nest
 from millpond_core.errors import ConfigError, EnvError
-from millpond_core.policies.entries import ARRAY_SPACES, SafetyClip, Space, entries, without
-from millpond_core.policies.spaces import Spaces
+from millpond_core.policies.spaces.entries import ARRAY_SPACES, SafetyClip, Space, entries, without
+from millpond_core.policies.spaces.supported import Spaces
 from millpond_core.tensors.convert import where_lanes
 
 

@@ -8,9 +8,9 @@ from millpond_actor.games.players import Opponents, Player
 from millpond_actor.games.seating import Seating
 from millpond_actor.vectors.multi_agent import MultiAgentVector
 from millpond_core.policies.base import Policy
-from millpond_core.policies.file import load_policy
+from millpond_core.policies.files.policy_file import load_policy
 from millpond_core.policies.opponents import file_of
-from millpond_core.policies.spaces import Spaces
+from millpond_core.policies.spaces.supported import Spaces
 from millpond_core.system.settings import MAIN
 
 

@@ -5,16 +5,16 @@ from typing import Any
 import numpy as np
 import torch
 
-from millpond_actor.acting import Acting, to_tensors
-from millpond_actor.chunks import ChunkFinisher, Collected, check_field_names, step_fields
-from millpond_actor.recorder import Recorder
+from millpond_actor.recording.chunks import ChunkFinisher, Collected, check_field_names, step_fields
+from millpond_actor.stepping.acting import Acting, to_tensors
+from millpond_actor.stepping.recorder import Recorder
 from millpond_actor.vectors.base import Flags, Step, games_over, real_lanes
 from millpond_actor.vectors.info_log import add_totals
 from millpond_actor.vectors.multi_agent import MultiAgentVector
 from millpond_core.data.arrays import Array, to_numpy
 from millpond_core.data.tree import Tree, at, flatten, map_tree, nest
 from millpond_core.policies.base import has_state
-from millpond_core.policies.entries import placeholder
+from millpond_core.policies.spaces.entries import placeholder
 from millpond_core.system.run_info import Total
 from millpond_core.tensors.convert import where_lanes
 

@@ -7,14 +7,14 @@ from typing import NamedTuple
 import numpy as np
 from gymnasium.spaces import Box
 
-from millpond_actor.driver import call_env
 from millpond_actor.games.players import Player
 from millpond_actor.heartbeat import Heartbeat
+from millpond_actor.stepping.driver import call_env
 from millpond_actor.vectors.base import Step
 from millpond_actor.vectors.multi_agent import MultiAgentVector
 from millpond_core.data.arrays import Array
 from millpond_core.data.tree import KeyPath, at, flatten, nest
-from millpond_core.policies.entries import entries, placeholder
+from millpond_core.policies.spaces.entries import entries, placeholder
 
 
 class Lineup(NamedTuple):

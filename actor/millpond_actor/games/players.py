@@ -8,20 +8,27 @@ import numpy as np
 import torch
 from gymnasium.spaces import Box
 
-from millpond_actor.acting import Acting, to_tensors
-from millpond_actor.driver import call_env
 from millpond_actor.heartbeat import Heartbeat
+from millpond_actor.stepping.acting import Acting, to_tensors
+from millpond_actor.stepping.driver import call_env
 from millpond_actor.vectors.base import Flags
 from millpond_actor.vectors.multi_agent import MultiAgentVector
 from millpond_core.data.arrays import Array, to_numpy
 from millpond_core.data.tree import Tree, at, flatten, map_tree, nest
 from millpond_core.errors import ConfigError, EnvError, MillpondError
 from millpond_core.policies.base import Policy
-from millpond_core.policies.entries import entries, fits, from_env, real_bounds, row_of, to_env
-from millpond_core.policies.inputs import masked_choices
 from millpond_core.policies.opponents import RANDOM, SCRIPTS
 from millpond_core.policies.settings import ACTION_MASK
-from millpond_core.policies.spaces import Spaces
+from millpond_core.policies.spaces.entries import (
+    entries,
+    fits,
+    from_env,
+    real_bounds,
+    row_of,
+    to_env,
+)
+from millpond_core.policies.spaces.inputs import masked_choices
+from millpond_core.policies.spaces.supported import Spaces
 
 
 class Player(Protocol):

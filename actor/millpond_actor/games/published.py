@@ -5,9 +5,9 @@ from collections.abc import Iterable
 from millpond_core.client.run import RunClient
 from millpond_core.errors import RunFinishedError
 from millpond_core.policies.base import Policy
-from millpond_core.policies.file import policy_from_bytes
+from millpond_core.policies.files.policy_file import policy_from_bytes
 from millpond_core.policies.opponents import OF_THE_POOL, SAVED, published_as
-from millpond_core.policies.spaces import Spaces
+from millpond_core.policies.spaces.supported import Spaces
 
 _POLL_SECONDS = 0.05
 

@@ -5,13 +5,13 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from millpond_actor.chunks import Collected, Credit
 from millpond_actor.games.learning_player import LearningPlayer
 from millpond_actor.games.match import Lineup, Match
 from millpond_actor.games.players import Opponents, Player
 from millpond_actor.games.published import PublishedOpponents
 from millpond_actor.games.seating import Seating
 from millpond_actor.heartbeat import Heartbeat
+from millpond_actor.recording.chunks import Collected, Credit
 from millpond_actor.vectors.info_log import add_totals
 from millpond_actor.vectors.multi_agent import MultiAgentVector
 from millpond_core.errors import ConfigError

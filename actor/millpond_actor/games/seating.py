@@ -6,7 +6,7 @@ from fnmatch import fnmatchcase
 from millpond_actor.vectors.base import Vector
 from millpond_actor.vectors.multi_agent import MultiAgentVector
 from millpond_core.errors import ConfigError
-from millpond_core.policies.spaces import Spaces
+from millpond_core.policies.spaces.supported import Spaces
 
 
 def as_a_game(vector: Vector, needed_by: str) -> MultiAgentVector:

@@ -9,8 +9,8 @@ from gymnasium import spaces
 from millpond_core.data.arrays import Array
 from millpond_core.data.tree import Tree, at, dotted, nest
 from millpond_core.errors import EnvError, MillpondError
-from millpond_core.policies.entries import bounds, entries, from_env, parts
-from millpond_core.policies.spaces import KIND, Branching
+from millpond_core.policies.spaces.entries import bounds, entries, from_env, parts
+from millpond_core.policies.spaces.supported import KIND, Branching
 
 
 def action_checker(space: spaces.Space[Any], lanes: int) -> Callable[[Tree], Tree]:

@@ -17,7 +17,7 @@ from millpond_core.data.arrays import Array
 from millpond_core.data.chunk import GAME_CONTINUES
 from millpond_core.data.tree import KeyPath, Tree, map_tree, nest
 from millpond_core.errors import ConfigError, EnvError
-from millpond_core.policies.spaces import Spaces
+from millpond_core.policies.spaces.supported import Spaces
 
 Flags: TypeAlias = npt.NDArray[np.bool_]
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from millpond_actor.vectors.base import Identity, as_stated
 from millpond_actor.vectors.failure import Failure
-from millpond_actor.vectors.lanes import Arguments, Description, Lane
+from millpond_actor.vectors.lanes import Arguments, Lane, LaneDescription
 from millpond_actor.vectors.shared_arrays import SharedArrays
 from millpond_actor.vectors.workers import (
     CLOSE_SECONDS,
@@ -21,7 +21,7 @@ from millpond_actor.vectors.workers import (
 )
 from millpond_core.data.seeding import mixed_seed
 from millpond_core.errors import ConfigError, EnvError
-from millpond_core.policies.spaces import Spaces
+from millpond_core.policies.spaces.supported import Spaces
 from millpond_core.system import memory_file
 
 
@@ -120,12 +120,12 @@ class LanePool:
 
         return allocate
 
-    def _create_lanes(self) -> Description:
+    def _create_lanes(self) -> LaneDescription:
         """Has the workers make their lanes, and returns the description that all agree on."""
-        descriptions: dict[int, Description] = self.call("create", self.every_lane)
+        descriptions: dict[int, LaneDescription] = self.call("create", self.every_lane)
         first = descriptions[0]
         for lane, description in descriptions.items():
-            for name in Description._fields:
+            for name in LaneDescription._fields:
                 if getattr(description, name) != getattr(first, name):
                     raise ConfigError(
                         f'lanes 0 and {lane} of "{self.identity.id}" differ in their {name}'

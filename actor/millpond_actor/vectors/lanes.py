@@ -30,7 +30,7 @@ class Agent(NamedTuple):
     key: KeyPath
 
 
-class Description(NamedTuple):
+class LaneDescription(NamedTuple):
     """What a lane says of its environment. All the lanes of a vector must say the same.
 
     Attributes:
@@ -56,7 +56,7 @@ class Lane(Protocol):
     It is called from one thread: first `describe`, then `attach`, and then the rest.
     """
 
-    def describe(self) -> Description: ...
+    def describe(self) -> LaneDescription: ...
 
     def attach(self, arrays: SharedArrays, row: int) -> None: ...
 
@@ -120,9 +120,9 @@ class LaneGroup:
             with suppress(Exception):
                 lane.close()
 
-    def _create(self, numbers: Iterable[int]) -> dict[int, Description | Failure]:
+    def _create(self, numbers: Iterable[int]) -> dict[int, LaneDescription | Failure]:
         """Makes lanes, and stops at the first that fails."""
-        results: dict[int, Description | Failure] = {}
+        results: dict[int, LaneDescription | Failure] = {}
         for number in numbers:
             try:
                 self._lanes[number] = self._make_lane()

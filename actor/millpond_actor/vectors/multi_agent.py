@@ -15,8 +15,8 @@ from millpond_actor.vectors.lane_pool import LanePool
 from millpond_actor.vectors.seeds import Seeds, one_seed
 from millpond_actor.vectors.shared_arrays import BLANK_OUTCOME
 from millpond_core.data.tree import Tree, at, flatten, nest
-from millpond_core.policies.entries import placeholder
-from millpond_core.policies.spaces import Spaces
+from millpond_core.policies.spaces.entries import placeholder
+from millpond_core.policies.spaces.supported import Spaces
 
 
 class AgentsStep(NamedTuple):

@@ -9,8 +9,8 @@ from gymnasium.spaces import Discrete, MultiDiscrete
 
 from millpond_core.data.arrays import Array, aligned
 from millpond_core.data.tree import KeyPath
-from millpond_core.policies.entries import entries
-from millpond_core.policies.spaces import Spaces
+from millpond_core.policies.spaces.entries import entries
+from millpond_core.policies.spaces.supported import Spaces
 
 _Layout: TypeAlias = tuple[tuple[int, ...], np.dtype[Any]]
 

@@ -16,7 +16,7 @@ from millpond_actor.vectors.failure import Failure
 from millpond_actor.vectors.lanes import Lane, LaneGroup
 from millpond_actor.vectors.shared_arrays import SharedArrays
 from millpond_core.data.seeding import seed_globals
-from millpond_core.policies.spaces import Spaces
+from millpond_core.policies.spaces.supported import Spaces
 from millpond_core.system.plugins import load_plugins
 
 

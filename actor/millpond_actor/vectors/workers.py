@@ -17,7 +17,7 @@ from millpond_actor.vectors.failure import Failure
 from millpond_actor.vectors.lanes import Arguments, Lane, LaneGroup
 from millpond_actor.vectors.shared_arrays import SharedArrays
 from millpond_core.errors import how_it_ended
-from millpond_core.policies.spaces import Spaces
+from millpond_core.policies.spaces.supported import Spaces
 from millpond_core.system import plugins
 
 CLOSE_SECONDS = 5.0

@@ -4,14 +4,14 @@ import math
 import os
 import socket
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
 from itertools import chain
 from numbers import Integral, Real
 from pathlib import Path
 from types import TracebackType
-from typing import TYPE_CHECKING, Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar
 
 from millpond_core.client import table_calls
 from millpond_core.client.batches.mixing import split_size
@@ -38,6 +38,8 @@ from millpond_core.wire import invitation
 
 if TYPE_CHECKING:
     import torch
+
+_W = TypeVar("_W", bound=Writer)
 
 
 class Client:
@@ -135,7 +137,7 @@ class Client:
         check_name("policy", policy or MAIN)
         check_name("writer", name or "")
         opening = pb.WriteRequest.Open(tables=_names("table", tables), policy=policy, name=name)
-        return self._open_writer(opening, lanes=lanes, chunk_length=chunk_length, timeout=timeout)
+        return self._open_writer(Writer, opening, lanes, chunk_length, timeout)
 
     def sample(
         self,
@@ -419,17 +421,17 @@ class Client:
 
     def _open_writer(
         self,
+        kind: Callable[..., _W],
         opening: pb.WriteRequest.Open,
-        *,
         lanes: int | None,
         chunk_length: int,
         timeout: float | None,
-    ) -> Writer:
+    ) -> _W:
         _check_counts(lanes=lanes, chunk_length=chunk_length)
         _check_timeout(timeout)
         opening.name = opening.name or f"{socket.gethostname()}-{os.getpid()}"
         connection, relocate = self._live_servers().for_a_writer(timeout)
-        writer = Writer(
+        writer = kind(
             connection,
             opening,
             lanes=lanes,

@@ -63,7 +63,7 @@ class _Torch:
     def delivery(self, device: Any) -> Delivery:
         _require_torch()
         from millpond_core.tensors.convert import batch_on_device, resolve_device
-        from millpond_core.tensors.transfer import claim, needing_gpu_memory
+        from millpond_core.tensors.transfer import needing_gpu_memory, record_stream
 
         target = resolve_device(device)
 
@@ -76,7 +76,7 @@ class _Torch:
 
         def hand_over(batch: Batch) -> None:
             leaves = flatten({"columns": batch, "info": vars(batch.info)}).values()
-            claim(*(each for each in leaves if hasattr(each, "is_cuda")))
+            record_stream(*(each for each in leaves if hasattr(each, "is_cuda")))
 
         return Delivery(make_batch, hand_over, card_of(target))
 

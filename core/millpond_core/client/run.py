@@ -10,16 +10,16 @@ They start in any order, and meet through the server:
 
 import time
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, cast
 
+from millpond_core.client.actor_writer import ActorWriter
 from millpond_core.client.batches.stream_sampler import StreamSampler
 from millpond_core.client.client import Client
 from millpond_core.client.direct import DirectLine
-from millpond_core.client.writer import Writer
-from millpond_core.data.tree import Tree
 from millpond_core.errors import ConfigError
 from millpond_core.proto import replay_pb2 as pb
-from millpond_core.system.run_info import Environment, RunInfo, Total
+from millpond_core.system.run_info import Environment, RunInfo
 
 _MOST_UNANSWERED = 16
 
@@ -147,7 +147,7 @@ class RunClient(Client):
         chunk_length: int,
         env_failures: int,
         asks_early: bool = True,
-    ) -> Writer:
+    ) -> ActorWriter:
         """Opens a writer for the steps of one policy.
 
         Args:
@@ -156,33 +156,11 @@ class RunClient(Client):
             lanes: How many lanes it plays.
             chunk_length: The most steps of each lane in a chunk.
             env_failures: How often this actor's environment has failed, for the status.
-            asks_early: Whether it asks for its next credit as it sends a chunk. If not, the actor
-                must `give_credit_back` before it waits for anything else.
+            asks_early: As for `ActorWriter`.
         """
         opening = pb.WriteRequest.Open(tables=tables, policy=policy, env_failures=env_failures)
-        writer = self._open_writer(opening, lanes=lanes, chunk_length=chunk_length, timeout=None)
-        writer._asks_for_credit_early = asks_early
-        return writer
-
-    def write_with_totals(
-        self,
-        writer: Writer,
-        columns: Tree,
-        state: Tree | None,
-        totals: Mapping[str, Total],
-        first_versions: Sequence[int] = (),
-    ) -> None:
-        """Writes a chunk, with what the environment logged during its steps.
-
-        `first_versions` may have, for each lane, the version that chose its first step's action.
-        """
-        logged = {name: total._asdict() for name, total in totals.items()}
-        writer._about_next_chunk = {"logged": logged, "first_versions": first_versions}
-        writer.write(columns, state=state)
-
-    def give_credit_back(self, writer: Writer) -> None:
-        """Ends a writer's credit with its last chunk, unless it has asked for more already."""
-        writer._give_credit_back()
+        kind = partial(ActorWriter, asks_early=asks_early)
+        return self._open_writer(kind, opening, lanes, chunk_length, timeout=None)
 
     def _join(self, is_ready: Callable[[RunInfo], object]) -> RunInfo | None:
         """Waits until `is_ready` holds of the run, or it has finished."""

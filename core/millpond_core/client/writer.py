@@ -123,11 +123,6 @@ class Writer:
         self._steps_sent = 0  # This counts the steps of one lane.
         self._continuity = Continuity()
         self._is_after_a_gap = False
-        self._about_next_chunk: dict[str, Any] = {}  # `RunClient` sets these fields of its head.
-        # `RunClient` sets this for an actor, which calls `next_policy` after every chunk.
-        # The writer then asks for the next credit just before it sends a chunk, so that the server
-        # can grant the credit before it stores the chunk.
-        self._asks_for_credit_early = False
 
         # The server says these as each call opens.
         self._opened = False
@@ -412,23 +407,21 @@ class Writer:
             self._sequence += 2 if self._is_after_a_gap else 1
             self._is_after_a_gap = False
             head = pb.WriteRequest.Chunk(
-                sequence=self._sequence,
-                version=chunk.version,
-                envelope=envelope,
-                **self._about_next_chunk,
+                sequence=self._sequence, version=chunk.version, envelope=envelope
             )
-            self._about_next_chunk = {}
             steps = range(self._steps_sent, self._steps_sent + chunk.length)
             self._steps_sent = steps.stop
             self._chunks_sent += 1
             sent = _Sent(head, staged, on_card, size, self._chunks_sent, steps)
             self._unanswered.append(sent)
             self._unanswered_bytes += size
-            if self._asks_for_credit_early:
-                self._ask_for_credit()
+            self._before_sending(head)
             if self._opened:
                 self._held_back += 1
                 self._transmit(sent, flush=self._release_bundle())
+
+    def _before_sending(self, head: pb.WriteRequest.Chunk) -> None:
+        """Lets `ActorWriter` add to a chunk's head, or send a message ahead of the chunk."""
 
     def _encode(
         self, chunk: Chunk
@@ -461,14 +454,6 @@ class Writer:
             self._credit_request = pb.WriteRequest(want_credit=wanted)
             if self._opened:
                 self._stream.send(self._credit_request)
-
-    def _give_credit_back(self) -> None:
-        """Lets other writers have what is left of this one's credit."""
-        nothing = pb.WriteRequest.WantCredit(lanes=self._lanes or 1, after_sequence=self._sequence)
-        with self._stream.lock:
-            if self.credit and self._opened and not self._credit_request:
-                self._stream.send(pb.WriteRequest(want_credit=nothing))
-        self.credit = 0
 
     def _transmit(self, sent: _Sent, flush: bool = True) -> None:
         if sent.on_card:

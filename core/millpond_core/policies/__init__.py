@@ -1,6 +1,6 @@
 """The `Policy` interface, the built-in policies, and the networks that they are made of.
 
-Only `settings`, `spaces` and `inputs` can be imported without torch.
+Start at `base`. Only `settings`, `opponents` and `spaces` can be imported without torch.
 
 A module's attribute names are the keys of its stored weights and of their optimiser's state, so a
 new name needs a migration. The order in which layers are made decides which weights a seed gives.

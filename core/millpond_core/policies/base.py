@@ -9,14 +9,17 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from millpond_core.data.arrays import to_numpy
 from millpond_core.data.batch import Batch
-from millpond_core.data.tree import KeyPath, Tree, map_tree
-from millpond_core.policies import deployed
-from millpond_core.policies.entries import placeholder
-from millpond_core.policies.modes import as_when_acting
-from millpond_core.policies.normalize import RunningMoments
+from millpond_core.data.tree import KeyPath, Tree, flatten, map_tree, nest
+from millpond_core.errors import MillpondError
+from millpond_core.policies.networks.modes import as_when_acting
+from millpond_core.policies.networks.normalize import RunningMoments
 from millpond_core.policies.settings import POLICIES, PolicySettings
-from millpond_core.policies.spaces import Spaces
+from millpond_core.policies.spaces.deployment import as_batch, fitted, without_entries
+from millpond_core.policies.spaces.entries import Space, placeholder, row_of, to_env
+from millpond_core.policies.spaces.supported import Spaces
+from millpond_core.tensors.convert import device_of, where_lanes
 
 
 @dataclass(frozen=True)
@@ -181,7 +184,7 @@ class Policy(nn.Module):
             MillpondError: The observation does not fit its space, or the state the observation.
                 Another dtype is taken only if the numbers keep their meaning.
         """
-        return deployed.predict(self, obs, state, episode_start, deterministic)
+        return _predict(self, obs, state, episode_start, deterministic)
 
 
 class MaskingPolicy(Policy):
@@ -206,6 +209,60 @@ def make_policy(settings: PolicySettings, spaces: Spaces) -> Policy:
         with torch.no_grad(), as_when_acting(policy):
             policy.act(obs, policy.initial_state(2))
     return policy
+
+
+def needed_space(policy: Policy) -> Space:
+    """Returns the observation space without the entries that only the critic sees."""
+    return without_entries(policy.observation_space, policy._critic_only)
+
+
+def act_for_env(
+    policy: Policy, obs: Tree, state: Tree, episode_start: Tensor | None, deterministic: bool
+) -> tuple[Tree, Tree]:
+    """Returns actions that lie in the action space, and the next state. All are [N, ...] tensors.
+
+    Where `episode_start` is set, the policy's initial state takes the place of `state`.
+    `Policy.predict` and the exported files both go through this, so that they agree.
+    """
+    if episode_start is not None:
+        fresh = map_tree(lambda leaf: leaf.to(episode_start.device), policy.initial_state(1))
+        state = where_lanes(episode_start, fresh, state)
+    action, _, state = policy.act(obs, state, deterministic=deterministic)
+    return fitted(policy.action_space, action), state
+
+
+@torch.no_grad()
+def _predict(
+    policy: Policy, obs: Any, state: Tree | None, episode_start: Any, deterministic: bool
+) -> tuple[Any, Tree | None]:
+    arrays, is_batch = as_batch(needed_space(policy), obs)
+    count = len(next(iter(arrays.values())))
+    device = device_of(policy)
+
+    def on_device(array: Any) -> Tensor:
+        return torch.tensor(array, device=device)
+
+    initial = map_tree(lambda leaf: leaf.to(device, copy=True), policy.initial_state(count))
+    if state is None:
+        state = initial
+    else:
+        state = map_tree(lambda leaf: on_device(leaf if is_batch else np.array([leaf])), state)
+        if map_tree(Tensor.size, state) != map_tree(Tensor.size, initial):
+            raise MillpondError(
+                "this state does not go with these observations: give the one that the last call "
+                "returned, or None to start"
+            )
+    starts = None
+    if episode_start is not None:
+        starts = on_device(np.broadcast_to(episode_start, count).astype(bool))
+    with as_when_acting(policy):
+        tensors = map_tree(on_device, nest(arrays))
+        action, state = act_for_env(policy, tensors, state, starts, deterministic)
+
+    action, state = map_tree(to_numpy, action), map_tree(to_numpy, state)
+    if not is_batch:
+        action, state = row_of(action, 0), row_of(state, 0)
+    return to_env(policy.action_space, action, is_batch), state if flatten(state) else None
 
 
 def _has_unfinished_weights(module: nn.Module) -> bool:

@@ -56,7 +56,7 @@ class PolicySettings(Settings):
 
 
 class NetworkSettings(PolicySettings):
-    """The keys that shape the encoder and the towers of a built-in policy."""
+    """The keys that shape the encoder and the MLPs of a built-in policy."""
 
     hidden: tuple[PositiveInt, ...] = (64, 64)
     activation: Literal["tanh", "relu", "elu"] = "tanh"
@@ -171,9 +171,9 @@ def _register_built_in(target: str, settings: type[PolicySettings]) -> None:
 POLICIES: Registry[PolicySettings] = Registry(
     "policy", key="kind", default=_default_kind(PolicySettings)
 )
-_register_built_in("millpond_core.policies.actor_critic:ActorCritic", ActorCriticSettings)
-_register_built_in("millpond_core.policies.dynamics:Dynamics", DynamicsSettings)
-_register_built_in("millpond_core.policies.q_network:QNetwork", QNetworkSettings)
+_register_built_in("millpond_core.policies.builtin.actor_critic:ActorCritic", ActorCriticSettings)
+_register_built_in("millpond_core.policies.builtin.dynamics:Dynamics", DynamicsSettings)
+_register_built_in("millpond_core.policies.builtin.q_network:QNetwork", QNetworkSettings)
 _register_built_in(
-    "millpond_core.policies.squashed_gaussian:SquashedGaussian", SquashedGaussianSettings
+    "millpond_core.policies.builtin.squashed_gaussian:SquashedGaussian", SquashedGaussianSettings
 )

@@ -1,6 +1,6 @@
 """Converts arrays, columns and batches between NumPy on the host and tensors on a device."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
@@ -16,10 +16,9 @@ from millpond_core.data.spec import Field, Spec
 from millpond_core.data.tree import Tree, map_tree
 from millpond_core.errors import ConfigError
 from millpond_core.tensors.transfer import download, upload
+from millpond_core.tensors.unsigned import rearranged
 
 K = TypeVar("K")
-
-_SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
 
 
 def resolve_device(device: str | torch.device) -> torch.device:
@@ -54,18 +53,6 @@ def to_tensor(array: Array) -> Tensor:
     if array.dtype.names:  # Of the dtypes that can travel, only `BFLOAT16` is a record.
         return torch.from_numpy(array.view(np.uint16)).view(torch.bfloat16)
     return torch.from_numpy(array)
-
-
-def rearranged(function: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
-    """Calls a function that only picks or moves the entries of tensors, which have one dtype.
-
-    Torch has few kernels for unsigned integers wider than a byte, above all on a GPU, where it
-    cannot even index them. So those go through the function as signed ones with the same bits.
-    """
-    dtype = tensors[0].dtype
-    if dtype not in _SIGNED:
-        return function(*tensors)
-    return function(*(each.view(_SIGNED[dtype]) for each in tensors)).view(dtype)
 
 
 def rows_at(leaf: Tensor, index: Tensor, dim: int = 0) -> Tensor:

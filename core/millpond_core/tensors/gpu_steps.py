@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from millpond_core.data.arrays import Array, word_size
-from millpond_core.tensors.convert import rearranged
 from millpond_core.tensors.transfer import bytes_of, download, upload
 from millpond_core.tensors.transfer import viewed as viewed
+from millpond_core.tensors.unsigned import rearranged
 
 
 def fetched(tensors: Sequence[Tensor]) -> list[Array]:

@@ -35,7 +35,7 @@ def upload(arrays: Sequence[Array], device: torch.device, ahead: bool = False) -
     """Copies arrays to a device, and returns them as views of one buffer there.
 
     The copy is queued behind the device's other work. With `ahead` it runs beside that work
-    instead, and only this thread waits for it. Whoever then uses the tensors must call `claim`.
+    instead, and only this thread waits for it. Their user must then call `record_stream`.
     """
     starts = list(itertools.accumulate((aligned(each.nbytes) for each in arrays), initial=0))
     # Torch keeps pinned memory for use again, but only once the copy from it is done.
@@ -66,7 +66,7 @@ def viewed(memory: Tensor, dtype: str, shape: Sequence[int]) -> Tensor:
     return memory.view(getattr(torch, dtype)).view(shape)
 
 
-def claim(*tensors: Tensor) -> None:
+def record_stream(*tensors: Tensor) -> None:
     """Keeps what was filled ahead from being reused before this thread's stream has used it."""
     for tensor in {each.untyped_storage().data_ptr(): each for each in tensors}.values():
         if tensor.is_cuda:

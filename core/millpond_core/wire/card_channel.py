@@ -49,7 +49,7 @@ class Card(Protocol):
         """Copies each tensor's bytes to its offset in `target`, and waits until they are there."""
 
     def read(self, source: Placed) -> Placed:
-        """Returns a finished copy. Whoever uses it must call `tensors.transfer.claim`."""
+        """Returns a finished copy. Whoever uses it must call `tensors.transfer.record_stream`."""
 
 
 class CardLostError(ServerUnavailableError):

@@ -12,7 +12,8 @@ from millpond_core.execution.precision import set_precision
 from millpond_core.execution.runner import Runner
 from millpond_core.policies.base import Policy
 from millpond_core.tensors.convert import device_of
-from millpond_learner import in_step, ranks
+from millpond_learner import ranks
+from millpond_learner.ranks import distributed
 from millpond_learner.settings import Job, LearnerSettings
 
 _TRAINED_METHODS = ("evaluate", "q_values", "draw", "forward")
@@ -88,7 +89,7 @@ class Algorithm:
         if ranks.count() == 1:
             return
         given = self.policy.parameters() if parameters is None else parameters
-        in_step.average_gradients([each for each in given if each.requires_grad])
+        distributed.average_gradients([each for each in given if each.requires_grad])
 
     def state_dict(self) -> dict[str, Any]:
         """Returns what a checkpoint keeps besides the policy: tensors and plain values.

@@ -7,14 +7,14 @@ from torch import Tensor, nn
 
 from millpond_core.data.tree import Tree
 from millpond_core.policies.base import Policy
-from millpond_core.policies.encoded_policy import JoinedEncoders
-from millpond_core.policies.encoders import Encoder
-from millpond_core.policies.modes import own_copy
-from millpond_core.policies.networks import tower
-from millpond_core.policies.own_encoder import OwnEncoder
+from millpond_core.policies.builtin.encoded_policy import JoinedEncoders
+from millpond_core.policies.builtin.squashed_gaussian import SquashedGaussian
+from millpond_core.policies.networks.encoders import Encoder
+from millpond_core.policies.networks.mlp import mlp
+from millpond_core.policies.networks.modes import own_copy
+from millpond_core.policies.networks.own_encoder import OwnEncoder
+from millpond_core.policies.networks.value_bins import expected_value
 from millpond_core.policies.settings import NetworkSettings
-from millpond_core.policies.squashed_gaussian import SquashedGaussian
-from millpond_core.policies.value_bins import expected_value
 from millpond_learner.settings import SACSettings
 
 _FOR_A_USERS_POLICY = NetworkSettings(hidden=(256, 256), activation="relu")
@@ -41,7 +41,7 @@ class Critics(nn.Module):
             layers = layers.model_copy(update={"hidden": settings.critic_hidden})
         self._has_bins = settings.value_bins is not None
         inputs, outputs = self.encoder.width + action_size, settings.value_bins or 1
-        self.tower = tower(inputs, outputs, layers, gain=0.01 if self._has_bins else 1.0, members=2)
+        self.tower = mlp(inputs, outputs, layers, gain=0.01 if self._has_bins else 1.0, members=2)
 
     def forward(self, obs: Tree, action: Tensor) -> Tensor:
         """Returns both values, [2, N], of actions that are scaled to lie between -1 and 1."""

@@ -14,8 +14,8 @@ from millpond_core.data.batch import Batch
 from millpond_core.data.tree import Tree
 from millpond_core.errors import ConfigError
 from millpond_core.policies.base import Policy, has_state
-from millpond_core.policies.modes import as_when_acting, own_copy
-from millpond_core.policies.q_network import QNetwork
+from millpond_core.policies.builtin.q_network import QNetwork
+from millpond_core.policies.networks.modes import as_when_acting, own_copy
 from millpond_core.tensors.convert import where_lanes
 from millpond_learner.algorithms.off_policy import TargetMover, TDAlgorithm
 from millpond_learner.algorithms.outcomes import PRIORITY, Metrics

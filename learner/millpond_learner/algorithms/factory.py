@@ -7,8 +7,8 @@ import torch
 from millpond_core.data.batch import Batch
 from millpond_core.data.seeding import seed_globals
 from millpond_core.policies.base import Policy, make_policy
-from millpond_core.policies.spaces import Spaces
-from millpond_core.policies.warm_start import start_from
+from millpond_core.policies.files.warm_start import start_from
+from millpond_core.policies.spaces.supported import Spaces
 from millpond_core.system.run_folder import has_checkpoint
 from millpond_learner.algorithms.base import Algorithm
 from millpond_learner.algorithms.on_policy import OnPolicyAlgorithm

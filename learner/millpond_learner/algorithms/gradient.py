@@ -12,9 +12,9 @@ from millpond_core.errors import ConfigError
 from millpond_core.execution.choice import Workload
 from millpond_core.policies.base import Policy, has_state
 from millpond_learner.algorithms.base import Algorithm, Batches
+from millpond_learner.algorithms.optimizer import Optimizer, optimizers_of
 from millpond_learner.algorithms.outcomes import Metrics, Outcome, OutcomeCollector, outcome_of
 from millpond_learner.maths.batches import minibatch
-from millpond_learner.optimizer import Optimizer, optimizers_of
 from millpond_learner.schedules import scheduled_keys, value_at
 from millpond_learner.settings import Job, OptimizerSettings
 

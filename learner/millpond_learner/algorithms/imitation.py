@@ -8,8 +8,8 @@ from torch import Tensor
 from millpond_core.data.batch import Batch
 from millpond_core.data.tree import map_tree
 from millpond_core.policies.base import Policy
-from millpond_core.policies.modes import own_copy
-from millpond_core.policies.squashed_gaussian import SquashedGaussian
+from millpond_core.policies.builtin.squashed_gaussian import SquashedGaussian
+from millpond_core.policies.networks.modes import own_copy
 from millpond_core.tensors.convert import filled_steps
 from millpond_learner.algorithms.base import Batches
 from millpond_learner.algorithms.gradient import GradientAlgorithm

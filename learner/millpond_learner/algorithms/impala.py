@@ -8,7 +8,7 @@ from torch import Tensor
 from millpond_core.data.batch import Batch, real_steps
 from millpond_core.errors import MillpondError
 from millpond_core.policies.base import Policy
-from millpond_core.policies.modes import own_copy
+from millpond_core.policies.networks.modes import own_copy
 from millpond_core.tensors.convert import filled_steps, where_lanes
 from millpond_learner.algorithms.on_policy import OnPolicyAlgorithm, divergences
 from millpond_learner.algorithms.outcomes import Metrics

@@ -8,9 +8,14 @@ from torch import Tensor
 
 from millpond_core.data.batch import Batch
 from millpond_core.errors import ConfigError
-from millpond_core.policies.actor_critic import ActorCritic
 from millpond_core.policies.base import Evaluation, Policy
-from millpond_core.policies.modes import as_when_acting, own_copy, own_statistics, without_dropout
+from millpond_core.policies.builtin.actor_critic import ActorCritic
+from millpond_core.policies.networks.modes import (
+    as_when_acting,
+    own_copy,
+    own_statistics,
+    without_dropout,
+)
 from millpond_learner.algorithms.base import Batches
 from millpond_learner.algorithms.gradient import GradientAlgorithm, Minibatches
 from millpond_learner.algorithms.outcomes import OutcomeCollector

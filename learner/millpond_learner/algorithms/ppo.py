@@ -10,7 +10,7 @@ from torch import Tensor
 from millpond_core.data.batch import Batch
 from millpond_core.errors import MillpondError
 from millpond_core.policies.base import Policy
-from millpond_core.policies.modes import own_copy
+from millpond_core.policies.networks.modes import own_copy
 from millpond_learner import ranks
 from millpond_learner.algorithms.gradient import Minibatches, loss_and_metrics, needed_metric
 from millpond_learner.algorithms.on_policy import OnPolicyAlgorithm, divergences

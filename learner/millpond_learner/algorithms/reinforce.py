@@ -3,7 +3,7 @@
 from typing import Any
 
 from millpond_core.data.batch import Batch
-from millpond_core.policies.modes import own_copy
+from millpond_core.policies.networks.modes import own_copy
 from millpond_learner import ranks
 from millpond_learner.algorithms.base import Batches
 from millpond_learner.algorithms.on_policy import OnPolicyAlgorithm

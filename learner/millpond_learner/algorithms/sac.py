@@ -14,16 +14,16 @@ from millpond_core.data.batch import Batch
 from millpond_core.data.tree import Tree
 from millpond_core.errors import ConfigError, MillpondError
 from millpond_core.policies.base import Policy, has_state
-from millpond_core.policies.modes import as_when_acting, own_copy
-from millpond_core.policies.squashed_gaussian import SquashedGaussian
+from millpond_core.policies.builtin.squashed_gaussian import SquashedGaussian
+from millpond_core.policies.networks.modes import as_when_acting, own_copy
 from millpond_learner.algorithms.critics import Critics, OwnCritics
 from millpond_learner.algorithms.gradient import Minibatches, loss_and_metrics, needed_metric
 from millpond_learner.algorithms.off_policy import TargetMover, TDAlgorithm
 from millpond_learner.algorithms.outcomes import PRIORITY, Metrics, Outcome, outcome_of
-from millpond_learner.in_step import common_statistics
 from millpond_learner.maths.batches import minibatch
 from millpond_learner.maths.n_step import first_steps, n_step
 from millpond_learner.maths.values import values_and_losses
+from millpond_learner.ranks.distributed import common_statistics
 from millpond_learner.settings import Job, SACSettings
 
 _BACKUPS_TO_CATCH_UP = 20  # The target network takes in one backup in about 1 / tau steps.

@@ -5,12 +5,11 @@ import torch
 from millpond_core.data.batch import Batch, real_steps
 from millpond_core.data.tree import at, dotted, map_tree, nest
 from millpond_core.errors import ConfigError
-from millpond_core.policies.base import Policy, has_state
-from millpond_core.policies.deployed import act_for_env, needed_space
-from millpond_core.policies.entries import entries
-from millpond_core.policies.file import load_policy
-from millpond_core.policies.modes import own_copy
-from millpond_core.policies.spaces import Spaces
+from millpond_core.policies.base import Policy, act_for_env, has_state, needed_space
+from millpond_core.policies.files.policy_file import load_policy
+from millpond_core.policies.networks.modes import own_copy
+from millpond_core.policies.spaces.entries import entries
+from millpond_core.policies.spaces.supported import Spaces
 from millpond_core.system.run_folder import policy_file
 from millpond_core.tensors.convert import device_of, filled_steps
 

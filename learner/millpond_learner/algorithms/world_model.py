@@ -6,7 +6,7 @@ from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits
 
 from millpond_core.data.batch import Batch
-from millpond_core.policies.dynamics import Dynamics
+from millpond_core.policies.builtin.dynamics import Dynamics
 from millpond_core.policies.settings import DynamicsSettings
 from millpond_core.tensors.selector import field_of, flags, norms, select
 from millpond_learner.algorithms.off_policy import OffPolicyAlgorithm

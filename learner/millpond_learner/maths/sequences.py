@@ -11,7 +11,7 @@ from torch import Tensor
 
 from millpond_core.data.batch import Batch
 from millpond_core.data.tree import Tree, map_tree
-from millpond_core.tensors.convert import rearranged
+from millpond_core.tensors.unsigned import rearranged
 
 _SHARE_OF_THE_LARGEST_ERROR = 0.9
 

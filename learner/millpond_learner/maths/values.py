@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from millpond_core.data.batch import Batch
-from millpond_core.policies.value_bins import REACH, cross_entropy, expected_value
+from millpond_core.policies.networks.value_bins import REACH, cross_entropy, expected_value
 from millpond_learner import ranks
 
 _ROOM_TO_IMPROVE = 3.0  # The newest policy earns more than those that have filled the table.
@@ -25,8 +25,9 @@ def values_and_losses(outputs: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
 class ScaleForBins(nn.Module):
     """What rewards are divided by, so that their values fit a network's `value_bins`.
 
-    The bins reach as far as a few times the mean size of a reward for ever, with the largest single
-    reward on top. The scale never shrinks. It needs only the rewards, so it serves datasets too.
+    The bins reach as far as a few times the mean reward for ever, or the mean size of a reward for
+    ever, or twice the largest one. Any further would blur the small differences between actions.
+    The scale never shrinks. It needs only the rewards, so it serves datasets too.
     """
 
     static = True
@@ -40,10 +41,11 @@ class ScaleForBins(nn.Module):
     def widen(self, batch: Batch) -> None:
         """Makes room for the rewards of a batch, on every rank."""
         mask = batch.info.mask
-        sizes = batch["reward"].abs().where(mask, 0).nan_to_num(0, 0, 0)
-        total, count = ranks.summed(torch.stack([sizes.sum(), mask.sum().to(sizes)]))
-        mean = total / count.clamp(min=1)
-        reach = _ROOM_TO_IMPROVE * mean * self._horizon + sizes.max()
+        rewards = batch["reward"].where(mask, 0).nan_to_num(0, 0, 0)
+        sums = torch.stack([_ROOM_TO_IMPROVE * rewards.sum(), rewards.abs().sum(), mask.sum()])
+        hoped_for, usual_size, count = ranks.summed(sums)
+        for_ever = hoped_for.maximum(usual_size) / count.clamp(min=1) * self._horizon
+        reach = for_ever.maximum(2 * rewards.abs().max())
         self.size.copy_(ranks.largest(self.size.maximum(reach / REACH)))
 
     def forward(self, batch: Batch) -> Batch:

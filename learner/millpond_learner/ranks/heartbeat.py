@@ -37,7 +37,7 @@ def has_lost_one() -> bool:
     return _lost.is_set()
 
 
-class Heartbeat:
+class RankHeartbeat:
     """Watches the other ranks during a `with` block of the main thread. Every rank must make one.
 
     Raises:

@@ -20,7 +20,7 @@ from torch.distributed.rendezvous import rendezvous
 
 from millpond_core.errors import ConfigError, RankLostError
 from millpond_learner.ranks.collectives import noticing_a_lost_rank
-from millpond_learner.ranks.heartbeat import Heartbeat
+from millpond_learner.ranks.heartbeat import RankHeartbeat
 from millpond_learner.settings import LocalRank
 
 log = logging.getLogger("millpond")
@@ -66,11 +66,11 @@ def joined(device: str, local: LocalRank | None) -> Iterator[None]:
     meet = partial(_meet_locally, local) if local else _meet_under_torchrun
     place = _within(RESTART_SECONDS if is_a_restart else FIRST_START_SECONDS, meet)
 
-    def connect() -> Heartbeat:
+    def connect() -> RankHeartbeat:
         distributed.init_process_group(
             backend, store=place.store, rank=place.rank, world_size=place.total, timeout=_PATIENCE
         )
-        return Heartbeat()
+        return RankHeartbeat()
 
     heartbeat = _within(RESTART_SECONDS, connect)
     try:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Protocol
 
 from millpond_core.errors import MillpondError
 from millpond_core.policies.base import Policy
-from millpond_core.policies.file import dump_policy
+from millpond_core.policies.files.policy_file import dump_policy
 from millpond_core.system.activity import busy
 from millpond_core.system.files import append_line, write_atomically
 from millpond_core.system.run_folder import (

@@ -20,7 +20,7 @@ from millpond_core.system.limits import Limits
 from millpond_core.system.run_info import Total
 from millpond_core.system.settings import MAIN
 from millpond_core.tensors.card import card_of
-from millpond_core.tensors.transfer import claim
+from millpond_core.tensors.transfer import record_stream
 from millpond_core.wire import codec, transport
 from millpond_core.wire.card_channel import Card, CardChannel
 from millpond_replay.flow.broker import Broker
@@ -184,7 +184,7 @@ class WriteConversation(Conversation):
             raise MillpondError('a chunk has "card", but this call was offered no GPU')
         self._broker.settings.check("max_message_bytes", len(payload) + place.size, "chunk")
         # The client could change the shared bytes after a check, but not this copy.
-        claim(copy := self._outbox.card_channel.take(self._card, place))
+        record_stream(copy := self._outbox.card_channel.take(self._card, place))
         return copy
 
     # To the client

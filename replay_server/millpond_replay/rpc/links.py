@@ -14,7 +14,7 @@ MOST_LINKS = 128
 """Further calls go over gRPC, which bounds the memory that a server shares."""
 
 
-class Links:
+class SharedMemoryLinks:
     """Gives calls their links, and counts them."""
 
     def __init__(self, table_thread: TableThread) -> None:

@@ -89,7 +89,7 @@ class Service:
         self._monitor = monitor
         self._budgets = budgets
         self._take_snapshot = take_snapshot
-        self._links = links.Links(table_thread)
+        self._links = links.SharedMemoryLinks(table_thread)
         self._open_streams = 0
         self._tickets = itertools.count()
         self._run_changed = asyncio.Event()  # It is replaced each time that it is set.

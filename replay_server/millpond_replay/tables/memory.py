@@ -22,7 +22,7 @@ _OWN_CGROUPS = Path("/proc/self/cgroup")
 _CGROUP_ROOT = Path("/sys/fs/cgroup")
 
 # The host's memory is taken only as a table fills, so what each table will need is noted here.
-_host_claims: WeakKeyDictionary[object, int] = WeakKeyDictionary()
+_host_budgets: WeakKeyDictionary[object, int] = WeakKeyDictionary()
 
 
 class Need(NamedTuple):
@@ -82,9 +82,9 @@ def check(table: str, device: torch.device, need: Need) -> None:
         )
 
 
-def claim_host(owner: object, need: Need) -> None:
+def budget_host(owner: object, need: Need) -> None:
     """Counts these bytes as taken of the host's memory for as long as `owner` exists."""
-    _host_claims[owner] = need.total
+    _host_budgets[owner] = need.total
 
 
 def room(device: torch.device) -> int:
@@ -96,7 +96,7 @@ def room(device: torch.device) -> int:
     for path in _limit_files():
         with suppress(OSError, ValueError):  # A cgroup with no limit has no file, or "max" in it.
             limit = min(limit, int(path.read_text()))
-    return limit - sum(_host_claims.values())
+    return limit - sum(_host_budgets.values())
 
 
 def _limit_files() -> Iterator[Path]:

@@ -8,8 +8,8 @@ from millpond_core.data.chunk import Chunk, Sparse
 from millpond_core.data.placed import Placed, rows_differ
 from millpond_core.data.spec import Field
 from millpond_core.data.tree import KeyPath
-from millpond_core.tensors.convert import rearranged
 from millpond_core.tensors.kernel import kernel
+from millpond_core.tensors.unsigned import rearranged
 from millpond_replay.tables.rows.base import PADDING, Backing, Rows
 from millpond_replay.tables.rows.next_field import Overlap
 from millpond_replay.tables.rows.stacking import Stacking

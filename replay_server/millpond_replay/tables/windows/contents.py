@@ -76,7 +76,7 @@ class Contents:
         marks = scorer.marks if scorer else ()
         archived_fields = {path: spec.fields[path] for path in self.archived}
         archive_capacity = settings.archive_capacity // max(len(marks), 1)
-        self._claim_memory(archived_fields, len(marks) * archive_capacity)
+        self._budget_memory(archived_fields, len(marks) * archive_capacity)
         self.ring = Ring(spec, settings, backing, self._stacks)
         self.index = Index(settings.capacity, settings.alpha, ranked=scorer is not None)
         state = spec.state if self.ring.states else {}
@@ -222,7 +222,7 @@ class Contents:
             if len(kept):
                 archive.add(self.from_ring(kept, Reading(self.archived)))
 
-    def _claim_memory(self, archived_fields: Mapping[KeyPath, Field], archived: int) -> None:
+    def _budget_memory(self, archived_fields: Mapping[KeyPath, Field], archived: int) -> None:
         """Refuses a table that would not fit when it is full, with `archived` windows."""
         capacity, length = self._settings.capacity, self._settings.length
         ranked = self._scorer is not None
@@ -247,4 +247,4 @@ class Contents:
             memory.check(self._name, device, need)
         if capacity >= 2**31:
             raise ConfigError(f'the capacity of table "{self._name}" must be below {2**31:,} steps')
-        memory.claim_host(self, next(n for device, n in needs.items() if device.type == "cpu"))
+        memory.budget_host(self, next(n for device, n in needs.items() if device.type == "cpu"))

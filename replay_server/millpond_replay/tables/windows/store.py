@@ -115,7 +115,7 @@ class WindowStore(WindowInventory):
             refuse(objection)
         if self.contents or (self._trial_contents and self._trial_contents.spec == chunk.spec):
             return
-        self._trial_contents = None  # Its claim on memory must end before the next is made.
+        self._trial_contents = None  # Its share of memory must end before the next is made.
         self.stacks = find_stacks(chunk)
         try:
             self._trial_contents = self._new_contents(chunk.spec, chunk.probe)

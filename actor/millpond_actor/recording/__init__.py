@@ -1,0 +1,1 @@
+"""Turns the steps that a driver has taken into the chunks that an actor sends."""

@@ -1,0 +1,1 @@
+"""The policies that come with Millpond. `policies.settings` has their names and keys."""

@@ -1,0 +1,1 @@
+"""The parts that the built-in policies are made of, from encoders through MLPs to heads."""

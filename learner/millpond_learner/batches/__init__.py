@@ -1,0 +1,1 @@
+"""Takes batches from the server to an algorithm."""
