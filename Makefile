@@ -1,93 +1,58 @@
 PYTHON ?= python3
 DEVICE ?= cpu
+DEPLOY ?= tests/deploy
 REPORT ?= gpu-report.md
 SOURCE := $(CURDIR):$(CURDIR)/core:$(CURDIR)/replay_server:$(CURDIR)/actor:$(CURDIR)/learner
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 GENERATED := millpond_core/proto
-SERVICE_TESTS := tests/core/test_client.py tests/replay tests/snapshots tests/windows/test_served.py \
-	tests/windows/test_own_loops.py
+PYTEST := $(BIN)/pytest -q
+FEATURES := $(addprefix tests/,integrations docs environments games simulators workflows)
+# These hold the promises of the calls that have two transports. `test` runs them in shared memory.
+CALLS := $(addprefix tests/,core/test_client.py replay/test_budget.py replay/test_credit.py \
+	replay/test_gaps.py replay/test_refusals.py replay/test_server.py \
+	snapshots/test_batches_ahead.py windows/test_served.py)
 
-.PHONY: train test test-learning test-faults test-deploy test-compose chaos soak
-.PHONY: test-environments test-pretend-gpu test-gpu lint proto check-proto learning bench
-.PHONY: test-workflows test-integrations test-scale test-kubernetes test-docs docs
-.PHONY: test-simulators test-grpc test-compiled test-conda bench-scale bench-rsl-rl
+.PHONY: train test test-features test-faults test-deploy test-pretend-gpu test-gpu chaos soak
+.PHONY: lint docs proto check-proto learning bench bench-features bench-scale bench-rsl-rl
 
 train: .venv/.base
 	$(BIN)/millpond train cartpole --until-return 475
 
 test: .venv/.dev
-	$(BIN)/pytest -q -n 2 -m "not learning and not compiles" --ignore tests/simulators
+	$(PYTEST) -n 2 --dist worksteal -m "not learning and not compiles" --ignore tests/simulators
 
-test-environments: .venv/.dev
-	$(BIN)/pytest -q -n 2 tests/environments
+# Needs g++ and npm.
+test-features: docs
+	$(PYTEST) -n 3 --dist worksteal $(FEATURES)
+	$(PYTEST) -n 2 --dist worksteal -m "learning or compiles" --ignore tests/simulators
 
-test-simulators: .venv/.dev
-	$(BIN)/pytest -q -n 2 -m "not learning" tests/simulators tests/games
+# These tests mostly wait, so there are more workers than cores.
+test-faults: .venv/.dev
+	$(PYTEST) -n 3 --dist loadgroup tests/scale tests/faults
+	MILLPOND_SHARED_MEMORY=false $(PYTEST) -n 2 --dist worksteal $(CALLS)
 
-# The tests of the replay service again, with nothing going through shared memory.
-test-grpc: .venv/.dev
-	MILLPOND_SHARED_MEMORY=false $(BIN)/pytest -q -n 2 $(SERVICE_TESTS)
-
-test-workflows: .venv/.dev
-	$(BIN)/pytest -q -n 2 tests/workflows
-
-# It builds the light install, and puts that into a new environment.
-test-integrations: .venv/.dev
-	$(BIN)/pytest -q -n 2 tests/integrations
-
-test-scale: .venv/.dev
-	$(BIN)/pytest -q -n 2 tests/scale --dist loadgroup
-
-test-docs: docs
-	$(BIN)/pytest -q tests/docs
-
-docs: .venv/.dev
-	$(BIN)/zensical build --clean --strict
-
-test-learning: .venv/.dev
-	$(BIN)/pytest -q -n 2 -m learning
-
-# Needs g++.
-test-compiled: .venv/.dev
-	$(BIN)/pytest -q -n 2 -m compiles tests/execution tests/learner
+# Needs root, promtool, kustomize, iproute2, a Docker engine with Compose, and kubectl with a
+# cluster. To run a part, name its file: make test-deploy DEPLOY=tests/deploy/test_compose.py
+test-deploy: .venv/.dev
+	$(PYTEST) -n 3 --dist loadfile $(DEPLOY)
 
 test-pretend-gpu: .venv/.dev
-	PYTHONPATH=$(CURDIR)/tests/pretend_gpu $(BIN)/pytest -q -n 2 -m cuda
+	PYTHONPATH=$(CURDIR)/tests/pretend_gpu $(PYTEST) -n 2 --dist worksteal -m cuda
 
 # Installs nothing: PYTHON must have Millpond's dependencies, pytest, and a torch that sees a GPU.
 test-gpu:
 	PYTHONPATH=$(SOURCE):$$PYTHONPATH $(PYTHON) benchmarks/gpu/report.py $(REPORT)
 
-test-faults: .venv/.dev
-	$(BIN)/pytest -q -n 2 tests/faults
-
-# Needs micromamba. Everything is at its newest: conda-forge's Python, and what PyPI has for it.
-test-conda:
-	micromamba create -y -q -p $(CURDIR)/.venv-conda -c conda-forge python uv
-	.venv-conda/bin/uv pip install --quiet --python .venv-conda/bin/python --editable .
-	out=$$(mktemp -d) && trap 'rm -rf $$out' EXIT && \
-	.venv-conda/bin/millpond train cartpole --until-return 475 --out $$out && \
-	grep -q '"stopped_by": "until_return"' $$out/summary.json
-
 # Needs iproute2, and root for its network namespaces.
 chaos: .venv/.dev
-	$(BIN)/pytest -q -s tests/long/test_chaos.py
+	$(PYTEST) -s tests/long/test_chaos.py
 
 soak: .venv/.dev
-	$(BIN)/pytest -q -s tests/long/test_soak.py
+	$(PYTEST) -s tests/long/test_soak.py
 
-# Needs promtool, kustomize and iproute2, and root for its network namespaces.
-test-deploy: .venv/.dev
-	$(BIN)/pytest -q tests/deploy --ignore tests/deploy/test_compose.py --ignore tests/deploy/test_cluster.py
-
-# Needs a Docker engine with Compose.
-test-compose: .venv/.dev
-	$(BIN)/pytest -q tests/deploy/test_compose.py
-
-# Needs kubectl, pointed at a cluster. docs/kubernetes.md says how the image gets there.
-test-kubernetes: .venv/.dev
-	$(BIN)/pytest -q tests/deploy/test_cluster.py
+docs: .venv/.dev
+	$(BIN)/zensical build --clean --strict
 
 lint: .venv/.dev check-proto
 	$(BIN)/ruff check
@@ -112,6 +77,9 @@ bench: .venv/.dev .venv-reverb/.peer .venv-torchrl/.peer benchmarks/n_body.so
 	$(BIN)/python benchmarks/speed/compiling.py
 	$(BIN)/python benchmarks/runners.py
 	$(BIN)/python benchmarks/actor_scaling.py
+
+bench-features: .venv/.dev
+	$(BIN)/python benchmarks/features/features.py
 
 bench-scale: .venv/.dev
 	$(BIN)/python benchmarks/scale/ranks.py

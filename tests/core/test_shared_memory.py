@@ -1,4 +1,4 @@
-"""Calls that go through shared memory. `make test-grpc` runs the other tests without it."""
+"""Calls that go through shared memory. `make test-faults` runs the other calls without it."""
 
 import fcntl
 import gc

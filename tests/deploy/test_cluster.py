@@ -31,9 +31,9 @@ def image():
     load = shlex.split(os.environ.get("LOAD_IMAGE", "load-image"))
     if not shutil.which(load[0]):
         pytest.fail("the cluster needs the image: set TEST_IMAGE or LOAD_IMAGE", pytrace=False)
-    output_of("docker", "build", "-f", DEPLOY / "Dockerfile", "-t", "millpond:test", ROOT)
-    output_of(*load, "millpond:test")
-    return "millpond:test"
+    output_of("docker", "build", "-f", DEPLOY / "Dockerfile", "-t", "millpond:cluster-test", ROOT)
+    output_of(*load, "millpond:cluster-test")
+    return "millpond:cluster-test"
 
 
 class Namespace:
