@@ -117,7 +117,7 @@ def test_a_path_table_keeps_no_steps_aside_if_sample_is_interrupted():
 
 
 @pytest.fixture
-def client(caplog):
+def client(caplog, shares_memory):
     tables = [WindowTable("windows", 100_000, window=1), PathTable("paths", 100_000)]
     with Server(tables, "127.0.0.1:0") as server, Client(server.address) as client:
         yield client

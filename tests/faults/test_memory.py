@@ -36,7 +36,7 @@ device = "cpu"
 
 
 @pytest.fixture
-def client(launch, tmp_path):
+def client(launch, tmp_path, shares_memory):
     """A client with `growth()`, the megabytes that its server's peak has grown by."""
     (tmp_path / "tables.toml").write_text(TABLES)
     server = launch("replay-server", tmp_path / "tables.toml", "--listen=127.0.0.1:0")
