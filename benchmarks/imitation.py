@@ -24,6 +24,8 @@ TASKS = {
     "Pendulum-v1": ("pendulum-sac", 100, ("squashed-gaussian", "actor-critic")),
     "CartPole-v1": ("cartpole", 20, ("actor-critic", "q-network")),
 }
+# For each kind of clone of Pendulum's demonstrator, the preset that goes on from it.
+GOING_ON = {"squashed-gaussian": "pendulum-sac", "actor-critic": "pendulum"}
 
 
 @millpond.register_env(SPLIT_CARTPOLE)
@@ -90,9 +92,23 @@ def clone(folder: Path, env_id: str, seeds: range) -> None:
             },
         }
         for seed in seeds:
-            score = trained(folder / f"{env_id}-{kind}-{seed}", config, env=env_id, seed=seed)
+            run = folder / f"{env_id}-{kind}-{seed}"
+            score = trained(run, config, env=env_id, seed=seed)
             share = (score - random) / (best - random)
             print(f"  bc, {kind}, seed {seed}: {score:.1f}, {share:.1%} of the gain", flush=True)
+            if env_id == "Pendulum-v1":
+                go_on(run, GOING_ON[kind], seed)
+
+
+def go_on(clone: Path, preset: str, seed: int) -> None:
+    """Trains a preset from a clone, and evaluates it some twenty times on the way."""
+    out = clone.with_name(f"{clone.name}-on")
+    keys = {"policy.activation": "relu", "evaluation.episodes": EPISODES}
+    keys["evaluation.every_steps"] = 2000 if "sac" in preset else 20_000
+    last = trained(out, preset, start_from=clone, seed=seed, overrides=keys)
+    lines = map(json.loads, (out / "evaluations.jsonl").read_text().splitlines())
+    worst = min(line["mean_return"] for line in lines)
+    print(f"    then {preset}: {last:.1f}, and {worst:.1f} at the worst", flush=True)
 
 
 def distill(folder: Path, seeds: range) -> None:

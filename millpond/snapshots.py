@@ -11,7 +11,7 @@ from millpond_core.data.batch import Batch
 from millpond_core.errors import ConfigError, DamagedFileError, MillpondError
 from millpond_core.system.run_folder import SNAPSHOTS
 from millpond_replay.snapshots.contents import Outline, fill_tables, read_outlines, read_run
-from millpond_replay.snapshots.file import DamagedError, verify
+from millpond_replay.snapshots.file import DamagedError
 from millpond_replay.snapshots.folder import SnapshotFolder
 from millpond_replay.tables.kinds import make_table, parse_table
 from millpond_replay.tables.paths.table import PathTable
@@ -42,14 +42,19 @@ def open_snapshot(path: str | Path, *, device: str = "cpu") -> dict[str, Any]:
         MillpondError: The file is damaged.
     """
     file = find_snapshot(path)
-    tables = {name: _empty(name, each, device) for name, each in read_outlines(file).items()}
-    with ExitStack() as stack:
-        fill_tables(file, {name: stack.enter_context(lend(each)) for name, each in tables.items()})
+    try:
+        tables = {name: _empty(name, each, device) for name, each in read_outlines(file).items()}
+        with ExitStack() as stack:
+            fill_tables(file, {name: stack.enter_context(lend(t)) for name, t in tables.items()})
+    except OSError as error:
+        raise ConfigError(f"cannot read {file}: {error.strerror}") from None
+    except DamagedError as fault:
+        raise DamagedFileError(f"{file} is not a sound snapshot ({fault}): try another") from None
     return tables
 
 
 def find_snapshot(path: str | Path) -> Path:
-    """Returns the file that `open_snapshot` would read, once it has proved sound."""
+    """Returns the file that `open_snapshot` would read."""
     given = Path(path)
     folder = given / SNAPSHOTS if (given / SNAPSHOTS).is_dir() else given
     try:
@@ -60,11 +65,8 @@ def find_snapshot(path: str | Path) -> Path:
             )
         if file is None:
             raise ConfigError(f"{given} has no snapshot: a server writes them under its --out")
-        verify(file)
     except OSError as error:
         raise ConfigError(f"cannot read {given}: {error.strerror}") from None
-    except DamagedError as fault:
-        raise DamagedFileError(f"{file} is not a sound snapshot ({fault}): try another") from None
     return file
 
 

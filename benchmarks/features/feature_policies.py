@@ -116,7 +116,7 @@ def rows(folder: Path, compile: bool) -> Iterator[Row]:
             return command(*MILLPOND, name, "--server", server.address)
 
     def compare() -> float:
-        return command(*MILLPOND, "compare", our_run("MLP"))
+        return command(*MILLPOND, "compare", our_run("MLP"), "--metric", "updates")
 
     yield Row("`train`, one update", "command", train, SB3, partial(script, SB3_STARTS))
     check = partial(command, *MILLPOND, "check-env", "Acrobot-v1")

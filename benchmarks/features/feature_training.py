@@ -172,7 +172,7 @@ def with_sb3(case: Case) -> float:
         update = partial(model.learn, size, log_interval=None, reset_num_timesteps=False)
         times.append(repeatedly(update, SECONDS / 2) / size)
     env.close()
-    return min(times)
+    return float(min(times))
 
 
 def random_moves(name: str) -> float:

@@ -258,6 +258,8 @@ class WorldModelSettings(OffPolicySettings):
 class BCSettings(OffPolicySettings):
     policy_methods = ("act", "evaluate")
 
+    batches_per_fetch: int = Field(8, ge=1)  # It sends no priorities, so none can be out of date.
+
     @staticmethod
     def check_can_train_memory(table: str, draws_episodes: bool) -> None:
         if not draws_episodes:

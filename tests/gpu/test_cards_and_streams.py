@@ -1,5 +1,6 @@
 """Which card and stream a batch is for, what a checkpoint holds, and how often the CPU waits."""
 
+import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
@@ -68,7 +69,7 @@ def test_a_publish_waits_once_for_all_its_tensors(machine):
     machine.waits = []
     payload = dump_weights(weights)
     assert len(machine.waits) == 1
-    assert load_weights(payload)["19"].tolist() == [19] * 3
+    assert load_weights(np.frombuffer(payload, np.uint8).copy())["19"].tolist() == [19] * 3
 
 
 def test_off_policy_steps_share_one_wait_and_every_priority_is_sent(machine, tmp_path):

@@ -48,7 +48,8 @@ def windows(**columns):
 @pytest.mark.parametrize(
     ("rewards", "reach"),
     [
-        ((1.0, 3.0), 60),  # Three times the mean of 2, for ten steps.
+        ((1.0, 3.0), 60),  # Three times the mean positive part of 2, for ten steps.
+        ((2.0, -2.0), 30),  # Losses do not cancel that.
         ((1.0, -3.0), 20),  # The mean size of 2, for ten steps.
         ((-4.0, *[0.0] * 7), 8),  # Twice the largest.
     ],

@@ -35,7 +35,7 @@ class ActorWriter(Writer):
 
         `first_versions` may have, for each lane, the version that chose its first step's action.
         """
-        logged = {name: pb.Total(**total._asdict()) for name, total in totals.items()}
+        logged = {name: pb.WriteRequest.Total(**total._asdict()) for name, total in totals.items()}
         self._next_head = pb.WriteRequest.Chunk(logged=logged, first_versions=first_versions)
         self.write(columns, state=state)
 

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from millpond_core.data.arrays import Array
 from millpond_core.data.batch import Batch, FlatBatch
 from millpond_core.data.tree import flatten
 from millpond_core.data.weights import dump_arrays, load_arrays
@@ -46,7 +47,7 @@ AS_IT_CAME = Delivery(Undelivered)
 class Framework(Protocol):
     def delivery(self, device: Any) -> Delivery: ...
 
-    def load_weights(self, payload: bytes) -> dict[str, Any]: ...
+    def load_weights(self, payload: Array) -> dict[str, Any]: ...
 
 
 class _NumPy:
@@ -55,7 +56,7 @@ class _NumPy:
             raise ConfigError(f'NumPy arrays cannot go to "{device}": use framework="torch"')
         return Delivery(FlatBatch.as_numpy)
 
-    def load_weights(self, payload: bytes) -> dict[str, Any]:
+    def load_weights(self, payload: Array) -> dict[str, Any]:
         return load_arrays(payload)
 
 
@@ -80,7 +81,7 @@ class _Torch:
 
         return Delivery(make_batch, hand_over, card_of(target))
 
-    def load_weights(self, payload: bytes) -> dict[str, Any]:
+    def load_weights(self, payload: Array) -> dict[str, Any]:
         _require_torch()
         from millpond_core.tensors.weights import load_weights
 

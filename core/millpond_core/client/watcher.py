@@ -10,12 +10,13 @@ import grpc
 from millpond_core.client.connection import Connection, Outage
 from millpond_core.client.stream import GRACE_SECONDS
 from millpond_core.client.writer import PolicyVersion
+from millpond_core.data.arrays import Array
 from millpond_core.proto import replay_pb2 as pb
 from millpond_core.system.forks import Owner
 from millpond_core.wire.transport import Assembler
 
 Versions = Generator[PolicyVersion, None, None]
-LoadWeights = Callable[[bytes], dict[str, Any]]
+LoadWeights = Callable[[Array], dict[str, Any]]
 
 
 def versions_of(connection: Connection, name: str, load_weights: LoadWeights) -> Versions:
@@ -44,7 +45,7 @@ def versions_of_one_call(
     call = connection.stub.WatchPolicy(request, metadata=connection.metadata)
     try:
         for head, payload in filter(None, map(Assembler().feed, call)):
-            yield PolicyVersion(head.version, load_weights(payload.tobytes()))
+            yield PolicyVersion(head.version, load_weights(payload))
             connection.owner.check()
     finally:
         if not connection.owner.is_elsewhere:

@@ -103,7 +103,7 @@ class Writer:
         lanes: int | None,
         chunk_length: int,
         timeout: float | None,
-        load_weights: Callable[[bytes], dict[str, Any]],
+        load_weights: Callable[[Array], dict[str, Any]],
         relocate: Relocate | None = None,
     ) -> None:
         opening.writer_id = str(uuid.uuid4())
@@ -264,7 +264,7 @@ class Writer:
             self._grant = None
             self._credit_request = None
         if self._newest is None or self._newest.version != credit.version:
-            self._newest = PolicyVersion(credit.version, self._load_weights(weights.tobytes()))
+            self._newest = PolicyVersion(credit.version, self._load_weights(weights))
         self.credit = credit.length
         return self._newest
 

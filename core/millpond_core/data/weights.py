@@ -36,9 +36,9 @@ def dump_arrays(weights: Mapping[str, Array]) -> bytes:
         raise MillpondError(f"these weights cannot be published: {error}") from None
 
 
-def load_arrays(payload: bytes) -> dict[str, Array]:
+def load_arrays(payload: Array) -> dict[str, Array]:
     """Returns the weights of a safetensors file as arrays, with float32 for bfloat16."""
-    return with_ties(payload, _read_arrays)
+    return read_in_place(payload, _as_array)
 
 
 def without_ties(
@@ -55,24 +55,31 @@ def without_ties(
     return distinct, {_TIED: json.dumps(tied)} if tied else None
 
 
-def with_ties(payload: bytes, load: Callable[[bytes], dict[str, T]]) -> dict[str, T]:
-    """Reads a file with `load`, and puts back the names that `without_ties` left out."""
+def read_in_place(payload: Array, view: Callable[[Array, str, list[int]], T]) -> dict[str, T]:
+    """Returns a file's weights, with the names that `without_ties` left out.
+
+    The library would copy the bytes twice, in every actor. These weights lie in `payload` itself.
+
+    Args:
+        payload: The bytes of a safetensors file.
+        view: Makes a weight from its bytes, the file's name for its dtype, and its shape.
+    """
     try:
-        weights = load(payload)
-    except safetensors.SafetensorError as error:
-        raise MillpondError(f"the published policy is not a safetensors file: {error}") from None
-    # The library gives the metadata only of a file on a disk.
-    header_end = _HEADER_SIZE_BYTES + int.from_bytes(payload[:_HEADER_SIZE_BYTES], "little")
-    metadata = json.loads(payload[_HEADER_SIZE_BYTES:header_end]).get("__metadata__") or {}
-    tied = json.loads(metadata.get(_TIED, "{}"))
-    return weights | {name: weights[home] for name, home in tied.items()}
+        start = _HEADER_SIZE_BYTES + int.from_bytes(payload[:_HEADER_SIZE_BYTES].data, "little")
+        header = json.loads(payload[_HEADER_SIZE_BYTES:start].tobytes())
+        tied = json.loads((header.pop("__metadata__", None) or {}).get(_TIED, "{}"))
+        # The format lets a header have any length, and torch needs its numbers aligned.
+        data = payload[start:].copy() if start % _HEADER_SIZE_BYTES else payload[start:]
+        weights = {
+            name: view(data[slice(*entry["data_offsets"])], entry["dtype"], entry["shape"])
+            for name, entry in header.items()
+        }
+        return weights | {name: weights[home] for name, home in tied.items()}
+    except (AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
+        raise MillpondError(f"the published policy is not a safetensors file: {error!r}") from None
 
 
-def _read_arrays(payload: bytes) -> dict[str, Array]:
-    """Does what `safetensors.numpy.load` does, which fails on bfloat16."""
-    arrays = {}
-    for name, entry in safetensors.deserialize(payload):  # type: ignore[no-untyped-call]
-        if (dtype := _DTYPES.get(entry["dtype"])) is None:
-            raise MillpondError(f'weight "{name}" is {entry["dtype"]}, which NumPy does not have')
-        arrays[name] = widened(np.frombuffer(entry["data"], dtype)).reshape(entry["shape"])
-    return arrays
+def _as_array(data: Array, dtype: str, shape: list[int]) -> Array:
+    if dtype not in _DTYPES:
+        raise MillpondError(f"the published policy has {dtype}, which NumPy does not have")
+    return widened(data.view(_DTYPES[dtype])).reshape(shape)

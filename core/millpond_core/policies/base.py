@@ -186,6 +186,11 @@ class Policy(nn.Module):
         """
         return _predict(self, obs, state, episode_start, deterministic)
 
+    def _act_unrecorded(self, obs: Tree, state: Tree, deterministic: bool) -> tuple[Tree, Tree]:
+        """Does what `act` does where nobody needs the fields, such as a critic's value."""
+        action, _, state = self.act(obs, state, deterministic=deterministic)
+        return action, state
+
 
 class MaskingPolicy(Policy):
     """A policy whose `observe` can be shown padding, which a GPU would have to wait to cut out."""
@@ -227,7 +232,7 @@ def act_for_env(
     if episode_start is not None:
         fresh = map_tree(lambda leaf: leaf.to(episode_start.device), policy.initial_state(1))
         state = where_lanes(episode_start, fresh, state)
-    action, _, state = policy.act(obs, state, deterministic=deterministic)
+    action, state = policy._act_unrecorded(obs, state, deterministic)
     return fitted(policy.action_space, action), state
 
 
@@ -240,7 +245,7 @@ def _predict(
     device = device_of(policy)
 
     def on_device(array: Any) -> Tensor:
-        return torch.tensor(array, device=device)
+        return torch.from_numpy(np.array(array, order="C")).to(device)
 
     initial = map_tree(lambda leaf: leaf.to(device, copy=True), policy.initial_state(count))
     if state is None:

@@ -48,6 +48,17 @@ def device_of(module: torch.nn.Module) -> torch.device:
     return next(module.parameters(), torch.empty(0)).device
 
 
+def modules_of(network: torch.nn.Module) -> list[torch.nn.Module]:
+    """Lists what `network.modules()` does, in another order and several times as quickly."""
+    modules, seen = [network], {network}
+    for module in modules:
+        for child in module._modules.values():
+            if child is not None and child not in seen:
+                seen.add(child)
+                modules.append(child)
+    return modules
+
+
 def to_tensor(array: Array) -> Tensor:
     """Returns a tensor that shares the array's memory."""
     if array.dtype.names:  # Of the dtypes that can travel, only `BFLOAT16` is a record.

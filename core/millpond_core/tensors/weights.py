@@ -10,7 +10,8 @@ import safetensors.numpy
 import safetensors.torch
 import torch
 
-from millpond_core.data.weights import with_ties, without_ties
+from millpond_core.data.arrays import Array
+from millpond_core.data.weights import read_in_place, without_ties
 from millpond_core.errors import DamagedFileError, MillpondError, check_name
 from millpond_core.migrations import has_checksum
 from millpond_core.tensors.transfer import bytes_of, to_host
@@ -36,9 +37,9 @@ def dump_weights(weights: Mapping[str, torch.Tensor]) -> bytes:
     return safetensors.numpy.save(dict(zip(distinct, arrays, strict=True)), metadata)
 
 
-def load_weights(payload: bytes) -> dict[str, torch.Tensor]:
-    """Undoes `dump_weights`."""
-    return with_ties(payload, safetensors.torch.load)
+def load_weights(payload: Array) -> dict[str, torch.Tensor]:
+    """Undoes `dump_weights`. The tensors share the memory of `payload`."""
+    return read_in_place(payload, _as_tensor)
 
 
 def copy_to_host(weights: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
@@ -88,6 +89,12 @@ def read_file(path: Path, noun: str, newest_version: int) -> WeightsFile:
     if checksum is None and has_checksum(int(found)):
         raise DamagedFileError(f"the {noun} {path} is damaged (its checksum is missing)")
     return WeightsFile(weights, metadata, int(found))
+
+
+def _as_tensor(data: Array, dtype: str, shape: list[int]) -> torch.Tensor:
+    kind = safetensors.torch._getdtype(dtype)
+    flat = torch.frombuffer(data, dtype=kind) if len(data) else torch.empty(0, dtype=kind)
+    return flat.view(shape)
 
 
 def _check_tensors(weights: Mapping[str, torch.Tensor]) -> None:

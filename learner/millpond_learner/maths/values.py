@@ -25,8 +25,8 @@ def values_and_losses(outputs: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
 class ScaleForBins(nn.Module):
     """What rewards are divided by, so that their values fit a network's `value_bins`.
 
-    The bins reach as far as a few times the mean reward for ever, or the mean size of a reward for
-    ever, or twice the largest one. Any further would blur the small differences between actions.
+    The bins reach as far as a few times the rewards' mean positive part for ever, or their mean
+    size for ever, or twice the largest. Any further would blur the differences between actions.
     The scale never shrinks. It needs only the rewards, so it serves datasets too.
     """
 
@@ -42,7 +42,8 @@ class ScaleForBins(nn.Module):
         """Makes room for the rewards of a batch, on every rank."""
         mask = batch.info.mask
         rewards = batch["reward"].where(mask, 0).nan_to_num(0, 0, 0)
-        sums = torch.stack([_ROOM_TO_IMPROVE * rewards.sum(), rewards.abs().sum(), mask.sum()])
+        gains = _ROOM_TO_IMPROVE * rewards.clamp(min=0).sum()
+        sums = torch.stack([gains, rewards.abs().sum(), mask.sum()])
         hoped_for, usual_size, count = ranks.summed(sums)
         for_ever = hoped_for.maximum(usual_size) / count.clamp(min=1) * self._horizon
         reach = for_ever.maximum(2 * rewards.abs().max())

@@ -146,7 +146,7 @@ class Outline(NamedTuple):
 
 
 def read_outlines(path: Path) -> dict[str, Outline]:
-    """Returns the outline of each table of a snapshot that has passed `verify`."""
+    """Returns the outline of each table of a snapshot."""
     with closing(read_frames(path)) as frames:
         tables = _SavedTables.model_validate(next(frames).notes).tables
         heads = itertools.islice(frames, len(tables))
@@ -154,7 +154,7 @@ def read_outlines(path: Path) -> dict[str, Outline]:
 
 
 def read_run(path: Path) -> RunInfo:
-    """Returns the run of a snapshot that has passed `verify`."""
+    """Returns the run of a snapshot."""
     with closing(read_frames(path)) as frames:
         return saved_info(next(frames))
 

@@ -55,15 +55,12 @@ def write_frames(file: BinaryIO, frames: Iterable[Frame]) -> None:
 
 def verify(path: Path) -> None:
     """Reads a whole file. Raises `DamagedError`, or for a newer format `ConfigError`."""
-    last_text = b""
-    for _, encoded in _read_checked(path):
-        last_text = encoded.text
-    if last_text != _encode(_END).text:
-        raise DamagedError("it is cut short")
+    for _ in _read_checked(path):
+        pass
 
 
 def read_frames(path: Path) -> Generator[Frame, None, None]:
-    """Yields the frames of a file that has passed `verify`, in today's form."""
+    """Yields a file's frames in today's form. It raises as `verify` does, on reaching a fault."""
     checked = _read_checked(path)
     version, first = next(checked)
     decoded = map(_decode, chain([first], (encoded for _, encoded in checked)))
@@ -109,9 +106,10 @@ def _read_checked(path: Path) -> Iterator[tuple[int, _Encoded]]:
         check_checksum()
         if not 1 <= version <= SNAPSHOT_VERSION:
             raise ConfigError(f"{path} has snapshot format {version}, which needs a newer Millpond")
-        if file.tell() == size:
-            raise DamagedError("it is cut short")
+        text = bytearray()
         while file.tell() < size:
             text, envelope, payload = map(read, _SIZES.unpack(read(_SIZES.size)))
             check_checksum()
             yield version, _Encoded(bytes(text), bytes(envelope), payload)
+        if text != _encode(_END).text:
+            raise DamagedError("it is cut short")

@@ -102,6 +102,10 @@ class ActorCritic(EncodedPolicy):
         encoder = self.critic_encoder.parameters() if self.critic_encoder else ()
         return [*self.critic.parameters(), *encoder]
 
+    def _act_unrecorded(self, obs: Tree, state: Tree, deterministic: bool) -> tuple[Tree, Tree]:
+        features, state = self._features(obs, state)
+        return self.head.sample(self.actor(features), deterministic, self.allowed(obs))[0], state
+
     def _features(self, obs: Tree, state: Tree) -> tuple[Tensor, Tree]:
         """Returns the MLPs' input for one step of each lane, and the next recurrent state."""
         features = self.encoder(obs)

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from millpond_core.execution.arguments import put_together, take_apart
 from millpond_core.policies.networks.normalize import RunningMoments
+from millpond_core.tensors.convert import modules_of
 
 T = TypeVar("T")
 
@@ -55,17 +56,17 @@ def _in_modes(policy: nn.Module, trains: Callable[[nn.Module], bool]) -> Iterato
 
     It writes to the modules' dicts, since torch's `__setattr__` takes as long as a small layer.
     """
-    modules = list(policy.modules())
-    modes = [module.training for module in modules]
+    modules = modules_of(policy)
+    modes = {module: module.training for module in modules if trains(module) != module.training}
     dropouts = {module: module.dropout for module in modules if isinstance(module, nn.RNNBase)}
     try:
-        for module in modules:
-            vars(module)["training"] = trains(module)
+        for module, training in modes.items():
+            vars(module)["training"] = not training
         for module in dropouts:
             module.dropout = 0.0
         yield
     finally:
-        for module, training in zip(modules, modes, strict=True):
+        for module, training in modes.items():
             vars(module)["training"] = training
         for module, dropout in dropouts.items():
             module.dropout = dropout

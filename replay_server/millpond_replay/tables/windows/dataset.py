@@ -3,10 +3,10 @@
 import json
 import logging
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -41,6 +41,13 @@ class _Form(NamedTuple):
                 f"{values[converted != values][0]}: give the dataset a space that has its values"
             )
         return converted
+
+
+_Forms: TypeAlias = dict[KeyPath, _Form]
+
+
+class UnevenError(Exception):
+    """The episodes of a dataset differ in the forms of their rewards or `infos`."""
 
 
 class Dataset:
@@ -82,15 +89,43 @@ class Dataset:
         }
         if env_spec := metadata.get("env_spec"):
             self.spaces["env_spec"] = env_spec
+        self._surveyed: _Forms | None = None
+        if shard.total > 1:  # The shards' tables must agree, whichever episodes each has.
+            self.survey()
+
+    def survey(self) -> None:
+        """Reads all the episodes, to find forms that hold the rewards and `infos` of each.
+
+        Minari stores each episode in the dtype that it came in, so one that earned only 0 may have
+        integers where the others have fractions.
+        """
+        episodes = self._episodes(self._dataset.episode_indices)
+        seen = [_undeclared_forms(self._arrays_of(each), len(each)) for each in episodes]
+        self._surveyed = _common(seen)
+        if irregular := sorted(map(dotted, set().union(*seen) - self._surveyed.keys())):
+            log.warning(
+                "the dataset's %s cannot be loaded: a field has numbers of one shape on each step",
+                ", ".join(irregular),
+            )
 
     def chunks(self, spec: Spec | None) -> Iterator[Chunk]:
-        """Yields each episode as one lane. If a spec is given, other fields are left out."""
-        forms = self._declared_forms() | self._recorded_forms()
-        for path, field in (spec.fields if spec else {}).items():
-            if path in forms:
-                forms[path] = forms[path]._replace(dtype=DTYPES[field.dtype])
+        """Yields each episode as one lane. If a spec is given, other fields are left out.
+
+        Raises:
+            UnevenError: An episode differs from the first. After `survey`, this cannot happen.
+        """
+        forms: dict[KeyPath, _Form] = {}
+        first = None
         for episode in self._episodes(self._own_episodes):
             recorded = self._arrays_of(episode)
+            own = _undeclared_forms(recorded, len(episode))
+            if first is None:
+                first = own
+                forms = self._forms(
+                    _common([own]) if self._surveyed is None else self._surveyed, spec
+                )
+            if self._surveyed is None and (own != first or None in own.values()):
+                raise UnevenError
             columns: dict[KeyPath, Array] = {
                 ("reward",): _without_unit_axis(episode.rewards),
                 ("terminated",): _without_unit_axis(episode.terminations),
@@ -120,32 +155,12 @@ class Dataset:
             forms |= numeric
         return forms
 
-    def _recorded_forms(self) -> dict[KeyPath, _Form]:
-        """Returns the form that holds every episode's rewards, and likewise for each of `infos`.
-
-        Minari stores each episode in the dtype that it came in, so one that earned only 0 may have
-        integers where the others have fractions.
-        """
-        seen: dict[KeyPath, list[_Form | None]] = {}
-        count = 0
-        for episode in self._episodes(self._dataset.episode_indices):
-            count += 1
-            for path, values in self._arrays_of(episode).items():
-                if path[0] in ("raw_reward", "info"):
-                    rows = len(episode) + (path[0] == "info")
-                    is_a_field = values.dtype in DTYPE_NAMES and values.shape[:1] == (rows,)
-                    form = _Form(values.dtype, values.shape[1:]) if is_a_field else None
-                    seen.setdefault(path, []).append(form)
-        forms = {}
-        for path, each in sorted(seen.items()):
-            sound = [form for form in each if form]
-            if len(sound) == count and len({form.shape for form in sound}) == 1:
-                forms[path] = _Form(np.result_type(*{f.dtype for f in sound}), sound[0].shape)
-        if irregular := sorted(map(dotted, seen.keys() - forms.keys())):
-            log.warning(
-                "the dataset's %s cannot be loaded: a field has numbers of one shape on each step",
-                ", ".join(irregular),
-            )
+    def _forms(self, recorded: _Forms, spec: Spec | None) -> _Forms:
+        """Adds the forms that the spaces declare, and gives all of them a spec's dtypes."""
+        forms = self._declared_forms() | recorded
+        for path, field in (spec.fields if spec else {}).items():
+            if path in forms:
+                forms[path] = forms[path]._replace(dtype=DTYPES[field.dtype])
         return forms
 
     def _arrays_of(self, episode: Any) -> dict[KeyPath, Array]:
@@ -170,6 +185,27 @@ class Dataset:
             yield
         except (AssertionError, ImportError, LookupError, OSError, RuntimeError, ValueError) as e:
             raise ConfigError(f'Minari cannot read "{self._source}": {str(e) or repr(e)}') from None
+
+
+def _undeclared_forms(arrays: Mapping[KeyPath, Array], steps: int) -> dict[KeyPath, _Form | None]:
+    """Returns the forms of an episode's rewards and `infos`, with None for what is no field."""
+    forms: dict[KeyPath, _Form | None] = {}
+    for path, values in arrays.items():
+        if path[0] in ("raw_reward", "info"):
+            rows = steps + (path[0] == "info")
+            is_a_field = values.dtype in DTYPE_NAMES and values.shape[:1] == (rows,)
+            forms[path] = _Form(values.dtype, values.shape[1:]) if is_a_field else None
+    return forms
+
+
+def _common(episodes: Sequence[Mapping[KeyPath, _Form | None]]) -> _Forms:
+    """Returns the entries that all these episodes have in one shape, in a dtype that holds all."""
+    forms = {}
+    for path in sorted(set().union(*episodes)):
+        sound = [form for each in episodes if (form := each.get(path))]
+        if len(sound) == len(episodes) and len({form.shape for form in sound}) == 1:
+            forms[path] = _Form(np.result_type(*{form.dtype for form in sound}), sound[0].shape)
+    return forms
 
 
 def _leaves(value: Any, path: KeyPath) -> dict[KeyPath, Array]:

@@ -147,7 +147,10 @@ class Ring:
         slots = slots[slots != PADDING]
         if self.before_editing:
             self.before_editing(slots, columns)
-        steps = {path: each[divmod(places, each.shape[1])] for path, each in columns.items()}
+        steps = {
+            path: each.reshape(len(starts) * self._settings.window, *each.shape[2:]).take(places, 0)
+            for path, each in columns.items()
+        }
         for path, field in self._next_fields.items():
             if path in steps:
                 self._replace_own(field, slots, steps.pop(path))
@@ -222,7 +225,7 @@ class Ring:
         all_slots = self.slots(numbers)
         slots = all_slots[kept]
         fields = frame.columns("fields", self._dense, count)
-        fields = {path: each[kept] for path, each in fields.items()}
+        fields = {path: each[count - len(slots) :] for path, each in fields.items()}
         self._put(slots, fields)
         ahead = frame.column(("next",), _INTEGER, count)
         require(((ahead >= 0) & (ahead < self.head - numbers)).all(), "a step leads nowhere")

@@ -32,7 +32,7 @@ from millpond_replay.tables.scorers.settings import EVENT, RING
 from millpond_replay.tables.windows import index, lanes, links, ring, saved, sum_tree, tails
 from millpond_replay.tables.windows.contents import Contents
 from millpond_replay.tables.windows.crowding import Crowding
-from millpond_replay.tables.windows.dataset import Dataset
+from millpond_replay.tables.windows.dataset import Dataset, UnevenError
 from millpond_replay.tables.windows.inventory import WindowInventory
 from millpond_replay.tables.windows.part import STEP_INFO, STEP_INFO_BYTES, Part, uniform_info
 from millpond_replay.tables.windows.reading import Reading
@@ -335,6 +335,19 @@ class WindowStore(WindowInventory):
                 f"the dataset has {dataset.steps:,} steps, but the capacity is "
                 f"{self.settings.capacity:,}: raise it"
             )
+        declared = self.spec
+        try:
+            self._insert_episodes(dataset)
+        except UnevenError:  # Few datasets are, so most are read only once.
+            self._forget_all()
+            self.spec = declared
+            dataset.survey()
+            self._insert_episodes(dataset)
+        self.limiter.write_off()
+        self.dataset_spaces = dataset.spaces
+        self._loaded_steps = self.inserted
+
+    def _insert_episodes(self, dataset: Dataset) -> None:
         writer = object()
         for chunk in dataset.chunks(self.spec):
             with Uninterrupted():  # A load can be long, so Ctrl-C ends it between chunks.
@@ -343,9 +356,6 @@ class WindowStore(WindowInventory):
                 if not chunk.ended[-1, 0]:
                     self.end_writer(writer)
         self.end_writer(writer)
-        self.limiter.write_off()
-        self.dataset_spaces = dataset.spaces
-        self._loaded_steps = self.inserted
 
     def _forget_all(self) -> None:
         """Undoes a load, or the start of one."""
