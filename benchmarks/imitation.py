@@ -19,10 +19,15 @@ import millpond
 
 EPISODES = 100
 SPLIT_CARTPOLE = "SplitCartPole"
-# For each task: its demonstrator's preset, the episodes recorded, and the kinds that clone them.
+# For each task: its environment, its demonstrator's preset and steps, and the episodes recorded.
 TASKS = {
-    "Pendulum-v1": ("pendulum-sac", 100, ("squashed-gaussian", "actor-critic")),
-    "CartPole-v1": ("cartpole", 20, ("actor-critic", "q-network")),
+    "pendulum": ("Pendulum-v1", "pendulum-sac", 20_000, 100),
+    "pendulum-novice": ("Pendulum-v1", "pendulum-sac", 6000, 100),
+    "cartpole": ("CartPole-v1", "cartpole", 150_000, 20),
+}
+KINDS = {
+    "Pendulum-v1": ("squashed-gaussian", "actor-critic"),
+    "CartPole-v1": ("actor-critic", "q-network"),
 }
 # For each kind of clone of Pendulum's demonstrator, the preset that goes on from it.
 GOING_ON = {"squashed-gaussian": "pendulum-sac", "actor-critic": "pendulum"}
@@ -68,12 +73,12 @@ def play(env_id: str, policy: millpond.Policy | None, episodes: int) -> list[dic
     return steps
 
 
-def clone(folder: Path, env_id: str, seeds: range) -> None:
-    preset, episodes, kinds = TASKS[env_id]
-    demonstrator, dataset = folder / preset, folder / f"{env_id}-dataset"
-    best = trained(demonstrator, preset, env=env_id, steps=20_000 if "sac" in preset else 150_000)
+def clone(folder: Path, task: str, seeds: range) -> None:
+    env_id, preset, steps, episodes = TASKS[task]
+    demonstrator, dataset = folder / task, folder / f"{task}-dataset"
+    best = trained(demonstrator, preset, env=env_id, steps=steps)
     random = sum(step["reward"] for step in play(env_id, None, EPISODES)) / EPISODES
-    print(f"{env_id}: the demonstrator has {best:.1f}, and random play {random:.1f}", flush=True)
+    print(f"{task}: the demonstrator has {best:.1f}, and random play {random:.1f}", flush=True)
     if not dataset.exists():
         table = millpond.WindowTable("demos", 100_000)
         for step in play(env_id, millpond.load_policy(demonstrator), episodes):
@@ -82,7 +87,7 @@ def clone(folder: Path, env_id: str, seeds: range) -> None:
             command(
                 "dataset", "export", "--server", server.address, "--env", env_id, "--to", dataset
             )
-    for kind in kinds:
+    for kind in KINDS[env_id]:
         config = {
             "run": {"actors": 0, "steps": 1_000_000},
             "policy": {"kind": kind, "activation": "relu", "normalize_obs": True},
@@ -92,7 +97,7 @@ def clone(folder: Path, env_id: str, seeds: range) -> None:
             },
         }
         for seed in seeds:
-            run = folder / f"{env_id}-{kind}-{seed}"
+            run = folder / f"{task}-{kind}-{seed}"
             score = trained(run, config, env=env_id, seed=seed)
             share = (score - random) / (best - random)
             print(f"  bc, {kind}, seed {seed}: {score:.1f}, {share:.1%} of the gain", flush=True)
@@ -103,7 +108,7 @@ def clone(folder: Path, env_id: str, seeds: range) -> None:
 def go_on(clone: Path, preset: str, seed: int) -> None:
     """Trains a preset from a clone, and evaluates it some twenty times on the way."""
     out = clone.with_name(f"{clone.name}-on")
-    keys = {"policy.activation": "relu", "evaluation.episodes": EPISODES}
+    keys: dict[str, Any] = {"policy.activation": "relu", "evaluation.episodes": EPISODES}
     keys["evaluation.every_steps"] = 2000 if "sac" in preset else 20_000
     last = trained(out, preset, start_from=clone, seed=seed, overrides=keys)
     lines = map(json.loads, (out / "evaluations.jsonl").read_text().splitlines())

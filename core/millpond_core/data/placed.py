@@ -30,11 +30,6 @@ def is_on_gpu(steps: Placed) -> bool:
     return not isinstance(steps, np.ndarray)
 
 
-def gpu_of(steps: Placed) -> Any:
-    """Returns the device of a tensor, and None for an array."""
-    return steps.device if is_on_gpu(steps) else None
-
-
 def only_gpu_of(values: Iterable[Any]) -> Any:
     """Returns the GPU that some of the values are on, if the others are all NumPy arrays."""
     others = [each for each in values if not isinstance(each, np.ndarray)]
