@@ -378,3 +378,21 @@ def test_a_dataset_of_the_rewards_that_are_trained_on_is_left_as_it_is(tmp_path)
 def test_a_run_of_a_release_goes_on_with_its_datasets_rewards_as_they_were():
     saved = migrate_config(mixing() | {"format": 2}, is_of_a_run=True)
     assert saved["learners"]["main"]["mix_rewards"] == "training"
+
+
+@pytest.mark.parametrize(
+    ("shape", "fault"),
+    [
+        ((4, 2, 3), r"episode 0, the dataset's obs has the shape \[2, 3\], but its space has"),
+        ((4, 5), r"the shape \[5\]"),
+        ((3, 3, 2), "episode 0, obs has 3 values for 3 steps: record one more"),
+    ],
+)
+def test_observations_that_contradict_their_space_or_their_steps_are_refused(shape, fault):
+    ends = np.arange(3) == 2
+    steps = {"actions": np.zeros(3, int), "rewards": np.ones(3), "terminations": ends}
+    buffer = EpisodeBuffer(observations=np.zeros(shape, np.float32), truncations=ends, **steps)
+    own = {"observation_space": spaces.Box(-1, 1, (3, 2)), "action_space": spaces.Discrete(2)}
+    made("odd-v0", [buffer], **own)
+    with pytest.raises(ConfigError, match=fault):
+        WindowTable("t", 10, load="odd-v0").describe()

@@ -33,6 +33,7 @@ def imitation_loss(policy: Policy, steps: Batch) -> tuple[Tensor, Metrics]:
     if isinstance(policy, SquashedGaussian):
         # Its deviation depends on the observation, so it could give up on a hard step by widening
         # there. Weighting each step by its variance prevents that (beta-NLL, Seitzer et al. 2022).
+        # The entropy gives the variances' geometric mean. The metric stays unweighted.
         weight = loss_weight * (2 * entropy.detach() / policy.middle.numel()).exp()
         loss = -losses.mean(log_prob, weight / weight.sum().clamp(min=1e-30))
     return loss, metrics

@@ -25,7 +25,7 @@ class OffPolicyAlgorithm(GradientAlgorithm):
     def _of_transitions(self, options: dict[str, Any]) -> dict[str, Any]:
         """Has the sampler fetch only the two observations of each n-step transition."""
         kind = type(self.policy)
-        # A user's own `observe` is promised whole steps.
+        # A user's own `observe` is promised whole steps. The built-in ones read only `obs`.
         sees_steps = not issubclass(kind, MaskingPolicy) and kind.observe is not Policy.observe
         return options | {"transitions": not sees_steps}
 

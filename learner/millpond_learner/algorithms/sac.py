@@ -27,7 +27,7 @@ from millpond_learner.ranks.distributed import common_statistics
 from millpond_learner.settings import Job, SACSettings
 
 _BACKUPS_TO_CATCH_UP = 20  # The target network takes in one backup in about 1 / tau steps.
-_LOG_STD_TO_CATCH_UP = 1.0
+_LOG_STD_TO_CATCH_UP = 1.0  # While they catch up, actors explore with this much noise.
 
 
 class SAC(TDAlgorithm):
@@ -129,9 +129,9 @@ class SAC(TDAlgorithm):
     def _steps_on(self, batch: Batch, minibatches: Minibatches) -> Iterator[Outcome]:
         every = self.settings.policy_every
         turns = ((rows, next(self._step_numbers) % every == 0) for rows in minibatches)
-        return self._runner.repeat(self._turn_on, batch, turns)
+        return self._runner.repeat(self._whole_or_critic_step, batch, turns)
 
-    def _turn_on(self, batch: Batch, turn: tuple[Tensor | None, bool]) -> Outcome:
+    def _whole_or_critic_step(self, batch: Batch, turn: tuple[Tensor | None, bool]) -> Outcome:
         rows, trains_policy = turn
         if trains_policy:
             return self._step_on(batch, rows)
@@ -147,6 +147,7 @@ class SAC(TDAlgorithm):
         self._target_mover.copy_buffers()
 
     def _let_fresh_critics_catch_up(self, job: Job) -> None:
+        """Keeps a policy that came with `--from` still, until the new critics can judge it."""
         steps = self._steps_to_hold(job, needed=_BACKUPS_TO_CATCH_UP / self.settings.tau)
         for optimizer in (self.optimizer, self.temperature_optimizer):
             optimizer.hold(steps // self.settings.policy_every)

@@ -25,9 +25,10 @@ def values_and_losses(outputs: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
 class ScaleForBins(nn.Module):
     """What rewards are divided by, so that their values fit a network's `value_bins`.
 
-    The bins reach as far as a few times the rewards' mean positive part for ever, or their mean
-    size for ever, or twice the largest. Any further would blur the differences between actions.
-    The scale never shrinks. It needs only the rewards, so it serves datasets too.
+    The bins reach to the largest of 3 mean(max(r, 0)) / (1 - gamma), mean(|r|) / (1 - gamma) and
+    2 max(|r|). Any further would blur the differences between actions. The scale never shrinks.
+    When it grows, the networks learn their values anew from the next targets. It needs only the
+    rewards, so it serves datasets too.
     """
 
     static = True
@@ -42,11 +43,10 @@ class ScaleForBins(nn.Module):
         """Makes room for the rewards of a batch, on every rank."""
         mask = batch.info.mask
         rewards = batch["reward"].where(mask, 0).nan_to_num(0, 0, 0)
-        gains = _ROOM_TO_IMPROVE * rewards.clamp(min=0).sum()
-        sums = torch.stack([gains, rewards.abs().sum(), mask.sum()])
-        hoped_for, usual_size, count = ranks.summed(sums)
-        for_ever = hoped_for.maximum(usual_size) / count.clamp(min=1) * self._horizon
-        reach = for_ever.maximum(2 * rewards.abs().max())
+        sums = torch.stack([rewards.clamp(min=0).sum(), rewards.abs().sum(), mask.sum()])
+        gains, sizes, count = ranks.summed(sums)
+        per_step = (_ROOM_TO_IMPROVE * gains).maximum(sizes) / count.clamp(min=1)
+        reach = (per_step * self._horizon).maximum(2 * rewards.abs().max())
         self.size.copy_(ranks.largest(self.size.maximum(reach / REACH)))
 
     def forward(self, batch: Batch) -> Batch:

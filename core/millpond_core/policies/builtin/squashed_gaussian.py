@@ -46,7 +46,10 @@ class SquashedGaussian(EncodedPolicy):
         settings: SquashedGaussianSettings,
     ) -> None:
         if not (isinstance(action_space, gymnasium.spaces.Box) and action_space.is_bounded()):
-            raise ConfigError(f'policy "{settings.kind}" needs a bounded Box, not {action_space}')
+            raise ConfigError(
+                f'policy "{settings.kind}" needs a bounded Box, not {action_space}, as its '
+                "actions: the preset ppo takes any, and dqn takes Discrete ones"
+            )
         if not (settings.allow_extreme_bounds or np.isfinite(real_bounds(action_space)).all()):
             raise ConfigError(
                 f'policy "{settings.kind}" needs a bounded Box, and the bounds of {action_space} '

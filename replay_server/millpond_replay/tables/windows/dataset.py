@@ -15,7 +15,7 @@ from millpond_core.data.chunk import Chunk
 from millpond_core.data.dataset_spaces import ORIGINAL_KEYS, declared_entries, renamed
 from millpond_core.data.spec import Spec
 from millpond_core.data.tree import KeyPath, dotted, nest
-from millpond_core.errors import ConfigError
+from millpond_core.errors import ChunkError, ConfigError
 from millpond_core.system.shard import Shard
 
 log = logging.getLogger("millpond")
@@ -29,8 +29,14 @@ class _Form(NamedTuple):
 
     def fit(self, values: Array, path: KeyPath) -> Array:
         """Returns an episode's values in this form. People record lists as often as arrays."""
-        if math.prod(values.shape[1:]) == math.prod(self.shape):
-            values = values.reshape(len(values), *self.shape)
+        given, wanted = ([n for n in each if n != 1] for each in (values.shape[1:], self.shape))
+        is_flattened = min(len(given), len(wanted)) == 1 and math.prod(given) == math.prod(wanted)
+        if given != wanted and not is_flattened:
+            raise ConfigError(
+                f"the dataset's {dotted(path)} has the shape {list(values.shape[1:])}, but its "
+                f"space has {list(self.shape)}: give the dataset a space that has its values"
+            )
+        values = values.reshape(len(values), *self.shape)
         if self.dtype.kind not in "biuf":
             return values
         with np.errstate(invalid="ignore"):
@@ -104,7 +110,8 @@ class Dataset:
         self._surveyed = _common(seen)
         if irregular := sorted(map(dotted, set().union(*seen) - self._surveyed.keys())):
             log.warning(
-                "the dataset's %s cannot be loaded: a field has numbers of one shape on each step",
+                "the dataset's %s is left out: a field needs numbers of one shape on every step "
+                "of every episode",
                 ", ".join(irregular),
             )
 
@@ -126,21 +133,11 @@ class Dataset:
                 )
             if self._surveyed is None and (own != first or None in own.values()):
                 raise UnevenError
-            columns: dict[KeyPath, Array] = {
-                ("reward",): _without_unit_axis(episode.rewards),
-                ("terminated",): _without_unit_axis(episode.terminations),
-                ("truncated",): _without_unit_axis(episode.truncations),
-            }
-            for path, form in forms.items():
-                if path not in recorded:
-                    raise ConfigError(f"episode {episode.id} lacks the entry {dotted(path)}")
-                values = form.fit(recorded[path], path)
-                if path[0] in ("obs", "info"):
-                    columns[f"next_{path[0]}", *path[1:]] = values[1:]
-                    values = values[:-1]
-                columns[path] = values
-            wanted = [path for path in columns if spec is None or path in spec.fields]
-            yield Chunk.of(nest({path: columns[path][:, None] for path in wanted}))
+            try:
+                chunk = _as_chunk(episode, recorded, forms, spec)
+            except (ChunkError, ConfigError) as error:
+                raise ConfigError(f"in episode {episode.id}, {error}") from None
+            yield chunk
 
     def _declared_forms(self) -> dict[KeyPath, _Form]:
         """Returns the entries of observations and actions that are numbers, as their spaces say."""
@@ -187,12 +184,37 @@ class Dataset:
             raise ConfigError(f'Minari cannot read "{self._source}": {str(e) or repr(e)}') from None
 
 
+def _as_chunk(
+    episode: Any, recorded: Mapping[KeyPath, Array], forms: _Forms, spec: Spec | None
+) -> Chunk:
+    columns: dict[KeyPath, Array] = {
+        ("reward",): _without_unit_axis(episode.rewards),
+        ("terminated",): _without_unit_axis(episode.terminations),
+        ("truncated",): _without_unit_axis(episode.truncations),
+    }
+    for path, form in forms.items():
+        if path not in recorded:
+            raise ConfigError(f"the dataset lacks the entry {dotted(path)}")
+        values = form.fit(recorded[path], path)
+        if path[0] in ("obs", "info"):
+            if len(values) != len(episode) + 1:
+                raise ConfigError(
+                    f"{dotted(path)} has {len(values)} values for {len(episode)} steps: record one "
+                    "more than there are actions, starting with what reset() returned"
+                )
+            columns[f"next_{path[0]}", *path[1:]] = values[1:]
+            values = values[:-1]
+        columns[path] = values
+    wanted = [path for path in columns if spec is None or path in spec.fields]
+    return Chunk.of(nest({path: columns[path][:, None] for path in wanted}))
+
+
 def _undeclared_forms(arrays: Mapping[KeyPath, Array], steps: int) -> dict[KeyPath, _Form | None]:
     """Returns the forms of an episode's rewards and `infos`, with None for what is no field."""
     forms: dict[KeyPath, _Form | None] = {}
     for path, values in arrays.items():
         if path[0] in ("raw_reward", "info"):
-            rows = steps + (path[0] == "info")
+            rows = steps + 1 if path[0] == "info" else steps  # A reset gives an info too.
             is_a_field = values.dtype in DTYPE_NAMES and values.shape[:1] == (rows,)
             forms[path] = _Form(values.dtype, values.shape[1:]) if is_a_field else None
     return forms
