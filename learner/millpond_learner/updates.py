@@ -9,7 +9,7 @@ import torch
 from millpond_core.client.run import RunClient
 from millpond_core.data.batch import Batch, real_steps
 from millpond_core.data.chunk import UNSCALED_REWARD
-from millpond_core.policies.base import MaskingPolicy, Policy
+from millpond_core.policies.base import PaddingAwarePolicy, Policy
 from millpond_core.policies.networks.modes import own_copy
 from millpond_core.tensors.transfer import start_copy_to_host
 from millpond_learner import ranks
@@ -156,7 +156,7 @@ def update_normalizers(policy: Policy, batch: Batch) -> None:
     batch = whole_steps(batch)
     steps = flattened(batch)
     with common_statistics(policy):
-        if isinstance(policy, MaskingPolicy):
+        if isinstance(policy, PaddingAwarePolicy):
             policy.observe(steps, real_steps(steps) if batch.info.mask.ndim > 1 else None)
         elif type(policy).observe is not Policy.observe:
             policy.observe(own_copy(single_steps(batch)))

@@ -41,7 +41,9 @@ class ActorWriter(Writer):
 
     def give_credit_back(self) -> None:
         """Lets other writers have what is left of its credit, unless it has asked for more."""
-        nothing = pb.WriteRequest.WantCredit(lanes=self._lanes or 1, after_sequence=self._sequence)
+        nothing = pb.WriteRequest.WantCredit(
+            lanes=self._lanes or 1, length=0, after_sequence=self._sequence
+        )
         with self._stream.lock:
             if self.credit and self._opened and not self._credit_request:
                 self._stream.send(pb.WriteRequest(want_credit=nothing))

@@ -15,6 +15,7 @@ T = TypeVar("T")
 
 _TIED = "millpond_tied"
 _HEADER_SIZE_BYTES = 8
+_ALIGNMENT = 8
 _DTYPES: dict[str, Any] = {
     "BOOL": bool,
     "BF16": BFLOAT16,
@@ -69,7 +70,7 @@ def read_in_place(payload: Array, view: Callable[[Array, str, list[int]], T]) ->
         header = json.loads(payload[_HEADER_SIZE_BYTES:start].tobytes())
         tied = json.loads((header.pop("__metadata__", None) or {}).get(_TIED, "{}"))
         # The format lets a header have any length, and torch needs its numbers aligned.
-        data = payload[start:].copy() if start % _HEADER_SIZE_BYTES else payload[start:]
+        data = payload[start:].copy() if start % _ALIGNMENT else payload[start:]
         weights = {
             name: view(data[slice(*entry["data_offsets"])], entry["dtype"], entry["shape"])
             for name, entry in header.items()

@@ -170,7 +170,8 @@ class Policy(nn.Module):
 
         Args:
             obs: One observation as an environment gives it, or a batch as a Gymnasium vector does.
-                Entries that only the critic sees may be missing, and those of `env.drop_obs` there.
+                Entries that only the critic sees may be missing. Those of `env.drop_obs`
+                are ignored.
             state: What the last call returned, or None at the start of an episode.
             episode_start: For a batch, [N] flags of the lanes whose `obs` is an episode's first.
                 Their memory starts afresh.
@@ -192,11 +193,11 @@ class Policy(nn.Module):
         return action, state
 
 
-class MaskingPolicy(Policy):
-    """A policy whose `observe` can be shown padding, which a GPU would have to wait to cut out."""
+class PaddingAwarePolicy(Policy):
+    """A policy whose `observe` skips padding itself, since cutting that out makes a GPU wait."""
 
     def observe(self, batch: Batch, real: Tensor | None = None) -> None:
-        """Takes [N, ...] steps, of which only those count that the [N] flags `real` mark."""
+        """Takes [N, ...] steps, and [N] flags that are false for padding."""
 
 
 def has_state(state: Tree) -> bool:

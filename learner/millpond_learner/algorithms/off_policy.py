@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from millpond_core.data.batch import Batch
-from millpond_core.policies.base import MaskingPolicy, Policy
+from millpond_core.policies.base import PaddingAwarePolicy, Policy
 from millpond_learner.algorithms.base import Batches
 from millpond_learner.algorithms.gradient import GradientAlgorithm
 from millpond_learner.algorithms.outcomes import OutcomeCollector
@@ -26,7 +26,7 @@ class OffPolicyAlgorithm(GradientAlgorithm):
         """Has the sampler fetch only the two observations of each n-step transition."""
         kind = type(self.policy)
         # A user's own `observe` is promised whole steps. The built-in ones read only `obs`.
-        sees_steps = not issubclass(kind, MaskingPolicy) and kind.observe is not Policy.observe
+        sees_steps = not issubclass(kind, PaddingAwarePolicy) and kind.observe is not Policy.observe
         return options | {"transitions": not sees_steps}
 
     def _take_steps(self, batches: Batches, outcomes: OutcomeCollector) -> None:

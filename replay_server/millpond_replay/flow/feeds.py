@@ -1,4 +1,4 @@
-"""A server's feeds. This is the one place that tells the two kinds of table apart."""
+"""A server's feeds, sorted by the two kinds of table."""
 
 from collections.abc import Callable, Iterable, Sequence
 from typing import NoReturn
@@ -28,9 +28,10 @@ class Feeds(dict[str, Feed]):
         for store in stores:
             if isinstance(store, QueueStore):
                 self[store.name] = self.queues[store.name] = QueueFeed(store, settings, clock)
-            else:
-                assert isinstance(store, DrawStore)
+            elif isinstance(store, DrawStore):
                 self[store.name] = self.draws[store.name] = DrawFeed(store, settings, clock)
+            else:
+                raise ConfigError(f"{type(store).__name__} must subclass QueueStore or DrawStore")
 
     def __missing__(self, name: str) -> Feed:
         raise ConfigError(f'this server has no table "{name}"{suggest(name, self)}')

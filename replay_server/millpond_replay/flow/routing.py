@@ -13,6 +13,8 @@ from millpond_replay.tables.draw_store import check_priorities_are_wanted
 
 
 class Router:
+    """Puts chunks into tables, and keeps each writer's record of what has been stored."""
+
     def __init__(self, feeds: Feeds, run: Run, records: Records) -> None:
         self._feeds = feeds
         self._run = run
@@ -36,13 +38,14 @@ class Router:
         check_priorities_are_wanted(chunk, stores)
         for store in stores:
             store.check(writer.id, chunk)
-        # A chunk in doubt may have been served by an earlier server, and must not be served again.
-        # It may also have the version of a policy that only that server knew.
+        # A chunk in doubt may have been served by an earlier server, so the queues pass it over.
+        # They alone set a writer's pace, so it then needs no room.
         passing = queues if offer.in_doubt else []
-        for queue in [] if offer.in_doubt else queues:
-            queue.check_version(chunk.version, self._run.policies.highest_version)
-        if not (passing or self._have_room(writer, chunk)):
-            return False
+        if not passing:
+            for queue in queues:
+                queue.check_version(chunk.version, self._run.policies.highest_version)
+            if not self._have_room(writer, chunk):
+                return False
         draws = self._feeds.draw_stores(writer.tables)
         if any(store.would_spoil_snapshot(chunk, now) for store in draws):
             return False

@@ -44,7 +44,7 @@ class DrawStore(Store):
         """Learns a number that differs each time a server starts, to keep keys from repeating."""
 
     def note_elsewhere(self, spare: float, lacking: float, highest: float) -> None:
-        """Learns what the other shards' stocks come to."""
+        """Learns the other shards' draws owed, windows short of `min_size`, and top priority."""
 
     def objection_to(self, writer: str, lanes: int, expected: Mapping[str, int]) -> str | None:
         """Says why a writer should get no credit until others have left, if that is so.

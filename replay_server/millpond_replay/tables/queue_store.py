@@ -50,5 +50,5 @@ class QueueStore(Store):
         return False
 
     def lowest_rank(self) -> int | None:
-        """Returns the rank of the steps that would be reserved next, if they have one."""
+        """Returns the `Reservation.rank` that the next batch would start with, if it has steps."""
         return None

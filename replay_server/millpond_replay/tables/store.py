@@ -146,7 +146,7 @@ class Store(ABC):
         """Stores a chunk that has passed `check`, and adds its steps to `inserted`."""
 
     def adopt(self, spec: Spec, ratio_of: Callable[[KeyPath], float]) -> None:
-        """Makes storage for a spec, whose fields compress by the ratios that `ratio_of` gives."""
+        """Takes a spec. A subclass makes storage for it, with the compression of `ratio_of`."""
         self.spec = spec
         self.packed = {}
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from millpond_core.data.batch import Batch
 from millpond_core.errors import ConfigError
-from millpond_core.policies.base import MaskingPolicy
+from millpond_core.policies.base import PaddingAwarePolicy
 from millpond_core.policies.networks.encoders import Encoder
 from millpond_core.policies.networks.mlp import mlp
 from millpond_core.policies.networks.normalize import RunningMoments
@@ -17,7 +17,7 @@ from millpond_core.policies.spaces.entries import bounds, parts
 from millpond_core.tensors.selector import select
 
 
-class Dynamics(MaskingPolicy):
+class Dynamics(PaddingAwarePolicy):
     """Predicts how an action changes a state, and which contacts follow.
 
     The world-model learner trains it, and `millpond.load_policy` loads it.

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from millpond_core.data.batch import Batch
 from millpond_core.data.tree import Tree, at, nest
 from millpond_core.errors import ConfigError
-from millpond_core.policies.base import MaskingPolicy
+from millpond_core.policies.base import PaddingAwarePolicy
 from millpond_core.policies.networks.encoders import Encoder
 from millpond_core.policies.networks.own_encoder import OwnEncoder
 from millpond_core.policies.settings import NetworkSettings
@@ -25,7 +25,7 @@ from millpond_core.policies.spaces.inputs import (
 from millpond_core.policies.spaces.supported import Spaces
 
 
-class EncodedPolicy(MaskingPolicy):
+class EncodedPolicy(PaddingAwarePolicy):
     """A policy that turns observations into features, and finds the action masks in them.
 
     Attributes:
