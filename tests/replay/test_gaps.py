@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from millpond import ChunkError, MillpondError, PathTable, WindowTable
+from millpond import ChunkError, MillpondError, PathTable, WindowTable, Writer
 from millpond_core.proto import replay_pb2 as pb
 from support import WEIGHTS, chunk, eventually, table_status
 
@@ -91,7 +91,7 @@ def test_such_a_version_from_before_the_first_publish_gets_a_warning(serve, capl
 def test_a_writer_that_opens_with_a_version_that_cannot_be_is_refused(serve):
     opening = pb.WriteRequest.Open(tables=["paths"], version=2**61)
     with pytest.raises(MillpondError, match=f"{2**61} is not a policy's version"):
-        serve()._open_writer(opening, lanes=1, chunk_length=1, timeout=30)
+        serve()._open_writer(Writer, opening, lanes=1, chunk_length=1, timeout=30)
 
 
 def write_one(target, way, number, reward=1.0):
