@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from feature_envs import floats
 from feature_rows import MILLPOND, SB3, Row, command, once, repeatedly
-from feature_training import trained
+from feature_training import on_best_threads, trained
 from stable_baselines3.common.buffers import ReplayBuffer
 
 import millpond
@@ -154,11 +154,7 @@ def plain_cloning(width: int, size: int) -> float:
         (-normal.log_prob(action[drawn]).sum(1).mean()).backward()
         adam.step()
 
-    times = []
-    for threads in (1, 2):
-        torch.set_num_threads(threads)
-        times.append(repeatedly(step) / size)
-    return min(times)
+    return on_best_threads(step, 0.5) / size
 
 
 WORK = {

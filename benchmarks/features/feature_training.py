@@ -1,7 +1,7 @@
 """PPO on each kind of input. Both sides have the same lanes, network, batch and epochs."""
 
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -145,8 +145,17 @@ class BatchedVecEnv(DummyVecEnv):
         return *map(np.array, zip(*lanes, strict=True)), infos
 
 
+def on_best_threads(work: Callable[[], object], seconds: float) -> float:
+    """Returns the mean time of a call, with the better of one thread and two."""
+    times = []
+    for threads in (1, 2):
+        torch.set_num_threads(threads)
+        times.append(repeatedly(work, seconds))
+    return min(times)
+
+
 def with_sb3(case: Case) -> float:
-    """Returns the seconds a step with the better of one thread and two."""
+    """Returns the seconds a step of Stable-Baselines3's PPO."""
     torch.distributions.Distribution.set_default_validate_args(False)
     env: Any
     if case.is_mujoco or case.env.startswith("Spread"):
@@ -166,13 +175,10 @@ def with_sb3(case: Case) -> float:
     size = env.num_envs * LENGTH
     options = {"n_steps": LENGTH, "batch_size": size // MINIBATCHES, "n_epochs": EPOCHS}
     model = kind(policy, env, policy_kwargs=network, device="cpu", **options)
-    times = []
-    for threads in (1, 2):
-        torch.set_num_threads(threads)
-        update = partial(model.learn, size, log_interval=None, reset_num_timesteps=False)
-        times.append(repeatedly(update, SECONDS / 2) / size)
+    update = partial(model.learn, size, log_interval=None, reset_num_timesteps=False)
+    seconds: float = on_best_threads(update, SECONDS / 2) / size
     env.close()
-    return float(min(times))
+    return seconds
 
 
 def random_moves(name: str) -> float:

@@ -187,8 +187,8 @@ class Policy(nn.Module):
         """
         return _predict(self, obs, state, episode_start, deterministic)
 
-    def _act_unrecorded(self, obs: Tree, state: Tree, deterministic: bool) -> tuple[Tree, Tree]:
-        """Does what `act` does where nobody needs the fields, such as a critic's value."""
+    def _act_without_fields(self, obs: Tree, state: Tree, deterministic: bool) -> tuple[Tree, Tree]:
+        """Returns `act`'s action and state. A subclass may spare the work of the fields."""
         action, _, state = self.act(obs, state, deterministic=deterministic)
         return action, state
 
@@ -233,7 +233,7 @@ def act_for_env(
     if episode_start is not None:
         fresh = map_tree(lambda leaf: leaf.to(episode_start.device), policy.initial_state(1))
         state = where_lanes(episode_start, fresh, state)
-    action, state = policy._act_unrecorded(obs, state, deterministic)
+    action, state = policy._act_without_fields(obs, state, deterministic)
     return fitted(policy.action_space, action), state
 
 
@@ -246,7 +246,7 @@ def _predict(
     device = device_of(policy)
 
     def on_device(array: Any) -> Tensor:
-        return torch.from_numpy(np.array(array, order="C")).to(device)
+        return torch.tensor(array, device=device)
 
     initial = map_tree(lambda leaf: leaf.to(device, copy=True), policy.initial_state(count))
     if state is None:

@@ -35,7 +35,7 @@ def upload(arrays: Sequence[Array], device: torch.device, ahead: bool = False) -
     """Copies arrays to a device, and returns them as views of one buffer there.
 
     The copy is queued behind the device's other work. With `ahead` it runs beside that work
-    instead, and only this thread waits for it. Their user must then call `record_stream`.
+    instead, and only this thread waits for it. Call `record_stream` before using the tensors.
     """
     starts = list(itertools.accumulate((aligned(each.nbytes) for each in arrays), initial=0))
     # Torch keeps pinned memory for use again, but only once the copy from it is done.

@@ -27,7 +27,7 @@ from millpond_learner.ranks.distributed import common_statistics
 from millpond_learner.settings import Job, SACSettings
 
 _BACKUPS_TO_CATCH_UP = 20  # The target network takes in one backup in about 1 / tau steps.
-_LOG_STD_TO_CATCH_UP = 1.0  # While they catch up, actors explore with this much noise.
+_LOG_STD_TO_CATCH_UP = 1.0  # Actors explore with this noise while fresh critics catch up.
 
 
 class SAC(TDAlgorithm):

@@ -44,7 +44,13 @@ class DrawStore(Store):
         """Learns a number that differs each time a server starts, to keep keys from repeating."""
 
     def note_elsewhere(self, spare: float, lacking: float, highest: float) -> None:
-        """Learns the other shards' draws owed, windows short of `min_size`, and top priority."""
+        """Learns where the other shards stand.
+
+        Args:
+            spare: The draws that their windows have earned, and that have not been made.
+            lacking: The windows that they lack of their parts of `min_size`.
+            highest: Their highest priority.
+        """
 
     def objection_to(self, writer: str, lanes: int, expected: Mapping[str, int]) -> str | None:
         """Says why a writer should get no credit until others have left, if that is so.

@@ -102,7 +102,7 @@ class ActorCritic(EncodedPolicy):
         encoder = self.critic_encoder.parameters() if self.critic_encoder else ()
         return [*self.critic.parameters(), *encoder]
 
-    def _act_unrecorded(self, obs: Tree, state: Tree, deterministic: bool) -> tuple[Tree, Tree]:
+    def _act_without_fields(self, obs: Tree, state: Tree, deterministic: bool) -> tuple[Tree, Tree]:
         features, state = self._features(obs, state)
         return self.head.sample(self.actor(features), deterministic, self.allowed(obs))[0], state
 

@@ -57,16 +57,16 @@ def _in_modes(policy: nn.Module, trains: Callable[[nn.Module], bool]) -> Iterato
     It writes to the modules' dicts, since torch's `__setattr__` takes as long as a small layer.
     """
     modules = modules_of(policy)
-    modes = {module: module.training for module in modules if trains(module) != module.training}
+    modes = [module.training for module in modules]
     dropouts = {module: module.dropout for module in modules if isinstance(module, nn.RNNBase)}
     try:
-        for module, training in modes.items():
-            vars(module)["training"] = not training
+        for module in modules:
+            vars(module)["training"] = trains(module)
         for module in dropouts:
             module.dropout = 0.0
         yield
     finally:
-        for module, training in modes.items():
+        for module, training in zip(modules, modes, strict=True):
             vars(module)["training"] = training
         for module, dropout in dropouts.items():
             module.dropout = dropout

@@ -147,10 +147,7 @@ class Ring:
         slots = slots[slots != PADDING]
         if self.before_editing:
             self.before_editing(slots, columns)
-        steps = {
-            path: each.reshape(len(starts) * self._settings.window, *each.shape[2:]).take(places, 0)
-            for path, each in columns.items()
-        }
+        steps = {path: each[divmod(places, each.shape[1])] for path, each in columns.items()}
         for path, field in self._next_fields.items():
             if path in steps:
                 self._replace_own(field, slots, steps.pop(path))

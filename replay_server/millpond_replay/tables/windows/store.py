@@ -115,7 +115,7 @@ class WindowStore(WindowInventory):
             refuse(objection)
         if self.contents or (self._trial_contents and self._trial_contents.spec == chunk.spec):
             return
-        self._trial_contents = None  # Its share of memory must end before the next is made.
+        self._trial_contents = None  # This frees its memory budget for the next trial.
         self.stacks = find_stacks(chunk)
         try:
             self._trial_contents = self._new_contents(chunk.spec, chunk.probe)
@@ -338,7 +338,7 @@ class WindowStore(WindowInventory):
         declared = self.spec
         try:
             self._insert_episodes(dataset)
-        except UnevenError:  # Few datasets are, so most are read only once.
+        except UnevenError:  # This is rare, so most datasets are read only once.
             self._forget_all()
             self.spec = declared
             dataset.survey()
